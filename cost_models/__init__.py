@@ -1,0 +1,1 @@
+"""Formulas for compute, links, memory and schedules. Nothing here imports torch."""

@@ -1,0 +1,145 @@
+"""The placement problem, as plain numbers. Units and devices are referred to by position."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from cost_models.link import Link
+from cost_models.memory import Memory
+
+
+@dataclass(frozen=True)
+class Device:
+    """Somewhere to put stages. ``estimated`` devices come from the catalogue and were not measured."""
+
+    name: str
+    capacity_bytes: int
+    estimated: bool = False
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What one unit costs on one device.
+
+    Attributes:
+        forward_s: Device time for one micro-batch.
+        backward_s: Likewise, including the sum into the weights' gradients.
+        serial_s: Work on the whole batch, forward and backward, during which the pipeline is empty.
+        host_s: The Python thread's time to issue one micro-batch, forward and backward.
+        memory: What the unit holds.
+        recomputing: What it holds instead if its stage runs forward again in backward.
+    """
+
+    forward_s: float
+    backward_s: float = 0.0
+    serial_s: float = 0.0
+    host_s: float = 0.0
+    memory: Memory = Memory()
+    recomputing: Memory = Memory()
+
+
+@dataclass(frozen=True)
+class Unit:
+    """The smallest thing that is placed: a call of a leaf module, with the ops that follow it.
+
+    Attributes:
+        name: The module's or parameter's path. Later calls of it end in ``@1``, ``@2``.
+        costs: One for each device; None where the unit may not run.
+        flops: Forward and backward, for the whole batch.
+        source: The user's line that makes the call, as ``file:line``.
+    """
+
+    name: str
+    costs: tuple[Cost | None, ...]
+    flops: int = 0
+    source: str = ""
+
+
+@dataclass(frozen=True)
+class Value:
+    """A tensor that passes between units. It goes once to each other device that uses it.
+
+    Attributes:
+        producer: None for an input of the model, which starts on ``Problem.home``.
+        consumers: Later units.
+        size_bytes: For the whole batch. In training, a device that receives it keeps it until backward.
+        split: Whether it travels one micro-batch at a time, or once while the pipeline is empty.
+        differentiable: Whether a gradient of the same size comes back.
+        returned: Whether the model returns it, to ``Problem.home``.
+        label: Its dtype and shape, for reports.
+    """
+
+    producer: int | None
+    consumers: tuple[int, ...]
+    size_bytes: int
+    split: bool = True
+    differentiable: bool = True
+    returned: bool = False
+    label: str = ""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One step of one model at one number of micro-batches.
+
+    Attributes:
+        units: In the order that the model runs them, which is topological.
+        links: ``links[a][b]`` leads from device a to device b.
+        ties: Groups of units that share a weight: one device, though not always one stage.
+        home: Where inputs start and outputs end; None if that is not one of the devices.
+        task_s: The Python thread's time to start one stage on one micro-batch, in one direction.
+        transfer_s: Its time to start one copy.
+    """
+
+    units: tuple[Unit, ...]
+    values: tuple[Value, ...]
+    devices: tuple[Device, ...]
+    links: tuple[tuple[Link, ...], ...]
+    microbatches: int = 1
+    training: bool = True
+    ties: tuple[tuple[int, ...], ...] = ()
+    home: int | None = None
+    task_s: float = 0.0
+    transfer_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Units that run together. A stage uses values only from itself and from earlier stages."""
+
+    device: int
+    units: tuple[int, ...]
+    recompute: bool = False
+
+
+@dataclass(frozen=True)
+class Goal:
+    """What to search for.
+
+    Attributes:
+        recompute: ``"auto"`` recomputes only in stages that would not fit otherwise.
+        stages: Cuts made by hand. They are kept, even across a tie.
+    """
+
+    objective: Literal["time", "memory"] = "time"
+    recompute: bool | Literal["auto"] = "auto"
+    stages: tuple[Stage, ...] | None = None
+    time_limit_s: float = 20.0
+
+
+@dataclass(frozen=True)
+class Solution:
+    """The chosen problem and its stages.
+
+    Attributes:
+        gap: How far the objective may be from its optimum at these numbers of micro-batches and stages.
+        timed_out: Whether the time limit ended the search.
+        alone_s: Each device's step time for the whole model, unsplit; None where it would not fit.
+    """
+
+    problem: Problem
+    stages: tuple[Stage, ...]
+    gap: float = 0.0
+    timed_out: bool = False
+    alone_s: tuple[float | None, ...] = ()
