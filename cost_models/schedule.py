@@ -1,9 +1,18 @@
-"""The order in which stages run their micro-batches, and how long that takes."""
+"""The order in which stages run their micro-batches, and how long that takes.
+
+Four stages on two devices and three micro-batches, forward; ``b1`` is stage b on micro-batch 1::
+
+    device 0   a0 a1 a2 c0.... c1.... c2....
+    device 1      b0.... b1.... b2.... d0 d1 d2
+
+One Python thread issues the tasks. Each device runs its own in that order, and each direction of a
+link carries one copy at a time, in the order of the tasks that made them.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 #: Forward only; every forward before any backward; or each backward as early as it can go.
@@ -42,12 +51,129 @@ class Slot(NamedTuple):
 
 def timeline(stages: Sequence[StageCost], microbatches: int, kind: Kind) -> tuple[Slot, ...]:
     """Every task of a step, in the order that the host issues them: each after all that it needs."""
-    tasks = [(stage, part) for part in range(microbatches) for stage in range(len(stages))]
-    order = [(*task, False) for task in tasks]
-    if kind != "inference":
-        order += [(*task, True) for task in reversed(tasks)]
-    slots, now_s = [], 0.0
-    for stage, part, backward in order:
-        start_s, now_s = now_s, now_s + (stages[stage].backward_s if backward else stages[stage].forward_s)
-        slots.append(Slot(stage, part, backward, start_s, now_s))
-    return tuple(slots)
+    host_share = 1.0 if kind == "inference" else 0.5
+    forward = _forward_jobs(stages, host_share)
+    if kind == "1f1b":
+        return tuple(_one_forward_one_backward(stages, microbatches).slots)
+    first = _fastest_pass(forward, microbatches, 0.0, 0.0)
+    if kind == "inference":
+        return tuple(first.slots)
+    second = _fastest_pass(_backward_jobs(stages, host_share), microbatches, first.end_s, first.host_s)
+    return (*first.slots, *second.slots)
+
+
+def in_flight(stages: Sequence[StageCost]) -> list[int]:
+    """The most micro-batches whose activations each stage holds under ``"1f1b"``."""
+    depth = [0] * len(stages)
+    for index in reversed(range(len(stages))):
+        for source, _, _ in stages[index].receives:
+            depth[source] = max(depth[source], depth[index] + 1)
+    # One spare micro-batch lets a stage work while its copies are under way.
+    spare = any(transfer.forward_s for stage in stages for transfer in stage.receives)
+    most = 2 * len({stage.device for stage in stages})
+    return [min(after + 1 + spare, most) if after else 1 for after in depth]
+
+
+@dataclass(frozen=True)
+class _Job:
+    """One stage in one direction. It ``feeds`` later jobs, each by a copy of so many seconds."""
+
+    stage: int
+    backward: bool
+    device: int
+    time_s: float
+    host_s: float
+    feeds: list[tuple[int, float]] = field(default_factory=list)
+
+
+def _forward_jobs(stages: Sequence[StageCost], host_share: float) -> list[_Job]:
+    jobs = [_Job(index, False, s.device, s.forward_s, host_share * s.host_s) for index, s in enumerate(stages)]
+    for index, stage in enumerate(stages):
+        for source, forward_s, _ in stage.receives:
+            jobs[source].feeds.append((index, forward_s))
+    return jobs
+
+
+def _backward_jobs(stages: Sequence[StageCost], host_share: float, offset: int = 0) -> list[_Job]:
+    last = offset + len(stages) - 1
+    return [
+        _Job(index, True, s.device, s.backward_s, host_share * s.host_s, [(last - at, t) for at, _, t in s.receives])
+        for index, s in reversed(list(enumerate(stages)))
+    ]
+
+
+class _Run:
+    """Devices, links and the host, as tasks are issued. Each job takes its micro-batches in order."""
+
+    def __init__(self, jobs: list[_Job], microbatches: int, begin_s: float = 0.0, host_s: float = 0.0) -> None:
+        self.jobs, self.microbatches, self.host_s, self.end_s = jobs, microbatches, host_s, begin_s
+        self.slots: list[Slot] = []
+        self.issued = [0] * len(jobs)
+        self.ready_s = [[begin_s] * microbatches for _ in jobs]
+        self.missing = [[0] * microbatches + [1] for _ in jobs]  # the micro-batch after the last never comes
+        for job in jobs:
+            for target, _ in job.feeds:
+                self.missing[target] = [count + 1 for count in self.missing[target]]
+        self.device_s = {job.device: begin_s for job in jobs}
+        self.link_s: dict[tuple[int, int], float] = {}
+
+    def issue(self, index: int) -> None:
+        job, part = self.jobs[index], self.issued[index]
+        start_s = max(self.ready_s[index][part], self.device_s[job.device], self.host_s)
+        self.host_s += job.host_s
+        self.device_s[job.device] = end_s = max(start_s + job.time_s, self.host_s)
+        self.end_s = max(self.end_s, end_s)
+        self.issued[index] += 1
+        self.slots.append(Slot(job.stage, part, job.backward, start_s, end_s))
+        for target, copy_s in job.feeds:
+            arrival_s = end_s
+            if copy_s:
+                link = (job.device, self.jobs[target].device)
+                self.link_s[link] = arrival_s = max(end_s, self.link_s.get(link, 0.0)) + copy_s
+            self.ready_s[target][part] = max(self.ready_s[target][part], arrival_s)
+            self.missing[target][part] -= 1
+
+    def in_order(self, order: Iterable[int]) -> _Run:
+        for index in order:
+            self.issue(index)
+        return self
+
+    def earliest_first(self, priority: Sequence[int], ahead: Sequence[int] = ()) -> _Run:
+        """Always issue the task that can start soonest. Job j leads its mirror job by at most ``ahead[j]``."""
+        jobs, issued, missing, ready_s, device_s = self.jobs, self.issued, self.missing, self.ready_s, self.device_s
+        for _ in range(len(jobs) * self.microbatches):
+            chosen, soonest_s = -1, float("inf")
+            for index in priority:
+                part = issued[index]
+                if missing[index][part] or (index < len(ahead) and part - issued[~index] >= ahead[index]):
+                    continue
+                start_s = max(ready_s[index][part], device_s[jobs[index].device], self.host_s)
+                if start_s < soonest_s or chosen < 0:
+                    chosen, soonest_s = index, start_s
+            self.issue(chosen)
+        return self
+
+
+def _fastest_pass(jobs: list[_Job], microbatches: int, begin_s: float, host_s: float) -> _Run:
+    """The better of two orders: never leave a device idle, or let it finish one stage before its next.
+
+    The planner's formula describes the second. The first usually beats it, but can delay an urgent task.
+    """
+    eager = _Run(jobs, microbatches, begin_s, host_s).earliest_first(range(len(jobs)))
+    if len({job.device for job in jobs}) == len(jobs):
+        return eager
+    by_stage = [index for index in range(len(jobs)) for _ in range(microbatches)]
+    slots = _Run([replace(job, host_s=0.0) for job in jobs], microbatches).in_order(by_stage).slots
+    by_start = sorted(range(len(slots)), key=lambda task: slots[task].start_s)
+    looped = _Run(jobs, microbatches, begin_s, host_s).in_order(by_stage[task] for task in by_start)
+    return looped if looped.end_s < eager.end_s else eager
+
+
+def _one_forward_one_backward(stages: Sequence[StageCost], microbatches: int) -> _Run:
+    forward, count = _forward_jobs(stages, 0.5), len(stages)
+    # The loss may read any stage that feeds no other, so all of those end before any turns round.
+    ends = [job for job in forward if not job.feeds]
+    for job in ends:
+        job.feeds.extend((2 * count - 1 - end.stage, 0.0) for end in ends)
+    run = _Run(forward + _backward_jobs(stages, 0.5, offset=count), microbatches)
+    return run.earliest_first(range(2 * count - 1, -1, -1), ahead=in_flight(stages))
