@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
 
+from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
+
+from fxsplit import plan_file
+from fxsplit.errors import FxsplitError
+from fxsplit.files import write_atomically
 from fxsplit.solve.problem import Solution
 
 
@@ -16,6 +24,7 @@ class Weight:
     device: str
 
 
+@with_config(ConfigDict(extra="forbid"))
 @dataclass(frozen=True, repr=False)
 class Plan:
     """A placement keyed by module and parameter path, so that it serves every graph of one model.
@@ -37,3 +46,58 @@ class Plan:
     batch_size: int = 1
     mixing: str | None = None
     eager: str | None = None
+
+    def __repr__(self) -> str:
+        problem, stages = self.solution.problem, self.solution.stages
+        devices = ", ".join(dict.fromkeys(problem.devices[stage.device].name for stage in stages))
+        return f"<Plan for {self.model}: stages={len(stages)}, microbatches={problem.microbatches}, on {devices}>"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the plan as JSON, for ``compile(model, plan=path)`` or ``fxsplit explain path``."""
+        fields = TypeAdapter(Plan).dump_python(self, mode="json", exclude_defaults=True)
+        try:
+            write_atomically(path, plan_file.dumps(fields))
+        except OSError as error:
+            raise FxsplitError(f"Cannot save the plan as {path}: {error.strerror}.") from None
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Plan:
+        """Read a saved plan. One that is damaged, inconsistent or of a newer format is refused."""
+        try:
+            plan = TypeAdapter(cls).validate_python(plan_file.read(Path(path).expanduser()))
+            fault = next(plan._faults(), None)
+        except OSError as error:
+            raise FxsplitError(f"Cannot read the plan {path}: {error.strerror}.") from None
+        except ValidationError as error:
+            first = error.errors()[0]
+            field = ".".join(map(str, first["loc"])).removeprefix("solution.")
+            fault = f"{field}: {first['msg'].replace('keyword argument', 'field')}"
+        except ValueError as error:
+            fault = str(error)
+        if fault:
+            raise FxsplitError(f"Cannot use the plan {path}: {fault}. Make it again with fxsplit.plan(...).save(path).")
+        return plan
+
+    def _faults(self) -> Iterator[str]:
+        yield from plan_file.faults(self.solution)
+        if self.objective not in ("time", "memory"):
+            yield f"the objective {self.objective!r} is unknown"
+        devices = {device.name for device in self.solution.problem.devices}
+        for name, weight in self.weights.items():
+            if weight.device not in devices:
+                yield f"the weight {name!r} is on {weight.device}, which is not one of the plan's devices"
+
+
+@dataclass(frozen=True)
+class LastCall:
+    """How a compiled model ran its latest call, which may differ from what was planned.
+
+    Attributes:
+        reason: Why it ran eagerly, with the user's line.
+        graphs: The submodules that still ran as graphs under an eager root.
+    """
+
+    mode: Literal["graph", "eager"]
+    microbatches: int
+    reason: str | None = None
+    graphs: tuple[str, ...] = ()

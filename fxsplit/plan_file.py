@@ -1,0 +1,145 @@
+"""The JSON document that holds a plan: its layout, its limits, and the checks that its parts agree."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from fxsplit.errors import FxsplitError
+from fxsplit.solve import Problem, Solution, evaluate
+
+FORMAT = 1
+MAX_FILE_BYTES = 256 << 20
+MAX_TASKS = 1 << 20
+MAX_NUMBER = 1e30
+
+Document = dict[str, Any]
+
+
+def dumps(fields: Document) -> str:
+    """A plan's fields as text: the stages first, by name, then the measurements, one record a line."""
+    head = dict(fields)
+    weights, solution = head.pop("weights"), dict(head.pop("solution"))
+    problem = solution.pop("problem")
+    solution["stages"] = [
+        stage
+        | {
+            "device": problem["devices"][stage["device"]]["name"],
+            "units": [problem["units"][unit]["name"] for unit in stage["units"]],
+        }
+        for stage in solution["stages"]
+    ]
+    sections = [
+        *(f'"{key}": {_indented(value, 3)}' for key, value in {"format": FORMAT, **head, **solution}.items()),
+        f'"weights": {_indented(weights, 1)}',
+        f'"problem": {_indented(problem, 2)}',
+    ]
+    return _block("{", sections, "}") + "\n"
+
+
+def read(path: Path) -> Document:
+    """The fields that ``dumps`` was given, not yet validated. Raises ValueError with the cause."""
+    with path.open("rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
+        raise ValueError(f"it is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+    try:
+        document = json.loads(data, parse_int=_integer, parse_float=_number, parse_constant=_number)
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ValueError(f"it is damaged, or is not JSON ({error})") from None
+    if not isinstance(document, dict) or "format" not in document:
+        raise ValueError('it has no "format", so it is not a saved plan')
+    if (found := document.pop("format")) != FORMAT:
+        advice = "it is from a newer fxsplit, so upgrade" if type(found) is int and found > FORMAT else "it is damaged"
+        raise ValueError(f"it has format {found!r} and this version reads format {FORMAT}; {advice}")
+    solution = {key: document.pop(key) for key in Solution.__dataclass_fields__ if key in document}
+    try:
+        return document | {"solution": solution | {"stages": _numbered_stages(solution)}}
+    except KeyError as error:
+        raise ValueError(f"the field {error} is missing") from None
+    except TypeError:
+        raise ValueError("its stages, units or devices are malformed") from None
+
+
+def faults(solution: Solution) -> Iterator[str]:
+    """Ways in which the parts disagree. Stop at the first: later checks rely on earlier ones."""
+    problem = solution.problem
+    yield from _problem_faults(problem)
+    if not solution.stages or not all(stage.units for stage in solution.stages):
+        yield "a stage is empty"
+    if not 1 <= problem.microbatches <= MAX_TASKS // len(solution.stages):
+        yield f"{problem.microbatches} micro-batches are outside 1 to {MAX_TASKS // len(solution.stages)}"
+    if len(solution.alone_s) not in (0, len(problem.devices)):
+        yield "alone_s does not have one entry for each device"
+    placings = Counter(unit for stage in solution.stages for unit in stage.units)
+    for index, unit in enumerate(problem.units):
+        if placings[index] != 1:
+            yield f"{unit.name!r} is in {placings[index]} stages, not in one"
+    try:
+        evaluate(problem, solution.stages)
+    except FxsplitError as error:
+        yield str(error).rstrip(".")
+
+
+def _problem_faults(problem: Problem) -> Iterator[str]:
+    devices = len(problem.devices)
+    if len(problem.links) != devices or any(len(row) != devices for row in problem.links):
+        yield "there is not one link for each pair of devices"
+    if any(link.bytes_per_s < 1 for row in problem.links for link in row):
+        yield "a link has no bandwidth"
+    if any(len(unit.costs) != devices for unit in problem.units):
+        yield "a unit does not have one cost for each device"
+    if problem.home is not None and problem.home >= devices:
+        yield "home is not one of the devices"
+    groups = [*problem.ties, *((value.producer or 0, *value.consumers) for value in problem.values)]
+    if any(unit >= len(problem.units) for group in groups for unit in group):
+        yield "a value or a tie refers to a unit that does not exist"
+
+
+def _numbered_stages(solution: Document) -> list[Document]:
+    devices, units = _Positions(solution["problem"], "device"), _Positions(solution["problem"], "unit")
+    return [
+        stage | {"device": devices[stage["device"]], "units": [units[name] for name in stage["units"]]}
+        for stage in solution["stages"]
+    ]
+
+
+class _Positions(dict[str, int]):
+    """The position of each of a problem's units or devices, by name."""
+
+    def __init__(self, problem: Document, kind: str) -> None:
+        super().__init__()
+        self.kind = kind
+        for position, entry in enumerate(problem[f"{kind}s"]):
+            if self.setdefault(entry["name"], position) != position:
+                raise ValueError(f"two {kind}s are called {entry['name']!r}")
+
+    def __missing__(self, name: str) -> int:
+        raise ValueError(f"a stage names the {self.kind} {name!r}, which the plan does not describe")
+
+
+def _number(text: str) -> float:
+    if not 0 <= (number := float(text)) <= MAX_NUMBER:
+        raise ValueError(f"it holds the number {text[:40]}, and a plan's numbers are from 0 to {MAX_NUMBER}")
+    return number
+
+
+def _integer(text: str) -> int:
+    _number(text)
+    return int(text)
+
+
+def _indented(value: Any, depth: int) -> str:
+    """JSON with one item a line down to ``depth``. Indenting every level would make it 20 times as long."""
+    if depth and value and isinstance(value, dict):
+        return _block("{", [f"{json.dumps(key)}: {_indented(item, depth - 1)}" for key, item in value.items()], "}")
+    if depth and value and isinstance(value, list):
+        return _block("[", [_indented(item, depth - 1) for item in value], "]")
+    return json.dumps(value, allow_nan=False)
+
+
+def _block(opening: str, items: list[str], closing: str) -> str:
+    return f"{opening}\n  " + ",\n".join(items).replace("\n", "\n  ") + f"\n{closing}"

@@ -1,0 +1,129 @@
+"""Why the plan is as it is, in sentences built from its own figures."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from fxsplit.plans import LastCall, Plan
+from fxsplit.report.alternatives import time_on_s, with_device
+from fxsplit.report.quantities import count, duration, size
+from fxsplit.report.summary import Summary
+from fxsplit.solve import Solution
+
+#: Differences in step time below this share are noise in the measurements.
+NEGLIGIBLE = 0.01
+
+
+def reasons(plan: Plan, last_call: LastCall | None, summary: Summary) -> Iterator[str]:
+    yield from _memory(summary)
+    yield from _one_device(plan.solution, summary)
+    yield _bottleneck(summary)
+    yield from _left_out(plan.solution, summary)
+    yield from _samples(plan, summary)
+    yield from _recomputation(plan.solution, summary)
+    yield from _execution(plan, last_call, summary)
+    if summary.timed_out:
+        yield "The search reached its time limit. This is the best plan that it had found."
+
+
+def _memory(summary: Summary) -> Iterator[str]:
+    used = [device for device in summary.devices if device.used]
+    fullest = max(used, key=lambda device: summary.peak_bytes[device.name] / max(device.capacity_bytes, 1))
+    load = f"{size(summary.peak_bytes[fullest.name])} of the {size(fullest.capacity_bytes)} on {fullest.name}"
+    if not summary.fits:
+        yield f"This plan does not fit: it needs {load}."
+    elif summary.objective == "memory":
+        yield f"The cuts keep the fullest device as empty as they can, not the step short. It takes {load}."
+
+
+def _one_device(solution: Solution, summary: Summary) -> Iterator[str]:
+    best, speedup = summary.best_alone, summary.speedup_over_one_device
+    pinned = any(None in unit.costs for unit in solution.problem.units)
+    if len(summary.peak_bytes) == 1:
+        if len(summary.devices) > 1 and summary.objective == "time":
+            yield f"One device is better: no split that was found beats {summary.stages[0].device} alone."
+    elif best is None and solution.alone_s and not pinned:
+        largest = size(max(device.capacity_bytes for device in summary.devices))
+        total = size(sum(summary.peak_bytes.values()))
+        yield f"No single device can hold the model: this plan takes {total}, and the largest has {largest}."
+    elif best and speedup and speedup < 1 - NEGLIGIBLE:
+        yield f"One device is better for speed: {best.name} alone takes {duration(best.alone_s or 0)} a step."
+
+
+def _bottleneck(summary: Summary) -> str:
+    bottleneck = summary.bottleneck
+    subject = {
+        "device": f"{bottleneck.name}, which computes",
+        "link": f"the link from {bottleneck.name}, which carries tensors",
+        "host": "Python, which issues ops",
+    }[bottleneck.kind]
+    share = summary.share(bottleneck.busy_s)
+    return f"The bottleneck is {subject} for {duration(bottleneck.busy_s)}, {share:.0%} of the step."
+
+
+def _left_out(solution: Solution, summary: Summary) -> Iterator[str]:
+    by_cause = defaultdict(list)
+    for index, device in enumerate(summary.devices):
+        if not device.used:
+            by_cause[_why_left_out(solution, summary, index)].append(device.name)
+    for cause, names in by_cause.items():
+        yield f"Left out: {', '.join(names)}. {cause}"
+
+
+def _why_left_out(solution: Solution, summary: Summary, device: int) -> str:
+    problem = solution.problem
+    allowed = [index for index, unit in enumerate(problem.units) if unit.costs[device]]
+    if not allowed:
+        return "No module may run there."
+    outcome = with_device(problem, solution.stages, device)
+    if outcome is None:
+        return "The longest stage has no part that could move there by itself."
+    moving = f"Moving {count(len(outcome.modules), 'module')} there from the longest stage"
+    if not outcome.fits:
+        return f"{moving} would not fit in its {size(problem.devices[device].capacity_bytes)}."
+    change = summary.share(outcome.step_time_s - summary.step_time_s)
+    effect = f"make the step {abs(change):.0%} {'longer' if change > 0 else 'shorter'}"
+    verdict = f"{moving} would {effect if abs(change) >= NEGLIGIBLE else 'gain no time'}."
+    fastest = min({stage.device for stage in solution.stages}, key=lambda at: time_on_s(problem, at, allowed))
+    here_s, there_s = time_on_s(problem, device, allowed), time_on_s(problem, fastest, allowed)
+    if here_s > 1.2 * there_s > 0:
+        return f"It computes {here_s / there_s:.1f} times as slowly as {problem.devices[fastest].name}. {verdict}"
+    return verdict
+
+
+def _samples(plan: Plan, summary: Summary) -> Iterator[str]:
+    problem = plan.solution.problem
+    if plan.mixing:
+        costs = (problem.units[unit].costs[stage.device] for stage in plan.solution.stages for unit in stage.units)
+        share = summary.share(sum(cost.serial_s for cost in costs if cost))
+        effect = f" {share:.1%} of the step runs on the whole batch." if problem.microbatches > 1 else ""
+        yield f"Samples cannot be kept apart throughout: {plan.mixing.rstrip('.')}.{effect}"
+    if problem.microbatches == 1 and len(summary.devices) > 1:
+        subject = "A batch of size 1" if plan.batch_size == 1 and not (plan.mixing or plan.eager) else "A whole batch"
+        if plan.batch_size == 1 or len(summary.peak_bytes) > 1:
+            yield f"{subject} passes through the stages in turn, so a split gains memory but no speed."
+
+
+def _recomputation(solution: Solution, summary: Summary) -> Iterator[str]:
+    problem = solution.problem
+    stages = [stage for stage in solution.stages if stage.recompute and problem.training]
+    costs = list(filter(None, (problem.units[unit].costs[stage.device] for stage in stages for unit in stage.units)))
+    if stages:
+        saved = size(max(0, sum(cost.memory.activations - cost.recomputing.activations for cost in costs)))
+        extra = duration(problem.microbatches * sum(cost.forward_s for cost in costs))
+        yield (
+            f"Activations are recomputed in {len(stages)} of {count(len(summary.stages), 'stage')}. "
+            f"That saves {saved} and costs {extra} of device time."
+        )
+
+
+def _execution(plan: Plan, last_call: LastCall | None, summary: Summary) -> Iterator[str]:
+    if summary.mode == "eager":
+        cause = (last_call and last_call.reason) or plan.eager
+        yield f"The model runs eagerly, not as a graph{': ' + cause.rstrip('.') if cause else ''}."
+    if last_call and last_call.graphs:
+        shown = ", ".join(last_call.graphs[:3]) + (" and others" if len(last_call.graphs) > 3 else "")
+        yield f"{count(len(last_call.graphs), 'submodule')} still ran as graphs: {shown}."
+    if summary.microbatches != (planned := plan.solution.problem.microbatches):
+        yield f"The last call ran {count(summary.microbatches, 'micro-batch')}. These figures are for {planned}."

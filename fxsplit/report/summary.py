@@ -1,0 +1,209 @@
+"""The figures of a report. Their names are the keys of ``Report.to_dict()``, so they are public."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Literal
+
+from cost_models.memory import Memory
+from fxsplit.plans import LastCall, Plan
+from fxsplit.report.alternatives import Outcome, even_split, moved_cut
+from fxsplit.report.module_names import outermost
+from fxsplit.solve import Evaluation, Problem, Solution, evaluate
+
+
+@dataclass(frozen=True)
+class StageSummary:
+    """``modules`` are the smallest parts that were placed; ``blocks`` are the fewest modules that hold them."""
+
+    device: str
+    modules: list[str]
+    blocks: list[str]
+    time_s: float
+    flops: int
+    recompute: bool
+    memory_bytes: dict[str, int]
+
+
+@dataclass(frozen=True)
+class DeviceSummary:
+    """``alone_s`` is the step time of the whole model on this device; None if it would not fit."""
+
+    name: str
+    estimated: bool
+    used: bool
+    busy_s: float
+    alone_s: float | None
+    capacity_bytes: int
+    memory_bytes: dict[str, int]
+
+
+@dataclass(frozen=True)
+class TensorSummary:
+    """A tensor that a stage receives. ``from_stage`` is None for an input of the model."""
+
+    label: str
+    size_bytes: int
+    from_stage: int | None
+
+
+@dataclass(frozen=True)
+class CutSummary:
+    """The beginning of a stage. ``transfer_s`` is its time on the links in a step, gradients included."""
+
+    stage: int
+    module: str
+    source: str
+    tensors: list[TensorSummary]
+    transfer_s: float
+    earlier: Outcome | None
+    later: Outcome | None
+
+
+@dataclass(frozen=True)
+class Bottleneck:
+    """Whatever is busy for the longest in a step."""
+
+    kind: Literal["device", "link", "host"]
+    name: str
+    busy_s: float
+
+
+@dataclass(frozen=True)
+class Summary:
+    """``bubble`` is the share of a step for which the devices in use are idle, on average."""
+
+    model: str
+    inputs: list[str]
+    training: bool
+    objective: str
+    mode: Literal["graph", "eager"]
+    microbatches: int
+    step_time_s: float
+    bubble: float
+    gap: float
+    timed_out: bool
+    fits: bool
+    speedup_over_one_device: float | None
+    speedup_over_even_split: float | None
+    even_split: Outcome | None
+    bottleneck: Bottleneck
+    peak_bytes: dict[str, int]
+    devices: list[DeviceSummary]
+    stages: list[StageSummary]
+    cuts: list[CutSummary]
+
+    @property
+    def best_alone(self) -> DeviceSummary | None:
+        """The fastest of the devices that can hold the whole model."""
+        return min((each for each in self.devices if each.alone_s), key=lambda each: each.alone_s or 0, default=None)
+
+    def share(self, time_s: float) -> float:
+        """``time_s`` as a share of the step."""
+        return time_s / self.step_time_s if self.step_time_s else 0.0
+
+
+def summarize(plan: Plan, last_call: LastCall | None) -> Summary:
+    solution, problem = plan.solution, plan.solution.problem
+    evaluation = evaluate(problem, solution.stages)
+    call = last_call or LastCall("eager" if plan.eager else "graph", problem.microbatches)
+    stages, devices = _stages(solution, evaluation), _devices(solution, evaluation)
+    used = [device for device in devices if device.used]
+    step_s = evaluation.step_time_s
+    alone_s = min(filter(None, solution.alone_s), default=None)
+    even = even_split(problem, any(stage.recompute for stage in solution.stages))
+    return Summary(
+        model=plan.model,
+        inputs=list(plan.inputs),
+        training=problem.training,
+        objective=plan.objective,
+        mode=call.mode,
+        microbatches=call.microbatches,
+        step_time_s=step_s,
+        bubble=max(0.0, 1 - sum(device.busy_s for device in used) / (len(used) * step_s)) if step_s else 0.0,
+        gap=solution.gap,
+        timed_out=solution.timed_out,
+        fits=evaluation.fits,
+        speedup_over_one_device=alone_s / step_s if alone_s and step_s else None,
+        speedup_over_even_split=even.step_time_s / step_s if even and even.fits and step_s else None,
+        even_split=even,
+        bottleneck=_bottleneck(solution, evaluation, used),
+        peak_bytes={device.name: sum(device.memory_bytes.values()) for device in used},
+        devices=devices,
+        stages=stages,
+        cuts=[_cut(solution, evaluation, at, stages[at].blocks[0]) for at in range(1, len(stages))],
+    )
+
+
+def _by_kind(memory: Memory) -> dict[str, int]:
+    """Parts that add up to the peak: ``temporary`` is what ops or the optimizer need on top of the rest."""
+    kinds = {kind: getattr(memory, kind) for kind in ("weights", "gradients", "optimizer", "activations", "cache")}
+    return kinds | {"temporary": memory.peak_bytes - sum(kinds.values())}
+
+
+def _stages(solution: Solution, evaluation: Evaluation) -> list[StageSummary]:
+    problem = solution.problem
+    names = [[problem.units[unit].name for unit in stage.units] for stage in solution.stages]
+    return [
+        StageSummary(
+            device=problem.devices[stage.device].name,
+            modules=names[at],
+            blocks=blocks,
+            time_s=evaluation.stage_time_s[at],
+            flops=sum(problem.units[unit].flops for unit in stage.units),
+            recompute=stage.recompute,
+            memory_bytes=_by_kind(evaluation.stage_memory[at]),
+        )
+        for at, (stage, blocks) in enumerate(zip(solution.stages, outermost(names), strict=True))
+    ]
+
+
+def _devices(solution: Solution, evaluation: Evaluation) -> list[DeviceSummary]:
+    busy_s: dict[int, float] = defaultdict(float)
+    for stage, time_s in zip(solution.stages, evaluation.stage_time_s, strict=True):
+        busy_s[stage.device] += time_s
+    return [
+        DeviceSummary(
+            name=device.name,
+            estimated=device.estimated,
+            used=at in busy_s,
+            busy_s=busy_s.get(at, 0.0),
+            alone_s=solution.alone_s[at] if solution.alone_s else None,
+            capacity_bytes=device.capacity_bytes,
+            memory_bytes=_by_kind(evaluation.memory[at]),
+        )
+        for at, device in enumerate(solution.problem.devices)
+    ]
+
+
+def _cut(solution: Solution, evaluation: Evaluation, stage: int, module: str) -> CutSummary:
+    problem = solution.problem
+    arriving = [(problem.values[each.value], each) for each in evaluation.crossings if each.target == stage]
+    return CutSummary(
+        stage=stage,
+        module=module,
+        source=problem.units[solution.stages[stage].units[0]].source,
+        tensors=[TensorSummary(value.label, value.size_bytes, crossing.source) for value, crossing in arriving],
+        transfer_s=sum(crossing.time_s for _, crossing in arriving),
+        earlier=moved_cut(problem, solution.stages, stage, later=False),
+        later=moved_cut(problem, solution.stages, stage, later=True),
+    )
+
+
+def _bottleneck(solution: Solution, evaluation: Evaluation, used: list[DeviceSummary]) -> Bottleneck:
+    problem = solution.problem
+    link_s: dict[str, float] = defaultdict(float)
+    for crossing in evaluation.crossings:
+        ends = (problem.home if at is None else solution.stages[at].device for at in (crossing.source, crossing.target))
+        link_s[_link_name(problem, *ends)] += crossing.time_s
+    candidates = [
+        *(Bottleneck("device", device.name, device.busy_s) for device in used),
+        *(Bottleneck("link", name, busy_s) for name, busy_s in link_s.items()),
+        Bottleneck("host", "Python", problem.microbatches * sum(cost.host_s for cost in evaluation.stage_costs)),
+    ]
+    return max(candidates, key=lambda candidate: candidate.busy_s)
+
+
+def _link_name(problem: Problem, *ends: int | None) -> str:
+    return " to ".join(problem.devices[end].name for end in ends if end is not None)

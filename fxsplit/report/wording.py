@@ -1,0 +1,66 @@
+"""The phrases that the text and the page share."""
+
+from __future__ import annotations
+
+from collections import Counter
+from pathlib import PureWindowsPath
+
+from fxsplit.report.alternatives import Outcome
+from fxsplit.report.quantities import count, duration, size
+from fxsplit.report.summary import CutSummary, Summary
+
+
+def heading(summary: Summary) -> str:
+    task = "training" if summary.training else "inference"
+    return f"{summary.model}, {task} on {count(len(summary.peak_bytes), 'device')}"
+
+
+def basis(summary: Summary) -> str:
+    estimated = [device.name for device in summary.devices if device.estimated]
+    if not estimated:
+        return "Predicted from ops timed on these devices."
+    subject = "Estimated" if len(estimated) == len(summary.devices) else f"{', '.join(estimated)}: estimated"
+    return f"{subject} from published figures, not measured."
+
+
+def overview(summary: Summary) -> list[tuple[str, str, str]]:
+    """The headline figures, each as its name, its value and what that means."""
+    layout = f"{count(len(summary.stages), 'stage')} and {count(summary.microbatches, 'micro-batch')}"
+    rows = [
+        ("Step", duration(summary.step_time_s), f"in {layout}, {summary.mode} mode"),
+        ("Bubble", f"{summary.bubble:.0%}", "of the devices' time is idle"),
+    ]
+    if summary.best_alone and summary.speedup_over_one_device:
+        rows.append(("Speed-up", f"{summary.speedup_over_one_device:.2f}x", f"over {summary.best_alone.name} alone"))
+    if summary.speedup_over_even_split:
+        rows.append(("Speed-up", f"{summary.speedup_over_even_split:.2f}x", "over an even split, pipelined alike"))
+    elif summary.even_split and not summary.even_split.fits:
+        rows.append(("Speed-up", "-", "over an even split, which would not fit"))
+    return [*rows, ("Gap", f"{summary.gap:.1%}", f"at most, from the best {summary.objective} for this layout")]
+
+
+def memory_kinds(summary: Summary) -> list[str]:
+    """The kinds of memory that this plan uses at all."""
+    kinds = summary.devices[0].memory_bytes
+    return [kind for kind in kinds if any(device.memory_bytes[kind] for device in summary.devices if device.used)]
+
+
+def line(cut: CutSummary) -> str:
+    """The user's file and line, without its folders. Windows paths split at either kind of slash."""
+    return PureWindowsPath(cut.source).name
+
+
+def cargo(cut: CutSummary) -> str:
+    """The largest of the tensors that cross a cut, and the size of all."""
+    labels = Counter(tensor.label or "a tensor" for tensor in sorted(cut.tensors, key=lambda each: -each.size_bytes))
+    shown = [label if times == 1 else f"{times} x {label}" for label, times in labels.items()]
+    others = sum(list(labels.values())[2:])
+    listing = ", ".join(shown[:2]) + (f" and {others} more" if others else "")
+    return f"{size(sum(tensor.size_bytes for tensor in cut.tensors))}: {listing}" if labels else "nothing crosses"
+
+
+def change(summary: Summary, outcome: Outcome | None) -> str:
+    """What a moved cut does to the step time."""
+    if outcome is None:
+        return "fixed"
+    return f"{summary.share(outcome.step_time_s - summary.step_time_s):+z.1%}" if outcome.fits else "no room"
