@@ -1,5 +1,6 @@
 """Plans made of round numbers, so that tests can work out the right answers by hand."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 from cost_models.link import SHARED_MEMORY, Link
@@ -37,3 +38,12 @@ def chain(cuts=(8,), on=None, layers=4, slowdowns=(1, 1), microbatches=4, link_s
     weights = {f"{names[u]}.weight": Weight((512, 512), devices[s.device].name) for s in stages for u in s.units}
     fields = {"model": "Net", "batch_size": 8, "objective": "time"} | fields
     return Plan(inputs=("x: float32[8, 32768]",), weights=weights, solution=solution, **fields)
+
+
+def with_problem(plan, **changes):
+    return replace(plan, solution=replace(plan.solution, problem=replace(plan.solution.problem, **changes)))
+
+
+def with_units(plan, changes):
+    units = plan.solution.problem.units
+    return with_problem(plan, units=tuple(replace(unit, **changes.get(at, {})) for at, unit in enumerate(units)))

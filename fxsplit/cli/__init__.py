@@ -1,0 +1,42 @@
+"""The command line. Commands import torch only once they run, so that ``--help`` answers at once."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Sequence
+
+import typer
+
+from fxsplit.cli import explain
+from fxsplit.errors import FxsplitError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(explain.explain)
+
+
+@app.callback()
+def _fxsplit() -> None:
+    """Pipeline a PyTorch model over unequal devices.
+
+    \b
+    Example:
+      fxsplit explain google-bert/bert-base-uncased --devices "2x Titan Xp"
+    """
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run a command and exit: with 1 if it failed, and with 2 if its flags were wrong."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: typer.echo(f"Warning: {message}", err=True)
+            app(argv, prog_name="fxsplit")
+    except FxsplitError as error:
+        typer.echo(f"Error: {error}", err=True)
+        sys.exit(1)

@@ -1,0 +1,125 @@
+"""``fxsplit explain``: its flags and its output."""
+
+import json
+import os
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Option
+
+from fxsplit.errors import FxsplitError
+
+_ABOUT_OUTPUT = ("target", "as_json", "html", "save")
+
+
+def explain(
+    context: typer.Context,
+    target: Annotated[str, typer.Argument(metavar="MODEL", show_default=False)],
+    devices: Annotated[
+        list[str] | None,
+        Option(
+            "--devices",
+            "-d",
+            metavar="LIST",
+            help='Real devices (cuda:0,cuda:1), which are measured, or cards ("2x T4,A100 80GB"), which are '
+            "estimated. Default: all visible accelerators.",
+        ),
+    ] = None,
+    inputs: Annotated[
+        list[str] | None,
+        Option(
+            "--input", "-i", metavar="SHAPE", help="An input, as 8x3x224x224 or tokens=8x128:int64. Repeat for more."
+        ),
+    ] = None,
+    batch: Annotated[int | None, Option(metavar="N", min=1, help="The batch size, in place of --input.")] = None,
+    seq: Annotated[int | None, Option(metavar="N", min=1, help="The number of tokens in a sample.")] = None,
+    inference: Annotated[bool, Option("--inference", help="Plan a forward pass, not a training step.")] = False,
+    dtype: Annotated[str | None, Option(metavar="NAME", help="Cast the model, as to bfloat16.")] = None,
+    objective: Annotated[
+        Literal["time", "memory"], Option(case_sensitive=False, help="The shortest step, or the lowest peak.")
+    ] = "time",
+    max_memory: Annotated[
+        list[str] | None, Option(metavar="[DEVICE=]SIZE", help="A limit, as 10GiB or cuda:0=10GiB. Repeat for more.")
+    ] = None,
+    microbatches: Annotated[str, Option(metavar="N", help="How many parts to divide the batch into.")] = "auto",
+    split_at: Annotated[
+        list[str] | None, Option(metavar="LIST", help="Cut by hand, before these modules or indices.")
+    ] = None,
+    pin: Annotated[
+        list[str] | None, Option(metavar="MODULE=DEVICES", help="Keep a module on these devices. Repeat for more.")
+    ] = None,
+    keep_together: Annotated[
+        list[str] | None, Option(metavar="LIST", help="Modules, by name or class, that no cut may enter.")
+    ] = None,
+    optimizer: Annotated[str, Option(metavar="NAME", help="The torch.optim class to leave room for.")] = "AdamW",
+    recompute: Annotated[
+        Literal["auto", "on", "off"], Option(case_sensitive=False, help="Recompute activations to save memory.")
+    ] = "auto",
+    link: Annotated[
+        str | None, Option(metavar="NAME", help="Between cards: pcie (the default), nvlink, pcie3-x8, 10gbe, ...")
+    ] = None,
+    catalogue: Annotated[Path | None, Option(metavar="FILE", help="A TOML file of your own cards and links.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
+    html: Annotated[
+        Path | None, Option(metavar="FILE", dir_okay=False, help="Also write the report as a page.")
+    ] = None,
+    save: Annotated[
+        Path | None, Option(metavar="FILE", dir_okay=False, help="Save the plan, for fxsplit.compile(plan=FILE).")
+    ] = None,
+) -> None:
+    """Show whether a model fits, where it is cut, how fast it runs, and why.
+
+    \b
+    MODEL is one of:
+      file.py:name         a model, or a function or class that builds one
+      package.module:name  the same, from an installed module
+      org/name, a folder   a Hugging Face model; only its config is read
+      plan.json            a saved plan
+
+    \b
+    Examples:
+      fxsplit explain net.py:build --input 64x3x224x224 -d rtx4090,rtx3090
+      fxsplit explain google-bert/bert-base-uncased --batch 32 --seq 128 \\
+          --devices "2x Titan Xp" --html report.html --save plan.json
+      fxsplit explain ./llama --inference -d "4x A100 80GB" --link nvlink
+      fxsplit explain plan.json --json
+    """
+    from fxsplit.plans import Plan
+    from fxsplit.report import Report
+
+    for path in filter(None, (html, save)):
+        if not path.expanduser().parent.is_dir():
+            raise FxsplitError(f"Cannot write {path}: there is no folder {path.parent}.")
+    if _is_saved_plan(target):
+        _refuse_planning_flags(context)
+        plan = Plan.load(target)
+    else:
+        from fxsplit.cli.planning import Flags, plan_for
+
+        flags = Flags(**{name: value for name, value in context.params.items() if name not in _ABOUT_OUTPUT})
+        # What the user's code prints must not end up in the JSON.
+        with redirect_stdout(sys.stderr):
+            plan = plan_for(target.strip(), flags)
+    report = Report(plan)
+    if save:
+        plan.save(save)
+    if html:
+        report.save_html(html)
+    typer.echo(json.dumps(report.to_dict(), indent=2) if as_json else str(report))
+
+
+def _is_saved_plan(target: str) -> bool:
+    path = Path(target)
+    return (
+        path.name != "config.json" and path.suffix != ".py" and (path.suffix.lower() == ".json" or os.path.isfile(path))
+    )
+
+
+def _refuse_planning_flags(context: typer.Context) -> None:
+    for flag in context.command.params:
+        value = context.params.get(flag.name or "")
+        if flag.name not in _ABOUT_OUTPUT and value and value != flag.default:
+            raise FxsplitError(f"{flag.opts[0]} cannot change a saved plan. Name the model instead, to plan again.")
