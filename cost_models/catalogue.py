@@ -186,8 +186,8 @@ def _read(path: Path) -> _File:
 def _extended(known: Mapping[str, Entry], added: Mapping[str, Entry]) -> dict[str, Entry]:
     """``known`` with ``added`` under each of their spellings. An entry that is replaced hands on its aliases."""
     spelled: dict[str, Entry] = {}
-    for name, entry in added.items():
-        entry = replace(entry, key="".join(name.lower().split()))
+    for name, figures in added.items():
+        entry: Entry = replace(figures, key="".join(name.lower().split()))
         if not re.fullmatch(r"\w[\w.+-]*", entry.key):
             raise CatalogueError(f"The name {name!r} may hold only letters, digits, spaces, dots and hyphens.")
         for spelling in {_spelling(each) for each in (name, *entry.aliases)}:
@@ -200,5 +200,5 @@ def _check(cards: Mapping[str, Card], links: Mapping[str, Interconnect]) -> None
     for name, card in cards.items():
         if card.memory_bytes <= 0:
             raise CatalogueError(f"The reserved_gib of {name} leaves none of its memory_gib.")
-        for link in filter(None, (card.pcie, card.nvlink)):
+        for link in (card.pcie, card.nvlink or card.pcie):
             _find("link", link, links)

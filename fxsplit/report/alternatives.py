@@ -58,7 +58,8 @@ def with_device(problem: Problem, stages: Sequence[Stage], device: int) -> Outco
     stage = stages[longest]
     tied = {unit for tie in problem.ties for unit in tie}
     movable = [unit for unit in stage.units if unit not in tied and problem.units[unit].costs[device]]
-    kept_s, given_s, given = time_on_s(problem, stage.device, stage.units), 0.0, []
+    kept_s, given_s = time_on_s(problem, stage.device, stage.units), 0.0
+    given: list[int] = []
     for unit in reversed(movable):
         kept_s -= time_on_s(problem, stage.device, [unit])
         given_s += time_on_s(problem, device, [unit])
