@@ -1,0 +1,162 @@
+"""The steps of the search, for any objective: a start from the sweep, cuts from the ILP, and a proof."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import islice
+
+import numpy as np
+from numpy import ndarray as Array
+
+from fxsplit.solve.graph import Graph, Layout
+from fxsplit.solve.ilp import Effort, place_cuts
+from fxsplit.solve.objective import Objective, value_of
+from fxsplit.solve.sweep import Start, sweep
+
+#: Values that differ by less than this share are equal, and the simpler layout wins.
+TIE = 0.005
+#: A proof stops when no layout can be better by this share.
+TOLERANCE = 0.008
+#: The most ways to give places to the stages, and the most integer variables, that a proof takes on.
+PROOF_ORDERS, PROOF_VARIABLES = 4, 500
+PROOF_BRANCHES = 2000
+
+
+@dataclass
+class Deadline:
+    """A time limit that remembers whether it cut anything short."""
+
+    limit_s: float
+    struck: bool = False
+    began_s: float = field(default_factory=time.monotonic)
+
+    @property
+    def left_s(self) -> float:
+        return max(self.began_s + self.limit_s - time.monotonic(), 0.0)
+
+    def passed(self) -> bool:
+        self.struck |= not self.left_s
+        return self.struck
+
+
+class Search:
+    """One graph and one objective. The sweep sees at most about ``blocks`` places to cut."""
+
+    def __init__(self, graph: Graph, objective: Objective, deadline: Deadline, blocks: int = 200) -> None:
+        self.graph, self.objective, self.deadline, self.blocks = graph, objective, deadline, blocks
+
+    def value(self, layout: Layout) -> float:
+        return value_of(self.graph, self.objective, layout)
+
+    def gap(self, layout: Layout, bound: float) -> float:
+        """The share of the layout's value that a better one might still save."""
+        value = self.value(layout)
+        return max(1 - bound / value, 0.0) if value > 0 else 0.0
+
+    def starts(self, width: int, revisit: bool, cutoff: float = np.inf, in_given_order: bool = False) -> list[Start]:
+        """Layouts that cut along the graph's numbering, one for each number of stages, best first."""
+        block_of, coarse = self._coarse
+        if in_given_order:
+            coarse = replace(coarse, kinds=[0] * len(coarse.kinds))
+        found = sweep(coarse, self.objective, width, revisit, cutoff)
+        return [Start(Layout(places, stage_of[block_of]), value) for (places, stage_of), value in found]
+
+    @cached_property
+    def _coarse(self) -> tuple[Array, Graph]:
+        block_of = _blocks(self.graph, self.blocks)
+        return block_of, self.graph if len(self.graph) <= self.blocks else self.graph.merged(block_of)
+
+    def settle(self, layout: Layout, revisit: bool = True) -> tuple[Layout, float]:
+        """The ILP's cuts, and a value that no layout of as many stages goes below."""
+        stages = len(layout.places)
+        bound = self.objective.bound(self.graph, stages)
+        if self.gap(layout, bound) <= TIE:
+            return layout, bound
+        orders = len(list(islice(self._orders(stages, revisit), PROOF_ORDERS + 1)))
+        if orders > PROOF_ORDERS or len(self.graph) * (stages - 1) > PROOF_VARIABLES:
+            return self.refine(layout), bound
+        layout, proven = self.prove(layout, revisit, TOLERANCE)
+        return layout, max(bound, proven)
+
+    def refine(self, layout: Layout, free: int = 180, gain: float = 1e-3, branches: int = 50) -> Layout:
+        """Let the ILP move the cuts, with about ``free`` nodes or blocks of nodes free in all.
+
+        On a large graph it first moves blocks, then ever smaller ones. A move must ``gain`` this share.
+        """
+        if len(layout.places) == 1:
+            return layout
+        reach = min(max(free // (2 * len(layout.places) - 2), 2), 15)
+        stride, value = max(2 * len(self.graph) // (self.blocks * reach), 1), self.value(layout)
+        while value > 0 and not self.deadline.passed():
+            block_of, windows = _around_the_cuts(layout, reach, stride)
+            effort = Effort(gain, branches, self.deadline.left_s)
+            graph = self.graph.merged(block_of)
+            found = place_cuts(graph, self.objective, layout.places, windows, value * (1 - gain), effort).layout
+            if found and (lower := self.value(found := found._replace(stage_of=found.stage_of[block_of]))) < value:
+                layout, value = found, lower
+            self.deadline.passed()
+            if stride == 1:
+                break
+            stride = max(stride // reach, 1)
+        return layout
+
+    def prove(self, layout: Layout, revisit: bool, tolerance: float) -> tuple[Layout, float]:
+        """Solve for every order of places with every node free. Returns the best layout and the proven bound."""
+        stages, value, bounds = len(layout.places), self.value(layout), []
+        windows = np.tile([0, stages - 1], (len(self.graph), 1))
+        for places in sorted(self._orders(stages, revisit), key=layout.places.__ne__):
+            effort = Effort(tolerance / 2, PROOF_BRANCHES, self.deadline.left_s)
+            found, bound = place_cuts(self.graph, self.objective, places, windows, value * (1 - tolerance), effort)
+            bounds.append(bound)
+            if found and (lower := self.value(found)) < value:
+                layout, value = found, lower
+        self.deadline.passed()
+        return layout, min(bounds, default=0.0)
+
+    def _orders(self, stages: int, revisit: bool, before: tuple[int, ...] = ()) -> Iterator[tuple[int, ...]]:
+        """Every sequence of places in which neighbours differ."""
+        if len(before) == stages:
+            yield before
+            return
+        for place in range(len(self.graph.device_of)):
+            if place not in (before[-1:] if revisit else before):
+                yield from self._orders(stages, revisit, (*before, place))
+
+
+def _blocks(graph: Graph, most: int) -> Array:
+    """Group consecutive nodes into blocks of about equal cost, parted where little flows and at pins."""
+    if len(graph) <= most:
+        return np.arange(len(graph))
+    size = _relative(graph.own) + 0.2 / len(graph)
+    flowing = np.zeros(len(graph) + 1)
+    for flow, cost in zip(graph.flows, _relative(graph.entering), strict=True):
+        if flow.source is not None:
+            flowing[min(flow.source, *flow.targets) + 1] += cost
+            flowing[max(flow.source, *flow.targets) + 1] -= cost
+    bucket = ((size.cumsum() - size) / size.sum() * most).astype(int)
+    order = np.lexsort((flowing.cumsum()[:-1].round(12), bucket))
+    begins = np.zeros(len(graph), bool)
+    begins[order[np.unique(bucket[order], return_index=True)[1]]] = True
+    begins[1:] |= (graph.allowed[1:] != graph.allowed[:-1]).any(1)
+    begins[0] = False
+    return begins.cumsum()
+
+
+def _relative(costs: Array) -> Array:
+    """Each entry's share of the total, averaged over rows and places."""
+    return (costs / np.maximum(costs.sum(0), 1e-30)).mean((1, 2))
+
+
+def _around_the_cuts(layout: Layout, reach: int, stride: int) -> tuple[Array, Array]:
+    """Blocks of ``stride`` nodes within ``reach`` blocks of a cut, one block for each stretch between, and windows."""
+    order = np.argsort(layout.stage_of, kind="stable")
+    cuts = np.flatnonzero(np.diff(layout.stage_of[order])) + 1
+    near = (cuts[:, None] + stride * np.arange(-reach, reach + 1)).ravel()
+    begins = np.unique(np.append(near[(near > 0) & (near < len(order))], 0))
+    block_of = np.empty_like(order)
+    block_of[order] = np.searchsorted(begins, np.arange(len(order)), side="right") - 1
+    first, last = (np.searchsorted(cuts + side * reach * stride, begins, side="right") for side in (1, -1))
+    return block_of, np.stack([first, last], 1)

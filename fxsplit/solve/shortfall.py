@@ -1,0 +1,86 @@
+"""Says why a model does not fit, by how much, and what would help."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+
+from cost_models.memory import Memory
+from fxsplit.errors import DoesNotFitError
+from fxsplit.solve.evaluate import Evaluation
+from fxsplit.solve.problem import Cost, Problem, Stage
+
+PARTS = {
+    "weights": "the weights",
+    "gradients": "the gradients",
+    "optimizer": "the optimizer's state",
+    "update": "the optimizer's temporaries",
+    "activations": "the activations",
+    "cache": "the KV cache",
+    "transient": "one op's temporaries",
+}
+
+
+def does_not_fit(
+    problem: Problem, stages: Sequence[Stage], closest: Evaluation, remedies: Sequence[str]
+) -> DoesNotFitError:
+    """The error for the ``closest`` placement found. It names all devices if together they are too small."""
+    over = [
+        held.peak_bytes - device.capacity_bytes for held, device in zip(closest.memory, problem.devices, strict=True)
+    ]
+    short = range(len(over)) if sum(over) > 0 else [over.index(max(over))]
+    needed_bytes = sum(closest.memory[device].peak_bytes for device in short)
+    available_bytes = sum(problem.devices[device].capacity_bytes for device in short)
+    parts = asdict(sum((closest.memory[device] for device in short), Memory()))
+    largest = max(parts, key=parts.__getitem__)
+    names = _listed([problem.devices[device].name for device in short], "and")
+    more = _listed(
+        [f"{_size(by)} more on {at.name}" for by, at in zip(over, problem.devices, strict=True) if by > 0], "and"
+    )
+    lines = [
+        f"{'Training' if problem.training else 'Inference'} needs {_size(needed_bytes)} on {names}, "
+        f"which {'have' if len(short) > 1 else 'has'} {_size(available_bytes)} available: "
+        f"{_size(needed_bytes - available_bytes)} too little.",
+        f"The largest part is {PARTS[largest]}, {_size(parts[largest])}.",
+        *([] if len(short) == len(over) else [_largest_unit(problem, stages, short[0])]),
+        f"It would fit {_listed([*remedies, *_smaller_batch(problem, closest), f'with {more}'], 'or')}.",
+    ]
+    return DoesNotFitError(" ".join(lines), needed_bytes, available_bytes)
+
+
+def without_optimizer_state(problem: Problem) -> Problem:
+    def plain(cost: Cost) -> Cost:
+        memory, recomputing = (replace(each, optimizer=0, update=0) for each in (cost.memory, cost.recomputing))
+        return replace(cost, memory=memory, recomputing=recomputing)
+
+    units = (replace(unit, costs=tuple(cost and plain(cost) for cost in unit.costs)) for unit in problem.units)
+    return replace(problem, units=tuple(units))
+
+
+def _largest_unit(problem: Problem, stages: Sequence[Stage], device: int) -> str:
+    units = (problem.units[unit] for stage in stages if stage.device == device for unit in stage.units)
+    sizes = {unit.name: cost.memory.peak_bytes for unit in units if (cost := unit.costs[device])}
+    if not sizes:
+        return "The model's outputs return to that device."
+    name = max(sizes, key=sizes.__getitem__)
+    return f"The largest module there is {name!r}, {_size(sizes[name])}."
+
+
+def _smaller_batch(problem: Problem, closest: Evaluation) -> Iterator[str]:
+    """Taking activations, temporaries and the cache to grow in proportion to the batch."""
+    share = 1.0
+    for held, device in zip(closest.memory, problem.devices, strict=True):
+        room_bytes = device.capacity_bytes - held.weights - held.gradients - held.optimizer
+        running, updating = held.cache + held.activations + held.transient, held.cache
+        share = min(share, room_bytes / max(running, 1), (room_bytes - held.update) / max(updating, 1e-3))
+    if share >= 0.01:
+        yield f"with a batch of about {int(100 * share)}% of this one"
+
+
+def _listed(items: Sequence[str], word: str) -> str:
+    return f"{', '.join(items[:-1])} {word} {items[-1]}" if len(items) > 1 else items[0]
+
+
+def _size(size_bytes: int) -> str:
+    power = min(max((size_bytes.bit_length() - 1) // 10, 1), 3)
+    return f"{size_bytes / 1024**power:.1f} {'KMG'[power - 1]}iB"

@@ -1,0 +1,132 @@
+"""The objective "shortest step", as a formula that is linear enough for an ILP.
+
+Let each stage wait for the one before it, and each device finish one stage before it starts its next.
+With M micro-batches, stage time t and copy time c, a stage's first and last micro-batches end at
+
+    start(s) = max(first(s - 1) + c(s),  last(the device's previous stage))
+    first(s) = start(s) + t(s)
+    last(s)  = max(start(s) + M t(s),  last(s - 1) + c(s) + t(s),  first(s - 1) + M c(s) + t(s))
+
+The backward pass is the same picture reversed in time, so the same recurrence gives its length. A step
+is both passes, or the host's time if that is longer, plus the work done on the whole batch.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy import ndarray as Array
+
+from fxsplit.solve.bounds import least_work, speeds
+from fxsplit.solve.graph import Graph
+from fxsplit.solve.objective import Outlook, water_level
+
+if TYPE_CHECKING:
+    from fxsplit.solve.ilp import Formulation
+
+#: The rows after the limits. The first three are pairs, forward and backward, for one micro-batch.
+TIME, BYTES, COPIES, SERIAL, HOST = [-8, -7], [-6, -5], [-4, -3], -2, -1
+ROWS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class StepTime:
+    """Seconds for a step.
+
+    Attributes:
+        latency_s: ``[direction, a, b]``, for a stage on device b after one on device a.
+        s_per_byte: Likewise.
+        stage_host_s: The host's time in a step to start one stage's tasks.
+    """
+
+    microbatches: int
+    latency_s: Array
+    s_per_byte: Array
+    stage_host_s: float
+    limits: int = 0
+
+    def start(self, devices: int) -> list[Array]:
+        """When each device is free, first(s), last(s), the serial time and the host's time."""
+        return [np.zeros((*shape, 1)) for shape in ((2, devices), (2,), (2,), (), ())]
+
+    def advance(self, state: list[Array], cost: Array, previous: Array, device: Array) -> None:
+        free, first, last, serial, host = state
+        each, time = np.arange(len(device)), cost[TIME]
+        copy = cost[BYTES] * self.s_per_byte[:, previous, device] + cost[COPIES] * self.latency_s[:, previous, device]
+        start = np.maximum(first + copy, free[:, device, each])
+        arrived = np.maximum(last + copy, first + self.microbatches * copy)
+        free[:, device, each] = last[:] = np.maximum(start + self.microbatches * time, arrived + time)
+        first[:] = start + time
+        serial += cost[SERIAL]
+        host += cost[HOST] + self.stage_host_s
+
+    def floor(self, cost: Array) -> Array:
+        return self.microbatches * cost[:, TIME].sum(1) + cost[:, SERIAL]
+
+    def estimate(self, state: list[Array], outlook: Outlook) -> Array:
+        free, first, last, serial, host = state
+        if (rest := outlook.rest) is None:
+            return np.maximum(last.sum(0), host) + serial
+        # The last micro-batch still has to pass through the rest, at best on the fastest devices with room.
+        fastest = np.argsort(rest[TIME].sum(0), kind="stable")
+        taken = np.diff(np.minimum(outlook.share[fastest].cumsum(0), 1), axis=0, prepend=0)
+        latency = rest[TIME][:, fastest] @ taken
+        level = water_level(np.maximum(free, first[:, None]), self.microbatches * rest[TIME], outlook.share)
+        if not outlook.revisit:
+            level += latency - (level - first) / self.microbatches
+        devices = np.maximum(level, last + latency).sum(0)
+        return np.maximum(devices, host + rest[HOST].min()) + serial + rest[SERIAL].min()
+
+    def formulate(self, ilp: Formulation) -> None:
+        """value  >=  serial + max(forward + backward, host)."""
+        serial = sum(ilp.cost(SERIAL, stage) for stage in ilp.stages) * ilp.scale
+        host = sum(ilp.cost(HOST, stage) + self.stage_host_s for stage in ilp.stages) * ilp.scale
+        ilp.require(serial + self._one_pass(ilp, 0) + self._one_pass(ilp, 1) <= ilp.value)
+        ilp.require(serial + host <= ilp.value)
+
+    def _one_pass(self, ilp: Formulation, direction: int) -> Any:
+        """The recurrence at the top of this file. Returns last(the last stage)."""
+        count, first, last = self.microbatches, 0.0, 0.0
+        free: dict[int, Any] = {}
+        for stage, device in enumerate(ilp.device_of):
+            link = (direction, ilp.device_of[max(stage - 1, 0)], device)
+            time = ilp.cost(TIME[direction], stage) * ilp.scale
+            copy = ilp.cost(BYTES[direction], stage) * float(self.s_per_byte[link] * ilp.scale)
+            copy += ilp.cost(COPIES[direction], stage) * float(self.latency_s[link] * ilp.scale)
+            start = ilp.maximum(first + copy, free.get(device, 0.0))
+            last = free[device] = ilp.maximum(start + count * time, last + copy + time, first + count * copy + time)
+            first = start + time
+        return last
+
+    def bound(self, graph: Graph, stages: int) -> float:
+        time = graph.cheapest[:, TIME].sum(1)
+        speed = speeds(time)
+        devices = least_work(graph, time * speed, stages) / self._best_rate(np.sort(speed)[::-1], stages)
+        host, serial = (least_work(graph, graph.cheapest[:, row], len(graph)) for row in (HOST, SERIAL))
+        return max(devices, host + stages * self.stage_host_s) + serial
+
+    def bound_for_any_stages(self, graph: Graph) -> float:
+        """A quicker bound, for passing over a micro-batch count."""
+        time = graph.cheapest[:, TIME].sum(1)
+        speed = speeds(time)
+        rate = np.sort(speed)[-self.microbatches :].sum() / self.microbatches
+        work, host, serial = (
+            least_work(graph, each, len(graph))
+            for each in (time * speed, graph.cheapest[:, HOST], graph.cheapest[:, SERIAL])
+        )
+        return max(work / rate, host + self.stage_host_s) + serial
+
+    def _best_rate(self, speed: Array, stages: int) -> float:
+        """The most work per micro-batch that a step of one second can hold. ``speed`` is in falling order.
+
+        A device with several stages is busy for at most 1 / M per micro-batch. One with a single stage gets at
+        most (1 - total) / (M - 1), where total sums all devices. The best case fills the fastest to these caps.
+        """
+        count, rates = self.microbatches, [speed[0] / self.microbatches]
+        for used in range(2, min(len(speed), stages) + 1):
+            looping = min(stages - used, used, count)
+            single = (count - looping) / count / max(count - 1 + used - looping, 1)
+            rates.append(speed[:looping].sum() / count + speed[looping:used].sum() * single)
+        return float(max(rates))
