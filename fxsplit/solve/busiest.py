@@ -9,9 +9,8 @@ import numpy as np
 from numpy import ndarray as Array
 
 from fxsplit.solve.bounds import least_work, speeds
-from fxsplit.solve.graph import Graph, Layout
+from fxsplit.solve.graph import Graph
 from fxsplit.solve.objective import Outlook, water_level
-from fxsplit.solve.search import TIE, Deadline, Search
 
 if TYPE_CHECKING:
     from fxsplit.solve.ilp import Formulation
@@ -54,15 +53,3 @@ class Busiest:
             heaviest = np.where(graph.allowed, graph.own[:, row] + graph.largest[:, row], np.inf).min(1).max()
             bounds += [heaviest, least_work(graph, loads * speed, stages) / np.sort(speed)[-stages:].sum()]
         return float(max(bounds))
-
-
-def balance(graph: Graph, objective: Busiest, deadline: Deadline) -> tuple[Layout, float]:
-    """The layout with the least busy device, and its gap."""
-    search = Search(graph, objective, deadline)
-    ordered = search.starts(32, False, in_given_order=True)[:1]
-    start = ordered[0] if ordered else None
-    if start is None or any(graph.kinds):
-        for free in search.starts(32, False, start.value * (1 - TIE) if start else np.inf)[:1]:
-            start = free
-    layout, bound = search.settle(start.layout, revisit=len(set(start.layout.places)) < len(start.layout.places))
-    return layout, search.gap(layout, bound)

@@ -21,6 +21,14 @@ from fxsplit.solve.objective import Objective
 
 #: The value to beat, in the programme's own unit. HiGHS cannot tell very small numbers apart.
 TARGET = 100.0
+#: The sweep has already found a good layout, so these searches for one only cost time: most of it, in fact.
+OPTIONS = {
+    "mip_allow_restart": False,
+    "mip_heuristic_run_feasibility_jump": False,
+    "mip_heuristic_run_rens": False,
+    "mip_heuristic_run_rins": False,
+    "mip_heuristic_run_root_reduced_cost": False,
+}
 
 
 class Effort(NamedTuple):
@@ -201,6 +209,3 @@ class Formulation:
         for (node, _), done in self._done.items():
             stage_of[node] -= round(values[done.name])
         return Outcome(Layout(self.places, stage_of), bound)
-
-
-OPTIONS = {}

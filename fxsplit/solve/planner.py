@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from fxsplit.errors import FxsplitError
-from fxsplit.solve.busiest import Busiest, balance
+from fxsplit.solve.balance import balance
+from fxsplit.solve.busiest import Busiest
 from fxsplit.solve.evaluate import Evaluation, evaluate
 from fxsplit.solve.formulate import Formulator
 from fxsplit.solve.graph import Layout
@@ -137,7 +138,9 @@ def _leanest(problems: Sequence[Problem], goal: Goal, deadline: Deadline) -> _Op
     options = []
     for problem, recompute in attempts:
         formulator = Formulator(problem, (recompute,))
-        layout, gap = balance(formulator.for_memory(), Busiest(), deadline)
+        layout, gap = balance(
+            formulator.for_memory(), Busiest(), deadline, numberings=1 if len(problem.units) < 100 else 3
+        )
         options.append(replace(_best_count(problems, formulator.stages(layout), goal), gap=gap))
         if options[-1].evaluation.fits:
             break

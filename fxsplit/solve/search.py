@@ -22,7 +22,8 @@ TIE = 0.005
 TOLERANCE = 0.008
 #: The most ways to give places to the stages, and the most integer variables, that a proof takes on.
 PROOF_ORDERS, PROOF_VARIABLES = 4, 500
-PROOF_BRANCHES = 2000
+#: Limits on work, not on time, keep the result the same from run to run.
+REFINE_BRANCHES, PROOF_BRANCHES = 100, 2000
 
 
 @dataclass
@@ -81,7 +82,7 @@ class Search:
         layout, proven = self.prove(layout, revisit, TOLERANCE)
         return layout, max(bound, proven)
 
-    def refine(self, layout: Layout, free: int = 180, gain: float = 1e-3, branches: int = 50) -> Layout:
+    def refine(self, layout: Layout, free: int = 60, gain: float = 1e-3) -> Layout:
         """Let the ILP move the cuts, with about ``free`` nodes or blocks of nodes free in all.
 
         On a large graph it first moves blocks, then ever smaller ones. A move must ``gain`` this share.
@@ -92,7 +93,7 @@ class Search:
         stride, value = max(2 * len(self.graph) // (self.blocks * reach), 1), self.value(layout)
         while value > 0 and not self.deadline.passed():
             block_of, windows = _around_the_cuts(layout, reach, stride)
-            effort = Effort(gain, branches, self.deadline.left_s)
+            effort = Effort(gain, REFINE_BRANCHES, self.deadline.left_s)
             graph = self.graph.merged(block_of)
             found = place_cuts(graph, self.objective, layout.places, windows, value * (1 - gain), effort).layout
             if found and (lower := self.value(found := found._replace(stage_of=found.stage_of[block_of]))) < value:
