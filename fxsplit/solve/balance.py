@@ -1,12 +1,14 @@
-"""Spreads a graph so that the busiest device is as light as it can be.
+"""Spreads a graph so that its busiest device is as light as it can be.
 
-The sweep cuts only along one topological order, so it runs along several.
+The sweep cuts along one topological order, and the ILP frees the nodes that lie near a cut in that
+order. On a graph with wide branches, both therefore run along several orders.
 """
 
 from __future__ import annotations
 
 import random
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 
 import networkx as nx
@@ -17,55 +19,64 @@ from fxsplit.solve.busiest import Busiest
 from fxsplit.solve.graph import Graph, Layout
 from fxsplit.solve.search import TIE, Deadline, Search
 
-WIDTH, BLOCKS = 32, 500
-#: The least gain for which another numbering, or a move of the ILP, is kept.
-GAIN = 1e-4
+WIDTH, BLOCKS = 16, 500
+#: In other orders: how many nodes the ILP frees, and the least gain that is worth a move.
+FREE, GAIN = 180, 1e-4
+#: The ILP seldom gains this much, so a start that is further behind is not worth its time.
+REACH = 0.03
 
 
 def balance(
-    graph: Graph, objective: Busiest, deadline: Deadline, numberings: int = 1, revisit: bool = False
+    graph: Graph, objective: Busiest, deadline: Deadline, orders: int = 0, revisit: bool = False
 ) -> tuple[Layout | None, float]:
     """The best layout found, if any is within the limits, and its gap.
 
-    With ``revisit``, a device may take several stages even where no tie or pin needs that.
+    ``orders`` is how many more topological orders to try. With ``revisit``, a device may take several
+    stages even where no tie or pin needs that.
     """
     search = Search(graph, objective, deadline, BLOCKS)
-    best, value = _start(search)
-    if best is not None:
-        best, bound = search.settle(best, revisit=len(set(best.places)) < len(best.places))
-        value = search.value(best)
-        if numberings == 1 or value <= bound * (1 + TIE):
-            return best, search.gap(best, bound)
-    for number_of in islice(_numberings(graph), numberings - 1):
-        if best is not None and deadline.passed():
-            break
-        renumbered = Search(graph.merged(number_of), objective, deadline, BLOCKS)
-        for start in renumbered.starts(WIDTH, revisit, cutoff=value * 1.03)[:1]:
-            layout = renumbered.refine(start.layout, free=180, gain=GAIN)
-            if (lower := renumbered.value(layout)) < value * (1 - GAIN):
-                best, value = layout._replace(stage_of=layout.stage_of[number_of]), lower
-    return best, 1.0 if best is None else search.gap(best, objective.bound(graph, len(best.places)))
+    best = _start(search)
+    if orders:
+        others = [replace(search, number_of=each) for each in islice(_depth_first_orders(graph), orders)]
+        best = _along_other_orders(others, best, search.value(best) if best else np.inf, revisit)
+    if best is None:
+        return None, 1.0
+    best, bound = search.settle(best, revisit=len(set(best.places)) < len(best.places))
+    return best, search.gap(best, bound)
 
 
-def _start(search: Search) -> tuple[Layout | None, float]:
+def _start(search: Search) -> Layout | None:
     """The devices in their given order, unless another order is clearly better."""
-    starts = search.starts(WIDTH, revisit=False, in_given_order=True)[:1]
+    starts = search.starts(WIDTH // 4, revisit=False, in_given_order=True)[:1]
     if any(search.graph.kinds) or not starts:
-        starts += search.starts(WIDTH, revisit=False, cutoff=starts[0].value * (1 - TIE) if starts else np.inf)[:1]
-    return starts[-1] if starts else (None, np.inf)
+        starts += search.starts(2 * WIDTH, revisit=False, cutoff=starts[0].value * (1 - TIE) if starts else np.inf)[:1]
+    return starts[-1].layout if starts else None
 
 
-def _numberings(graph: Graph) -> Iterator[Array]:
-    """Depth-first orders: a branch stays together, and a side input comes just before its first user."""
-    shuffle, depth = random.Random(0).shuffle, [0] * len(graph)
-    for node in graph.edges:
-        depth[node] = max((depth[earlier] + 1 for earlier in graph.edges.pred[node]), default=0)
-    backwards = graph.edges.reverse()
+def _along_other_orders(searches: list[Search], best: Layout | None, value: float, revisit: bool) -> Layout | None:
+    """Refine each order's own start, then the best of them in every order."""
+    tried = []
+    for search, again in [(each, False) for each in searches] + [(each, True) for each in searches[: 2 * revisit]]:
+        if best is not None and search.deadline.passed():
+            break
+        for start in search.starts(WIDTH, again, cutoff=value * (1 + REACH))[:1]:
+            if not np.isclose(start.value, tried).any():
+                tried.append(start.value)
+                layout = search.refine(start.layout, FREE // (1 + 2 * again), GAIN)
+                if (lower := search.value(layout)) < value * (1 - GAIN):
+                    best, value = layout, lower
+    if best is not None and len(tried) > 1 and len(set(best.places)) == len(best.places):
+        for search in searches:
+            best = search.refine(best, FREE, GAIN)
+    return best
+
+
+def _depth_first_orders(graph: Graph) -> Iterator[Array]:
+    """Each node's number in orders where a branch stays together, and a side input comes just before its user."""
+    backwards, shuffle = graph.edges.reverse(), random.Random(0).shuffle
     backwards.add_edges_from((-1, node) for node in graph.edges if not graph.edges.succ[node])
+    luck = list(range(len(graph)))
     while True:
-        luck = list(range(len(graph)))
         shuffle(luck)
-        finished = nx.dfs_postorder_nodes(
-            backwards, -1, sort_neighbors=lambda nodes: sorted(nodes, key=luck.__getitem__)
-        )
-        yield np.argsort(list(finished)[:-1])
+        order = nx.dfs_postorder_nodes(backwards, -1, sort_neighbors=lambda nodes: sorted(nodes, key=luck.__getitem__))
+        yield np.argsort(list(order)[:-1])

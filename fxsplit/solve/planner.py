@@ -138,9 +138,7 @@ def _leanest(problems: Sequence[Problem], goal: Goal, deadline: Deadline) -> _Op
     options = []
     for problem, recompute in attempts:
         formulator = Formulator(problem, (recompute,))
-        layout, gap = balance(
-            formulator.for_memory(), Busiest(), deadline, numberings=1 if len(problem.units) < 100 else 3
-        )
+        layout, gap = balance(formulator.for_memory(), Busiest(), deadline, orders=0 if len(problem.units) < 100 else 2)
         options.append(replace(_best_count(problems, formulator.stages(layout), goal), gap=gap))
         if options[-1].evaluation.fits:
             break

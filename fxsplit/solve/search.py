@@ -43,11 +43,20 @@ class Deadline:
         return self.struck
 
 
+@dataclass(frozen=True, eq=False)
 class Search:
-    """One graph and one objective. The sweep sees at most about ``blocks`` places to cut."""
+    """One graph and one objective.
 
-    def __init__(self, graph: Graph, objective: Objective, deadline: Deadline, blocks: int = 200) -> None:
-        self.graph, self.objective, self.deadline, self.blocks = graph, objective, deadline, blocks
+    Attributes:
+        blocks: About how many places to cut the sweep sees at most.
+        number_of: Each node's position in the topological order to work along, if not the graph's own.
+    """
+
+    graph: Graph
+    objective: Objective
+    deadline: Deadline
+    blocks: int = 200
+    number_of: Array | None = None
 
     def value(self, layout: Layout) -> float:
         return value_of(self.graph, self.objective, layout)
@@ -67,8 +76,13 @@ class Search:
 
     @cached_property
     def _coarse(self) -> tuple[Array, Graph]:
-        block_of = _blocks(self.graph, self.blocks)
-        return block_of, self.graph if len(self.graph) <= self.blocks else self.graph.merged(block_of)
+        graph = self.graph if self.number_of is None else self.graph.merged(self.number_of)
+        block_of = _blocks(graph, self.blocks)
+        return block_of[self._position], graph if len(graph) <= self.blocks else graph.merged(block_of)
+
+    @property
+    def _position(self) -> Array:
+        return np.arange(len(self.graph)) if self.number_of is None else self.number_of
 
     def settle(self, layout: Layout, revisit: bool = True) -> tuple[Layout, float]:
         """The ILP's cuts, and a value that no layout of as many stages goes below."""
@@ -92,7 +106,7 @@ class Search:
         reach = min(max(free // (2 * len(layout.places) - 2), 2), 15)
         stride, value = max(2 * len(self.graph) // (self.blocks * reach), 1), self.value(layout)
         while value > 0 and not self.deadline.passed():
-            block_of, windows = _around_the_cuts(layout, reach, stride)
+            block_of, windows = _around_the_cuts(layout, self._position, reach, stride)
             effort = Effort(gain, REFINE_BRANCHES, self.deadline.left_s)
             graph = self.graph.merged(block_of)
             found = place_cuts(graph, self.objective, layout.places, windows, value * (1 - gain), effort).layout
@@ -151,9 +165,9 @@ def _relative(costs: Array) -> Array:
     return (costs / np.maximum(costs.sum(0), 1e-30)).mean((1, 2))
 
 
-def _around_the_cuts(layout: Layout, reach: int, stride: int) -> tuple[Array, Array]:
+def _around_the_cuts(layout: Layout, position: Array, reach: int, stride: int) -> tuple[Array, Array]:
     """Blocks of ``stride`` nodes within ``reach`` blocks of a cut, one block for each stretch between, and windows."""
-    order = np.argsort(layout.stage_of, kind="stable")
+    order = np.lexsort((position, layout.stage_of))
     cuts = np.flatnonzero(np.diff(layout.stage_of[order])) + 1
     near = (cuts[:, None] + stride * np.arange(-reach, reach + 1)).ravel()
     begins = np.unique(np.append(near[(near > 0) & (near < len(order))], 0))

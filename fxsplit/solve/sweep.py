@@ -88,7 +88,7 @@ class _Sweep:
             grown = self._extend(span, end)
             value, rank = self._rank(grown, end)
             if end < len(self.graph):
-                self._keep(grown.take(self._promising(grown, rank)))
+                self._keep(grown.take(self._promising(grown, rank, np.count_nonzero(value <= self.cutoff))))
         order = np.argsort(rank, kind="stable")
         _, best = np.unique(grown.stages[order], return_index=True)
         return [Start(self._layout(grown, at), value[at]) for at in order[np.sort(best)] if value[at] <= self.cutoff]
@@ -154,9 +154,9 @@ class _Sweep:
             share = np.minimum(share, (FULL - held[row]) / np.maximum(self.rest[end, row, :, None], 1e-30))
         return share
 
-    def _promising(self, grown: _Partials, rank: Array) -> Array:
+    def _promising(self, grown: _Partials, rank: Array, hopeful: int) -> Array:
         """The best of each family, then the second best, and so on: near copies would crowd out the others."""
-        order = np.argsort(rank, kind="stable")
+        order = np.argsort(rank, kind="stable")[:hopeful]
         if self.revisit:
             order = order[: 4 * self.width]
             family = (self.pool.end[grown.parent] * len(self.graph.device_of) + grown.place)[order]
