@@ -41,7 +41,7 @@ def balance(
         best = _along_other_orders(others, best, search.value(best) if best else np.inf, revisit)
     if best is None:
         return None, 1.0
-    best, bound = search.settle(best, revisit=len(set(best.places)) < len(best.places))
+    best, bound = search.settle(best, search.revisits(best))
     return best, search.gap(best, bound)
 
 
@@ -62,10 +62,10 @@ def _along_other_orders(searches: list[Search], best: Layout | None, value: floa
         for start in search.starts(WIDTH, again, cutoff=value * (1 + REACH))[:1]:
             if not np.isclose(start.value, tried).any():
                 tried.append(start.value)
-                layout = search.refine(start.layout, FREE // (1 + 2 * again), GAIN)
+                layout = search.refine(search.zoom(start.layout), FREE // (1 + 2 * again), GAIN)
                 if (lower := search.value(layout)) < value * (1 - GAIN):
                     best, value = layout, lower
-    if best is not None and len(tried) > 1 and len(set(best.places)) == len(best.places):
+    if best is not None and len(tried) > 1 and not searches[0].revisits(best):
         for search in searches:
             best = search.refine(best, FREE, GAIN)
     return best

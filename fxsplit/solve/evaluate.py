@@ -199,7 +199,7 @@ def _memory(
     held = []
     for stage, each, size_bytes in zip(stages, costs, received, strict=True):
         recompute = stage.recompute and problem.training
-        memory = sum((cost.recomputing if recompute else cost.memory for cost in each), Memory())
+        memory = _total([cost.recomputing if recompute else cost.memory for cost in each])
         if problem.training:
             memory = replace(memory, activations=memory.activations + size_bytes)
         else:
@@ -207,3 +207,9 @@ def _memory(
         held.append(memory)
         devices[stage.device] += memory
     return tuple(held), tuple(devices)
+
+
+def _total(parts: list[Memory]) -> Memory:
+    """As ``sum``, without making an object for each part."""
+    sums = Memory(*map(sum, zip(*(vars(part).values() for part in parts), strict=True)))
+    return replace(sums, transient=max((part.transient for part in parts), default=0))

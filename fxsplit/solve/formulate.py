@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -45,16 +45,15 @@ class Formulator:
         return self._graph(own, largest, entering, self.links), objective
 
     def for_memory(self) -> Graph:
-        """Minimise the largest share of a device's memory."""
+        """Minimise the largest share of a device's memory. It takes one mode only."""
         own, largest, entering = self._memory_rows(reserve_outputs=False)
         if not self.problem.training:
             # Copies that are freed at once only break ties. Counted in full, they would keep small weights together.
             entering = entering * 1e-3
-        graph = self._graph(own, largest, entering, self.links[:0])
         # Tied units share a device, so the first can carry their costs, and the sweep sees them coming.
-        for first, *others in self.ties if len(self.modes) == 1 else ():
+        for first, *others in self.ties:
             own[first], own[others] = own[[first, *others]].sum(0), 0
-        return graph
+        return self._graph(own, largest, entering, self.links[:0])
 
     def stages(self, layout: Layout) -> tuple[Stage, ...]:
         return tuple(
@@ -65,6 +64,12 @@ class Formulator:
             )
             for stage, place in enumerate(layout.places)
         )
+
+    def layout(self, stages: Sequence[Stage]) -> Layout:
+        stage_of = np.zeros(len(self.problem.units), int)
+        for index, stage in enumerate(stages):
+            stage_of[list(stage.units)] = index
+        return Layout(tuple(self.modes.index(s.recompute) * self.devices + s.device for s in stages), stage_of)
 
     @cached_property
     def allowed(self) -> Array:
@@ -134,8 +139,7 @@ class Formulator:
         entering = np.zeros((len(self.values), 2, len(self.device_of)))
         entering[:, 0] = self.size_bytes[:, None] / capacity_bytes
         is_input = np.array([value.producer is None for value in self.values], bool)
-        entering[is_input] *= self.device_of != (-1 if problem.home is None else problem.home)
-        entering[is_input] *= problem.home is not None
+        entering[is_input] *= problem.home is not None and self.device_of != problem.home
         return shares[:, :2].copy(), shares[:, 2:] * [[1], [0]], entering
 
     def _unit_times(self) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -22,6 +23,7 @@ TIE = 0.005
 TOLERANCE = 0.008
 #: The most ways to give places to the stages, and the most integer variables, that a proof takes on.
 PROOF_ORDERS, PROOF_VARIABLES = 4, 500
+ZOOM_REACH, ZOOM_WIDTH = 6, 12
 #: Limits on work, not on time, keep the result the same from run to run.
 REFINE_BRANCHES, PROOF_BRANCHES = 100, 2000
 
@@ -64,7 +66,7 @@ class Search:
     def gap(self, layout: Layout, bound: float) -> float:
         """The share of the layout's value that a better one might still save."""
         value = self.value(layout)
-        return max(1 - bound / value, 0.0) if value > 0 else 0.0
+        return max(1 - float(bound) / value, 0.0) if value > 0 else 0.0
 
     def starts(self, width: int, revisit: bool, cutoff: float = np.inf, in_given_order: bool = False) -> list[Start]:
         """Layouts that cut along the graph's numbering, one for each number of stages, best first."""
@@ -86,9 +88,10 @@ class Search:
 
     def settle(self, layout: Layout, revisit: bool = True) -> tuple[Layout, float]:
         """The ILP's cuts, and a value that no layout of as many stages goes below."""
+        layout = self.zoom(layout)
         stages = len(layout.places)
         bound = self.objective.bound(self.graph, stages)
-        if self.gap(layout, bound) <= TIE:
+        if self.gap(layout, bound) <= TIE or self.value(layout) == np.inf:
             return layout, bound
         orders = len(list(islice(self._orders(stages, revisit), PROOF_ORDERS + 1)))
         if orders > PROOF_ORDERS or len(self.graph) * (stages - 1) > PROOF_VARIABLES:
@@ -96,27 +99,36 @@ class Search:
         layout, proven = self.prove(layout, revisit, TOLERANCE)
         return layout, max(bound, proven)
 
-    def refine(self, layout: Layout, free: int = 60, gain: float = 1e-3) -> Layout:
-        """Let the ILP move the cuts, with about ``free`` nodes or blocks of nodes free in all.
+    def zoom(self, layout: Layout) -> Layout:
+        """Where the sweep saw only blocks, sweep again over ever smaller ones near the cuts."""
+        stride, value, devices = len(self.graph) / self.blocks, self.value(layout), self.graph.device_of
+        while stride > 1 and len(layout.places) > 1 and not self.deadline.passed():
+            stride /= 2.5
+            block_of, windows = _around_the_cuts(layout, self._position, ZOOM_REACH, math.ceil(stride))
+            near, stages = self.graph.merged(block_of), np.arange(len(layout.places))
+            within = (windows[:, :1] <= stages) & (stages <= windows[:, 1:])
+            runs_on = devices[list(layout.places), None] == devices
+            near = replace(near, allowed=near.allowed & (within @ runs_on), kinds=range(len(near.kinds)))
+            for (places, stage_of), lower in sweep(near, self.objective, ZOOM_WIDTH, self.revisits(layout), value):
+                if len(places) <= len(layout.places) and lower < value:
+                    layout, value = Layout(places, stage_of[block_of]), lower
+        return layout
 
-        On a large graph it first moves blocks, then ever smaller ones. A move must ``gain`` this share.
-        """
-        if len(layout.places) == 1:
+    def refine(self, layout: Layout, free: int = 60, gain: float = 1e-3) -> Layout:
+        """Let the ILP move the cuts, with about ``free`` nodes free in all. A move must ``gain`` this share."""
+        value = self.value(layout)
+        if len(layout.places) == 1 or not value or self.deadline.passed():
             return layout
         reach = min(max(free // (2 * len(layout.places) - 2), 2), 15)
-        stride, value = max(2 * len(self.graph) // (self.blocks * reach), 1), self.value(layout)
-        while value > 0 and not self.deadline.passed():
-            block_of, windows = _around_the_cuts(layout, self._position, reach, stride)
-            effort = Effort(gain, REFINE_BRANCHES, self.deadline.left_s)
-            graph = self.graph.merged(block_of)
-            found = place_cuts(graph, self.objective, layout.places, windows, value * (1 - gain), effort).layout
-            if found and (lower := self.value(found := found._replace(stage_of=found.stage_of[block_of]))) < value:
-                layout, value = found, lower
-            self.deadline.passed()
-            if stride == 1:
-                break
-            stride = max(stride // reach, 1)
-        return layout
+        block_of, windows = _around_the_cuts(layout, self._position, reach, stride=1)
+        graph, effort = self.graph.merged(block_of), Effort(gain, REFINE_BRANCHES, self.deadline.left_s)
+        found = place_cuts(graph, self.objective, layout.places, windows, value * (1 - gain), effort).layout
+        self.deadline.passed()
+        moved = found._replace(stage_of=found.stage_of[block_of]) if found else layout
+        return moved if self.value(moved) < value else layout
+
+    def revisits(self, layout: Layout) -> bool:
+        return len(set(self.graph.device_of[list(layout.places)])) < len(layout.places)
 
     def prove(self, layout: Layout, revisit: bool, tolerance: float) -> tuple[Layout, float]:
         """Solve for every order of places with every node free. Returns the best layout and the proven bound."""
