@@ -1,0 +1,215 @@
+"""The public functions."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, Unpack, overload
+
+import torch
+from torch import nn
+from torch.fx import GraphModule
+
+from fxsplit import integrations
+from fxsplit.capture.inputs import Inputs
+from fxsplit.capture.tracing import Capture, named_tensors
+from fxsplit.devices import parse_devices
+from fxsplit.errors import FxsplitError
+from fxsplit.options import Options, Settings, check_names, load_catalogue, parse_options
+from fxsplit.plans import Plan
+from fxsplit.report import Report
+from fxsplit.runtime import training
+from fxsplit.runtime.deployment import check_plan, make_plan, trace_for_planning
+from fxsplit.runtime.placement import move
+from fxsplit.runtime.split import Split, split_of
+from fxsplit.runtime.standalone import standalone
+
+M = TypeVar("M", bound=nn.Module)
+Class = TypeVar("Class", bound=type[nn.Module])
+
+
+@overload
+def compile(
+    model: M,
+    /,
+    *,
+    example_args: Any = None,
+    example_kwargs: Mapping[str, Any] | None = None,
+    **options: Unpack[Settings],
+) -> M: ...
+@overload
+def compile(model: Class, /, **options: Unpack[Settings]) -> Class: ...
+@overload
+def compile(**options: Unpack[Settings]) -> Callable[[Class], Class]: ...
+
+
+def compile(
+    model: Any = None, /, *, example_args: Any = None, example_kwargs: Any = None, **options: Unpack[Settings]
+) -> Any:
+    """Spread ``model`` over devices, in place, and return it. On a class, do so for each of its instances.
+
+    With example inputs it plans at once, and otherwise at the first call.
+
+    Args:
+        devices: Such as ``["cuda:0", "cuda:1"]`` or ``"cpu:0,cpu:1"``. By default, every accelerator.
+        objective: ``"time"`` for the shortest step, or ``"memory"`` for the lowest share of any device's memory.
+        max_memory: Such as ``{"cuda:0": "10GiB"}``. By default, what is free less 5%.
+        microbatches: ``"auto"`` or a count.
+        split_at: Cuts by hand: the modules, or indices of a ``Sequential``, at which later stages begin.
+        pin: The device or devices that each named module may use.
+        keep_together: Names or classes of modules that no cut may enter.
+        optimizer: The optimizer, or its class, whose state needs room. By default, AdamW.
+        recompute: Whether to recompute activations in backward; ``"auto"`` does where that makes the plan fit.
+        mode: ``"auto"``; ``"graph"`` to raise instead of running eagerly; or ``"eager"``.
+        plan: A ``Plan`` or its file, applied without solving.
+    """
+    check_names(options)
+    if model is None:
+        return functools.partial(compile, example_args=example_args, example_kwargs=example_kwargs, **options)
+    if isinstance(model, type) and issubclass(model, nn.Module):
+        if example_args is not None or example_kwargs is not None:
+            raise FxsplitError("A decorated class plans at each instance's first call. Leave out the example inputs.")
+        return _decorate(model, options)
+
+    # Whatever can fail comes before the first change to the model.
+    parsed = parse_options(_checked(model), options)
+    inputs = _example(model, example_args, example_kwargs)
+    planned, traced = parsed.plan, None
+    if planned is not None:
+        check_plan(planned, model, parsed)
+    elif inputs is not None:
+        traced = _trace(model, inputs, parsed)
+        planned = make_plan(model, traced, inputs, parsed)
+    if planned is not None and parsed.mode == "graph" and planned.eager:
+        raise FxsplitError(f'The model cannot run as a graph: {planned.eager}. Change that, or use mode="auto".')
+    if empty := next((name for name, tensor in named_tensors(model) if tensor.is_meta), None):
+        raise FxsplitError(f"{empty} is on the meta device and has no values. Pass weights= with a checkpoint.")
+
+    split = Split(model, options, planned)
+    split.attach()
+    if planned is not None:
+        split.deployment.place()
+    if inputs is not None:
+        split.prepare(model, split.forward, inputs, traced=traced)
+    return model
+
+
+def plan(
+    model: nn.Module,
+    /,
+    *,
+    example_args: Any = None,
+    example_kwargs: Mapping[str, Any] | None = None,
+    link: str | None = None,
+    catalogue: str | os.PathLike[str] | None = None,
+    **options: Unpack[Settings],
+) -> Plan:
+    """Plan as ``compile`` would, without touching the model. The model and the inputs may be on ``meta``.
+
+    ``devices`` may also name hardware that is not here, such as ``"2x Titan Xp"``. Its times are estimated.
+
+    Args:
+        link: What connects such devices, such as ``"nvlink"``. By default, PCIe.
+        catalogue: A TOML file of more cards and links.
+    """
+    parsed = parse_options(_checked(model), options, load_catalogue(catalogue), link)
+    inputs = _example(model, example_args, example_kwargs)
+    if inputs is None:
+        raise FxsplitError("A plan is for inputs of a certain size. Pass example_args or example_kwargs.")
+    return make_plan(model, _trace(model, inputs, parsed), inputs, parsed)
+
+
+def explain(model: nn.Module | Plan, /) -> Report:
+    """Where a compiled model or a plan is cut, and why. Print the report, show it in a notebook, or use ``to_dict()``."""
+    if isinstance(model, Plan):
+        return Report(model)
+    split = _split(model)
+    if split.plan is None:
+        raise FxsplitError("The model has no plan yet. Call it once, or pass example_args to fxsplit.compile.")
+    return Report(split.plan, split.last_call)
+
+
+def graph_module(model: nn.Module, /) -> GraphModule:
+    """The latest graph, unpipelined. It is called like ``forward``, and uses the model's own parameters."""
+    split = _split(model)
+    if split.last_graph is None:
+        why = split.last_call and split.last_call.reason
+        raise FxsplitError(f"The model has no graph: {why or 'call it once, or pass example_args to fxsplit.compile'}.")
+    return standalone(*split.last_graph, split.forward, functools.partial(integrations.prepare_call, model))
+
+
+def train_step(
+    model: nn.Module,
+    /,
+    *args: Any,
+    target: Any = None,
+    loss_fn: Callable[..., torch.Tensor] | None = None,
+    **kwargs: Any,
+) -> torch.Tensor:
+    """``loss_fn(model(*args, **kwargs), target).backward()`` in less memory. Returns the loss, detached.
+
+    Without ``loss_fn``, the model's own result is the loss, or has it as ``loss``.
+    """
+    return training.train_step(_split(model), args, kwargs, target, loss_fn)
+
+
+def clip_grad_norm_(model: nn.Module, /, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
+    """``torch.nn.utils.clip_grad_norm_`` over all of a model's stages. Returns the norm before clipping."""
+    return nn.utils.clip_grad_norm_(_checked(model).parameters(), max_norm, norm_type)
+
+
+def restore(model: M, /, device: str | torch.device = "cpu") -> M:
+    """Make a compiled model plain again, with all of it on ``device``."""
+    (target, *others) = parse_devices(device)
+    if others:
+        raise FxsplitError(f"restore takes one device; got {device!r}.")
+    _split(model).detach()
+    move(model, {name: target.location for name, _ in named_tensors(model)})
+    return model
+
+
+def _decorate(kind: Class, settings: Settings) -> Class:
+    initialize = kind.__init__
+
+    @functools.wraps(initialize)
+    def __init__(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        initialize(self, *args, **kwargs)
+        Split(self, settings).attach()
+
+    kind.__init__ = __init__  # type: ignore[method-assign]
+    return kind
+
+
+def _checked(model: Any) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise FxsplitError(f"fxsplit works on a torch.nn.Module; got {type(model).__name__}. Pass options by name.")
+    return model
+
+
+def _split(model: nn.Module) -> Split:
+    """The model's split, or that of the one model that it wraps, as PEFT's do."""
+    splits = [split for module in _checked(model).modules() if (split := split_of(module))]
+    if not splits or (split_of(model) is None and len(splits) > 1):
+        raise FxsplitError(f"This {type(model).__name__} is not compiled. Call fxsplit.compile on it first.")
+    return splits[0]
+
+
+def _example(model: nn.Module, args: Any, kwargs: Any) -> Inputs | None:
+    if args is None and kwargs is None:
+        return None
+    if not isinstance(kwargs, Mapping | None):
+        raise FxsplitError(f"example_kwargs must be a dict; got {type(kwargs).__name__}.")
+    args = () if args is None else tuple(args) if isinstance(args, tuple | list) else (args,)
+    return Inputs.of(*integrations.prepare_call(model, args, dict(kwargs or {})))
+
+
+def _trace(model: nn.Module, inputs: Inputs, options: Options) -> Capture:
+    split = split_of(model)
+    traced = trace_for_planning(model, split.forward if split else model.forward, inputs, options)
+    if traced.program.rejected:
+        shapes = ", ".join(f"{name} {list(shape)}" for name, shape in zip(inputs.names(), inputs.shapes, strict=True))
+        raise FxsplitError(
+            f"The model rejects the example inputs ({shapes}): it {traced.program.doubts[0]}"
+        ) from traced.program.error
+    return traced

@@ -1,0 +1,1 @@
+"""From a model to an FX graph, with the guards that keep the graph true to the model."""

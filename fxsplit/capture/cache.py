@@ -1,0 +1,103 @@
+"""Finds the program that is true for a call, and captures one when none is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fxsplit.capture.inputs import Inputs
+from fxsplit.capture.program import Program, alias_of
+from fxsplit.capture.sizes import Shapes
+from fxsplit.capture.state import Guard
+from fxsplit.capture.tracing import Capture
+
+MAX_ENTRIES = 24
+#: Captures that may come in a row, and the calls that earn another. Past that, running eagerly is faster.
+_BURST = 16
+_CALLS_PER_CAPTURE = 50
+
+Trace = Callable[[Inputs, Sequence[Shapes]], Capture]
+
+
+@dataclass(eq=False)
+class Entry:
+    """A program, or the reason why there is none, and when that holds. ``built`` is for what is made from it."""
+
+    program: Program | None
+    reason: str | None = None
+    signature: tuple[Any, ...] = ()
+    shapes: Shapes = ()
+    fits: Callable[[Shapes], bool] = lambda _: True
+    guard: Guard = field(default_factory=Guard)
+    built: dict[Any, Any] = field(default_factory=dict)
+
+
+class ProgramCache:
+    """The programs of one function."""
+
+    def __init__(self) -> None:
+        self._entries: list[Entry] = []
+        self._credit = float(_BURST)
+        self._wrote_last = False
+
+    def lookup(self, inputs: Inputs, trace: Trace) -> Entry:
+        if inputs.opaque:
+            return Entry(None, f"takes a {inputs.opaque}")
+        self._credit = min(self._credit + 1 / _CALLS_PER_CAPTURE, _BURST)
+        signature, shapes = inputs.signature(), inputs.shapes
+        similar = []
+        for entry in self._entries:
+            if entry.signature == signature and entry.guard.holds():
+                if entry.fits(shapes):
+                    self._remember(entry)
+                    return entry
+                similar.append(entry)
+        if self._credit < 1:
+            return (
+                similar[0]
+                if similar and similar[0].reason
+                else Entry(None, "keeps changing its attributes or arguments")
+            )
+        self._credit -= 1
+        return self.add(inputs, _capture(inputs, trace, similar), similar)
+
+    def add(self, inputs: Inputs, capture: Capture, similar: Sequence[Entry] = ()) -> Entry:
+        program = capture.program
+        reason = str(program.doubts[0]) if program.doubts else None
+        guard = capture.watch.guard(ignoring_writes=True)
+        entry = Entry(None if reason else program, reason, inputs.signature(), inputs.shapes, capture.fits, guard)
+        if reason and not program.rejected and any(other.reason == reason for other in similar):
+            entry.fits = lambda _: True
+        # A write that does not recur was a cache being filled.
+        recurs, self._wrote_last = self._wrote_last, capture.wrote
+        if recurs or not capture.wrote:
+            self._remember(entry)
+        return entry
+
+    def _remember(self, entry: Entry) -> None:
+        """Keep the latest first, but any program before any refusal."""
+        if not self._entries or self._entries[0] is not entry:
+            latest = [entry, *(other for other in self._entries if other is not entry)][:MAX_ENTRIES]
+            self._entries = sorted(latest, key=lambda each: each.program is None)
+
+
+def _capture(inputs: Inputs, trace: Trace, similar: Sequence[Entry]) -> Capture:
+    """Trace with the sizes that have changed left symbolic, if the model does the same with those."""
+    programs = [entry.program for entry in similar if entry.program]
+    if not programs:
+        return trace(inputs, ())
+    symbolic = trace(inputs, [entry.shapes for entry in similar])
+    if not symbolic.program.doubts and any(_work(symbolic.program) == _work(each) for each in programs):
+        return symbolic
+    # Either these sizes take another path, or the model can tell a symbol from an int.
+    fixed = trace(inputs, ())
+    return symbolic if not symbolic.program.doubts and _work(symbolic.program) == _work(fixed.program) else fixed
+
+
+def _work(program: Program) -> list[Any]:
+    return [
+        node.target
+        for node in program.ops
+        if alias_of(node) is None and "reshape" not in node.name and "contiguous" not in node.name
+    ]

@@ -1,0 +1,290 @@
+"""Along which dimensions an op treats its slices apart. An op that is not listed here mixes them all.
+
+A rule labels each dimension of each operand with the dimension of the result that it becomes, or with
+None if the op looks along it. ``linear`` on a 3-D input gives ``input: (0, 1, None)``. An operand that
+the rule leaves out, such as the weight, is read whole for every slice.
+"""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fxsplit.capture.program import arguments, info, infos, op_name, operands_of
+from fxsplit.capture.recorder import require_grad
+from fxsplit.integrations import OpaqueLayer
+from fxsplit.torch_private import OpOverload
+
+Labels = tuple[int | None, ...]
+Labelled = list[tuple[Node, Labels]]
+Rule = Callable[[Node, dict[str, Any]], Labelled]
+
+_RULES: dict[str, Rule] = {}
+_RECURRENT = "lstm gru rnn_tanh rnn_relu"
+
+
+def label(node: Node) -> Labelled:
+    """The labelled operands of ``node``; none if it mixes everything."""
+    if isinstance(node.target, OpaqueLayer):
+        return _all_but_last(node.all_input_nodes[0], 1)
+    if node.target is require_grad:
+        return _elementwise(node, {})
+    if not isinstance(node.target, OpOverload) or node.target.namespace != "aten":
+        return []
+    if torch.Tag.pointwise in node.target.tags:
+        return _elementwise(node, {})
+    # conv2d and max_pool3d_with_indices follow the rules for convNd and max_poolNd.
+    rule = _RULES.get(re.sub(r"[123]d(_with_indices|_aa)?$", "Nd", op_name(node)))
+    return rule(node, arguments(node)) if rule else []
+
+
+def dimension_of_part(node: Node, dim: int) -> int:
+    """Where ``dim`` of an op's first result is in the result that ``node`` picks out."""
+    assert node.target is operator.getitem
+    is_state = op_name(node.all_input_nodes[0]) in _RECURRENT.split() and node.args[1] != 0
+    return 1 if is_state else dim
+
+
+def _rule(names: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(names.split(), rule))
+        return rule
+
+    return register
+
+
+def _rank(node: Node) -> int:
+    return len(infos(node)[0].shape)
+
+
+def _first(node: Node) -> Node:
+    return node.all_input_nodes[0]
+
+
+def _dims(value: Any, rank: int) -> set[int]:
+    """A ``dim`` argument as a set. None and the empty list mean every dimension."""
+    listed = value if isinstance(value, Sequence) else [] if value is None else [value]
+    return {dim % max(rank, 1) for dim in listed} or set(range(rank))
+
+
+def _without(operand: Node, dims: Iterable[int]) -> Labels:
+    return tuple(None if dim in dims else dim for dim in range(_rank(operand)))
+
+
+def _all_but_last(operand: Node, count: int) -> Labelled:
+    rank = _rank(operand)
+    return [(operand, _without(operand, range(rank - count, rank)))]
+
+
+def _right_aligned(operand: Node, rank: int) -> Labels:
+    return tuple(range(rank - _rank(operand), rank))
+
+
+@_rule(
+    "alias detach clone contiguous to _to_copy where masked_fill fill dropout alpha_dropout rand_like randn_like "
+    "bernoulli relu6 gelu silu mish elu selu celu leaky_relu hardtanh hardswish hardsigmoid hardshrink softshrink "
+    "softplus threshold log_sigmoid rsub floor_divide divide multiply subtract negative absolute min max "
+    "__and__ __or__ __xor__ polar complex real imag _conj isclose expand broadcast_to"
+)
+def _elementwise(node: Node, named: dict[str, Any]) -> Labelled:
+    if op_name(node) in ("min", "max") and "other" not in named:
+        return _reduction(node, named)
+    if "tensor" not in node.meta:
+        return []
+    return [(operand, _right_aligned(operand, _rank(node))) for operand in operands_of(node)]
+
+
+@_rule("mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits kl_div")
+def _elementwise_loss(node: Node, named: dict[str, Any]) -> Labelled:
+    return _elementwise(node, named) if named["reduction"] == 0 else []
+
+
+@_rule("cross_entropy_loss nll_loss_nd")
+def _class_loss(node: Node, named: dict[str, Any]) -> Labelled:
+    if named["reduction"] != 0 or _rank(named["self"]) < 2:
+        return []
+    return [(operand, _without(operand, range(1, _rank(operand)))) for operand in (named["self"], named["target"])]
+
+
+@_rule(
+    "softmax log_softmax cumsum cumprod logcumsumexp slice narrow cat concat concatenate split split_with_sizes "
+    "chunk tensor_split flip roll sort argsort topk glu diff gather scatter scatter_add repeat_interleave index_select"
+)
+def _along(node: Node, named: dict[str, Any]) -> Labelled:
+    """Ops that keep the rank, and look only along ``dim``."""
+    if not ({"dim", "dims"} & named.keys()):
+        return []
+    dims = _dims(named.get("dim", named.get("dims")), _rank(node))
+    operands = operands_of(node)
+    if op_name(node) in ("index_select", "repeat_interleave", "tensor_split"):
+        operands = [named["self"]]
+    # These ops do not broadcast: gather and scatter read just a corner of a larger operand.
+    kept = {tuple(size for dim, size in enumerate(info(each).shape) if dim not in dims) for each in operands}
+    if len(kept) > 1 or any(_rank(operand) != _rank(node) for operand in operands):
+        return []
+    return [(operand, _without(operand, dims)) for operand in operands]
+
+
+@_rule(
+    "sum mean prod amax amin argmax argmin any all var std var_mean std_mean logsumexp norm "
+    "linalg_vector_norm linalg_norm select unbind"
+)
+def _reduction(node: Node, named: dict[str, Any]) -> Labelled:
+    operand = _first(node)
+    dims = _dims(named.get("dim"), _rank(operand))
+    if _rank(node) == _rank(operand):
+        return [(operand, _without(operand, dims))]
+    return [
+        (operand, tuple(None if dim in dims else dim - sum(d < dim for d in dims) for dim in range(_rank(operand))))
+    ]
+
+
+@_rule("stack")
+def _stack(node: Node, named: dict[str, Any]) -> Labelled:
+    labels = tuple(dim for dim in range(_rank(node)) if dim != named["dim"] % _rank(node))
+    return [(operand, labels) for operand in operands_of(node)]
+
+
+@_rule("permute transpose swapaxes swapdims t mT numpy_T movedim moveaxis")
+def _permutation(node: Node, named: dict[str, Any]) -> Labelled:
+    # Each dimension of this stand-in has a size of its own, which shows where it goes.
+    sizes = [*range(2, 2 + _rank(node))]
+    moved = node.target(torch.empty_strided(sizes, [0] * len(sizes), device="meta"), *node.args[1:], **node.kwargs)  # type: ignore[operator]
+    return [(_first(node), tuple(map(moved.shape.index, sizes)))]
+
+
+@_rule("repeat tile")
+def _repeat(node: Node, named: dict[str, Any]) -> Labelled:
+    operand = _first(node)
+    pairs = zip(_right_aligned(operand, _rank(node)), info(operand).shape, strict=True)
+    return [(operand, tuple(dim if dim is not None and info(node).shape[dim] == size else None for dim, size in pairs))]
+
+
+@_rule("linear")
+def _linear(node: Node, named: dict[str, Any]) -> Labelled:
+    return _all_but_last(named["input"], 1) if named["bias"] is None or _rank(named["bias"]) <= 1 else []
+
+
+@_rule("layer_norm rms_norm")
+def _norm(node: Node, named: dict[str, Any]) -> Labelled:
+    return _all_but_last(named["input"], len(named["normalized_shape"]))
+
+
+@_rule("tril triu")
+def _triangle(node: Node, named: dict[str, Any]) -> Labelled:
+    return _all_but_last(named["self"], 2)
+
+
+@_rule("pad constant_pad_nd")
+def _pad(node: Node, named: dict[str, Any]) -> Labelled:
+    rank, amounts = _rank(node), named["pad"]
+    return [
+        (_first(node), _without(_first(node), {rank - 1 - at // 2 for at, size in enumerate(amounts) if size != 0}))
+    ]
+
+
+@_rule("view_as_complex")
+def _as_complex(node: Node, named: dict[str, Any]) -> Labelled:
+    return _all_but_last(_first(node), 1)
+
+
+@_rule("view_as_real")
+def _as_real(node: Node, named: dict[str, Any]) -> Labelled:
+    return _all_but_last(_first(node), 0)
+
+
+@_rule("unfold")
+def _windows(node: Node, named: dict[str, Any]) -> Labelled:
+    return [(_first(node), _without(_first(node), _dims(named["dimension"], _rank(_first(node)))))]
+
+
+@_rule("embedding")
+def _embedding(node: Node, named: dict[str, Any]) -> Labelled:
+    # scale_grad_by_freq counts over the whole batch, in backward.
+    return [] if named["scale_grad_by_freq"] or named["sparse"] else _all_but_last(named["indices"], 0)
+
+
+@_rule("index")
+def _index(node: Node, named: dict[str, Any]) -> Labelled:
+    indices = named["indices"]
+    leading = next(position for position, index in enumerate(indices) if index is not None)
+    if len(indices) == 1 and not info(indices[0]).dtype.is_floating_point and named["self"].op == "get_attr":
+        return _all_but_last(indices[0], 0)
+    if None in indices[leading:]:
+        return []
+    return _all_but_last(named["self"], _rank(named["self"]) - leading)
+
+
+@_rule("matmul mm bmm addmm baddbmm")
+def _matmul(node: Node, named: dict[str, Any]) -> Labelled:
+    *added, left, right = (value for value in named.values() if isinstance(value, Node))
+    rank = _rank(node)
+    if _rank(right) == 1:
+        return _all_but_last(left, 1)
+    if _rank(left) == 1:
+        return []
+    return [
+        (left, (*_right_aligned(left, rank)[:-1], None)),
+        (right, (*_right_aligned(right, rank)[:-2], None, rank - 1)),
+        *((operand, _right_aligned(operand, rank)) for operand in added),
+    ]
+
+
+@_rule("einsum")
+def _einsum(node: Node, named: dict[str, Any]) -> Labelled:
+    terms, arrow, result = named["equation"].replace(" ", "").partition("->")
+    if not arrow:
+        return []
+
+    def letters(term: str, rank: int) -> list[Any]:
+        before, dots, after = term.partition("...")
+        return [*before, *(range(len(before) + len(after) - rank, 0) if dots else ()), *after]
+
+    position = {letter: dim for dim, letter in enumerate(letters(result, _rank(node)))}
+    pairs = zip(named["tensors"], terms.split(","), strict=True)
+    return [(operand, tuple(map(position.get, letters(term, _rank(operand))))) for operand, term in pairs]
+
+
+@_rule("scaled_dot_product_attention")
+def _attention(node: Node, named: dict[str, Any]) -> Labelled:
+    rank = _rank(node)
+    batch_dims = range(rank - (3 if named.get("enable_gqa") else 2))
+    aligned = [(operand, _right_aligned(operand, rank)) for operand in operands_of(node)]
+    return [(operand, tuple(dim if dim in batch_dims else None for dim in dims)) for operand, dims in aligned]
+
+
+@_rule(
+    "convNd conv_transposeNd max_poolNd avg_poolNd adaptive_avg_poolNd adaptive_max_poolNd upsample_nearestNd "
+    "_upsample_nearest_exactNd upsample_linearNd upsample_bilinearNd upsample_trilinearNd upsample_bicubicNd "
+    "_upsample_bilinearNd _upsample_bicubicNd"
+)
+def _spatial(node: Node, named: dict[str, Any]) -> Labelled:
+    spatial_rank = int(re.findall(r"([123])d", op_name(node))[-1])
+    return _by_sample(node, named) if _rank(node) == spatial_rank + 2 else []
+
+
+@_rule("group_norm instance_norm batch_norm prelu feature_dropout feature_alpha_dropout channel_shuffle")
+def _by_sample(node: Node, named: dict[str, Any]) -> Labelled:
+    """Ops on ``[samples, channels, ...]``."""
+    if _rank(node) < 2 or (op_name(node) == "batch_norm" and named["training"]):
+        return []
+    return _all_but_last(_first(node), _rank(_first(node)) - 1)
+
+
+@_rule("pixel_shuffle pixel_unshuffle im2col")
+def _image(node: Node, named: dict[str, Any]) -> Labelled:
+    return _all_but_last(_first(node), 3) if _rank(_first(node)) >= 3 else []
+
+
+@_rule(_RECURRENT)
+def _recurrent(node: Node, named: dict[str, Any]) -> Labelled:
+    if "batch_first" not in named:
+        return []
+    dim = 0 if named["batch_first"] else 1
+    states = named["hx"] if isinstance(named["hx"], Sequence) else [named["hx"]]
+    return [(named["input"], _without(named["input"], {1 - dim, 2})), *((each, (None, dim, None)) for each in states)]

@@ -1,0 +1,43 @@
+"""Made-up results for ops that need real values, so that a model that runs eagerly can still be measured."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from fxsplit.capture.sizes import example_of
+from fxsplit.torch_private import OpOverload, unset_fake_temporarily
+from fxsplit.trees import map_tensors
+
+#: After this many guesses the answer to "is it true?" starts to change, which ends `while` loops.
+_PATIENCE = 64
+
+
+class Guesser:
+    def __init__(self) -> None:
+        self._count = 0
+
+    def guess(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run ``op`` on small real stand-ins, and return fakes shaped like its results."""
+        self._count += 1
+        device = next(arg.device for arg in args if isinstance(arg, torch.Tensor))
+        # Conditions are false, which passes most checks for bad input; masks select everything.
+        truth = self._count > _PATIENCE and self._count % 2 == 0
+
+        def stand_in(fake: torch.Tensor) -> torch.Tensor:
+            shape = [example_of(size) for size in fake.shape]
+            value = truth if fake.dtype == torch.bool and all(size == 1 for size in shape) else 1
+            return torch.full((), value, dtype=fake.dtype).expand(shape)
+
+        with unset_fake_temporarily():
+            real_args, real_kwargs = map_tensors(stand_in, (args, kwargs))
+            result = op(*real_args, **real_kwargs)
+        if op.__name__.partition(".")[0].endswith("_"):
+            return args[0]
+
+        def like(real: torch.Tensor) -> torch.Tensor:
+            fake = torch.empty(real.shape, dtype=real.dtype, device=device)
+            return fake.requires_grad_(args[0].requires_grad and real.is_floating_point()).clone()
+
+        return map_tensors(like, result)

@@ -1,0 +1,111 @@
+"""The arguments of a call, and everything about them that a graph depends on."""
+
+from __future__ import annotations
+
+import types
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+from fxsplit.capture.sizes import Shapes
+from fxsplit.capture.state import VALUES
+from fxsplit.torch_private import any_autocast_enabled
+from fxsplit.trees import Structure, flatten
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """``(args, kwargs)``, flattened. A tensor that is passed twice is in ``tensors`` once."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    leaves: list[Any]
+    structure: Structure
+    tensors: list[torch.Tensor]
+
+    @classmethod
+    def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
+        leaves, structure = flatten((args, kwargs))
+        tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, torch.Tensor)}
+        return cls(args, kwargs, leaves, structure, list(tensors.values()))
+
+    @property
+    def device(self) -> torch.device | None:
+        """Where the results belong."""
+        return self.tensors[0].device if self.tensors else None
+
+    @property
+    def shapes(self) -> Shapes:
+        return tuple(tuple(tensor.shape) for tensor in self.tensors)
+
+    @cached_property
+    def opaque(self) -> str | None:
+        """The type of an argument that a graph can neither take as an input nor treat as a constant."""
+        return next((type(leaf).__name__ for leaf in self.leaves if not is_transparent(leaf)), None)
+
+    def replace_tensors(self, tensors: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        by_id = dict(zip(map(id, self.tensors), tensors, strict=True))
+        return self.structure.build([by_id.get(id(leaf), leaf) for leaf in self.leaves])
+
+    def names(self) -> list[str]:
+        """For each tensor, the keyword or position that it came in."""
+        named = [*((f"arg{index}", arg) for index, arg in enumerate(self.args)), *self.kwargs.items()]
+        found = {id(leaf): name for name, arg in reversed(named) for leaf in flatten(arg)[0]}
+        return [found[id(tensor)] for tensor in self.tensors]
+
+    def signature(self) -> tuple[Any, ...]:
+        """Equal for calls that can share a graph, given the same model state and fitting shapes."""
+        position = {id(tensor): index for index, tensor in enumerate(self.tensors)}
+        return (
+            self.structure,
+            [position[id(leaf)] if id(leaf) in position else _constant(leaf) for leaf in self.leaves],
+            [(each.dtype, each.device, each.requires_grad, each.dim(), each.is_contiguous()) for each in self.tensors],
+            torch.is_grad_enabled(),
+            torch.get_default_dtype(),
+            _autocast_state(),
+        )
+
+
+def is_transparent(leaf: Any) -> bool:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.layout == torch.strided and not leaf.is_nested and not leaf.is_quantized
+    return isinstance(leaf, (*VALUES, slice, torch.SymInt, torch.SymFloat)) or callable(leaf)
+
+
+def _constant(leaf: Any) -> Any:
+    """What identifies an argument that is not a tensor. A lambda written in a loop is the same each time."""
+    if isinstance(leaf, types.FunctionType):
+        held = [*(cell.cell_contents for cell in leaf.__closure__ or ()), *(leaf.__defaults__ or ())]
+        return leaf.__code__, [_held(each) for each in held], _held(leaf.__kwdefaults__)
+    if isinstance(leaf, partial):
+        return (
+            _constant(leaf.func),
+            [*map(_held, leaf.args)],
+            {name: _held(each) for name, each in leaf.keywords.items()},
+        )
+    return _held(leaf)
+
+
+def _held(value: Any) -> Any:
+    by_value = isinstance(value, (*VALUES, types.MethodType)) or (
+        isinstance(value, slice) and all(isinstance(end, VALUES) for end in (value.start, value.stop, value.step))
+    )
+    return (type(value), value) if by_value else _Identity(value)
+
+
+@dataclass(frozen=True, eq=False)
+class _Identity:
+    value: Any
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and self.value is other.value
+
+
+def _autocast_state() -> list[torch.dtype | None]:
+    if not any_autocast_enabled():
+        return []
+    accelerator = torch.accelerator.current_accelerator()
+    kinds = ["cpu", *([accelerator.type] if accelerator else [])]
+    return [torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in kinds]

@@ -1,0 +1,150 @@
+"""In-place ops. Most become ordinary ops; the rest tie together the nodes that must see their writes."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+from torch.fx import Graph, Node
+
+from fxsplit.capture.program import Doubt, alias_of, base_of, info, infos, origin, writes
+from fxsplit.torch_private import OpOverload, schema
+
+aten = torch.ops.aten
+
+
+def functionalize(graph: Graph, tensors: Mapping[str, torch.Tensor], *, prune: bool) -> list[Doubt]:
+    """Rewrite each write that no other tensor can see, and with ``prune``, drop unused nodes.
+
+    A residual stream updated with ``+=`` would otherwise glue a whole model into one stage.
+    """
+    doubts = []
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    for base, family in _families(graph).items():
+        writers = [node for node in family.writers if not _is_private(node, family, position)]
+        if base.op == "call_function" and not writers:
+            for writer in family.writers:
+                _make_pure(graph, writer)
+        elif base.op == "call_function":
+            _detach_from_producer(graph, base)
+        doubts += [doubt for writer in family.writers if (doubt := _doubt(writer, base, tensors))]
+    if prune:
+        graph.eliminate_dead_code(is_impure_node=_has_effect)
+    return doubts
+
+
+def write_groups(graph: Graph) -> list[tuple[list[Node], list[Node]]]:
+    """For each tensor that is written: the nodes that must run together, in order, and its later readers."""
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    groups = []
+    for family in _families(graph).values():
+        last = max(map(position.__getitem__, family.writers))
+        touching = sorted(
+            {*family.aliases, *(user for alias in family.aliases for user in alias.users)}, key=position.__getitem__
+        )
+        ops = [node for node in touching if node.op == "call_function"]
+        groups.append(
+            ([node for node in ops if position[node] <= last], [node for node in ops if position[node] > last])
+        )
+    return groups
+
+
+@dataclasses.dataclass
+class _Family:
+    """The nodes that share one block of memory, and those that write to it."""
+
+    aliases: list[Node] = dataclasses.field(default_factory=list)
+    writers: list[Node] = dataclasses.field(default_factory=list)
+
+
+def _families(graph: Graph) -> dict[Node, _Family]:
+    families: dict[Node, _Family] = defaultdict(_Family)
+    bases: dict[Node, Node] = {}
+    for node in graph.nodes:
+        parent = alias_of(node)
+        bases[node] = node if parent is None else bases[parent]
+        families[bases[node]].aliases.append(node)
+        for target in writes(node):
+            families[bases[target]].writers.append(node)
+    return {base: family for base, family in families.items() if family.writers}
+
+
+def _is_private(writer: Node, family: _Family, position: Mapping[Node, int]) -> bool:
+    """Whether only the writer's own result is used from here on."""
+    if writes(writer) != (alias_of(writer),) or "tensor" not in writer.meta:
+        return False
+    earlier = (alias for alias in family.aliases if position[alias] < position[writer])
+    return all(position.get(user, -1) <= position[writer] for alias in earlier for user in alias.users)
+
+
+def _make_pure(graph: Graph, writer: Node) -> None:
+    (target,) = writes(writer)
+    assert isinstance(writer.target, OpOverload)
+    pure = _pure_variant(writer.target)
+    changes_metadata = torch.Tag.inplace_view in writer.target.tags
+    dtypes = [each.dtype for node in writer.all_input_nodes for each in infos(node)]
+    keeps_dtype = functools.reduce(torch.promote_types, dtypes) == info(writer).dtype
+    if pure is not None and keeps_dtype:
+        writer.target = pure
+        writer.meta.update(writes=(), alias_of=target if changes_metadata else None)
+        return
+    with graph.inserting_before(writer):
+        fresh = _clone(graph, target, writer)
+    writer.replace_input_with(target, fresh)
+    writer.meta.update(writes=(fresh,), alias_of=fresh)
+
+
+def _pure_variant(op: OpOverload) -> OpOverload | None:
+    name, _, overload = op.__name__.partition(".")
+    pure = getattr(getattr(aten, name[:-1], None), overload, None) if name.endswith("_") else None
+    # The variants that torch generates for its own compiler, copy among them, may have no derivative.
+    if op.namespace != "aten" or pure is None or pure is aten.copy.default or torch.Tag.generated in pure.tags:
+        return None
+    before, after = ([argument.name for argument in schema(each).arguments[1:]] for each in (op, pure))
+    return pure if before == after else None
+
+
+def _detach_from_producer(graph: Graph, base: Node) -> None:
+    """Write to a copy, so that the layer that made the tensor need not join those that write to it."""
+    if not base.all_input_nodes or base.target is aten.clone.default or "tensor" not in base.meta:
+        return
+    with graph.inserting_after(base):
+        fresh = _clone(graph, base, base)
+    fresh.meta["origin"] = dataclasses.replace(origin(base), calls=origin(base).calls[:-1])
+    for user in [user for user in base.users if user is not fresh]:
+        user.replace_input_with(base, fresh)
+        user.meta["writes"] = tuple(fresh if each is base else each for each in writes(user))
+        if alias_of(user) is base:
+            user.meta["alias_of"] = fresh
+
+
+def _clone(graph: Graph, tensor: Node, beside: Node) -> Node:
+    clone = graph.call_function(aten.clone.default, (tensor,))
+    clone.meta.update(tensor=info(tensor), origin=origin(beside))
+    return clone
+
+
+def _doubt(writer: Node, base: Node, tensors: Mapping[str, torch.Tensor]) -> Doubt | None:
+    where = origin(writer)
+    if base.op == "placeholder":
+        return Doubt(f"changes its input {base.target} in place", where.source, where.calls[:1])
+    if base.op == "get_attr" and isinstance(tensors[str(base.target)], torch.nn.Parameter):
+        return Doubt(f"changes the parameter {base.target} in place", where.source, where.calls)
+    if base.op == "get_attr" and where.checkpoint is not None:
+        return Doubt(f"changes {base.target} inside a checkpoint", where.source, where.calls[:1])
+    if base.op == "get_attr" and info(writer).requires_grad and alias_of(writer) is not None:
+        return Doubt(f"gives {base.target} a gradient history", where.source, where.calls)
+    return None
+
+
+def _has_effect(node: Node) -> bool:
+    # An op that returns no tensor, such as an assertion, is called for its effect.
+    if node.op != "call_function":
+        return node.op != "get_attr"
+    return not infos(node) or any(
+        base_of(target).op != "call_function" or alias_of(target) is not None or len(target.users) > 1
+        for target in writes(node)
+    )

@@ -1,0 +1,206 @@
+"""What capture produces: an FX graph of ATen ops, with what is known about each node."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, Node, map_arg
+
+from fxsplit.torch_private import OpOverload, schema
+from fxsplit.trees import Structure
+
+#: A size, or a formula for it in the sizes of the inputs.
+Size = int | sympy.Expr
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """A node's tensor. ``example`` and ``stride`` are those of the traced call."""
+
+    shape: tuple[Size, ...]
+    example: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.example) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.example)}"
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """One call of a submodule.
+
+    Attributes:
+        name: The module's path, followed by ``@1``, ``@2`` for its later calls.
+        position: How many nodes were recorded before it.
+        source: The user's line that made the call.
+    """
+
+    name: str
+    module: torch.nn.Module
+    position: int
+    source: str
+
+    @property
+    def path(self) -> str:
+        return self.name.partition("@")[0]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a node came from.
+
+    Attributes:
+        calls: The submodule calls around it, outermost first.
+        checkpoint: Which of the model's own checkpoints it is in.
+        autocast: Autocast's dtype, if autocast may act inside this op. Other casts are nodes.
+    """
+
+    position: int = -1
+    calls: tuple[Call, ...] = ()
+    source: str = ""
+    checkpoint: int | None = None
+    autocast: torch.dtype | None = None
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """Something that the model does and its graph would not. It may be ``passing``, like filling a cache."""
+
+    what: str
+    source: str = ""
+    calls: tuple[Call, ...] = ()
+    passing: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.what} ({self.source})" if self.source else self.what
+
+
+@dataclass(frozen=True)
+class Program:
+    """One call of a module, as a graph.
+
+    Placeholders are the tensors among the arguments. ``get_attr`` nodes name entries of ``tensors``.
+    Nodes write in place only where another tensor must see the write.
+
+    Attributes:
+        tensors: The real parameters, buffers and other tensors that the graph reads, by name.
+        constants: The names among them that the call made from Python numbers.
+        symbols: For each symbolic size, the placeholder and the dimension that give it.
+        results: How the output node's values make up the call's result.
+        device_type: The kind of device that the call was traced for.
+        cache_bytes: What the call leaves in a cache, by the node that made it.
+        doubts: If there are any, the graph serves for planning only.
+        error: What ended the trace early, if anything did.
+        rejected: Whether ``error`` would be raised on real tensors too.
+    """
+
+    graph: Graph
+    tensors: Mapping[str, torch.Tensor]
+    constants: frozenset[str]
+    symbols: Mapping[str, tuple[int, int]]
+    results: Structure
+    calls: tuple[Call, ...]
+    device_type: str
+    training: bool
+    cache_bytes: Mapping[Node, int]
+    doubts: tuple[Doubt, ...] = ()
+    error: Exception | None = None
+    rejected: bool = False
+
+    @property
+    def inputs(self) -> list[Node]:
+        return list(self.graph.find_nodes(op="placeholder"))
+
+    @property
+    def output(self) -> Node:
+        return self.graph.output_node()
+
+    @property
+    def ops(self) -> list[Node]:
+        return [node for node in self.graph.nodes if node.op == "call_function"]
+
+    def is_parameter(self, node: Node) -> bool:
+        return node.op == "get_attr" and isinstance(self.tensors[str(node.target)], torch.nn.Parameter)
+
+
+def info(node: Node) -> TensorInfo:
+    """The tensor of a node that has exactly one."""
+    return node.meta["tensor"]
+
+
+def infos(node: Node) -> tuple[TensorInfo, ...]:
+    """All the tensors of a node, which may return several or none."""
+    return (info(node),) if "tensor" in node.meta else node.meta.get("tensors", ())
+
+
+def origin(node: Node) -> Origin:
+    return node.meta.get("origin", Origin())
+
+
+def alias_of(node: Node) -> Node | None:
+    """The operand whose memory the node's result shares."""
+    return node.meta.get("alias_of")
+
+
+def base_of(node: Node) -> Node:
+    """The node that allocated the memory of this node's result."""
+    while (parent := alias_of(node)) is not None:
+        node = parent
+    return node
+
+
+def writes(node: Node) -> tuple[Node, ...]:
+    """The operands that the node changes."""
+    return node.meta.get("writes", ())
+
+
+def operands_of(node: Node) -> list[Node]:
+    """Unlike ``all_input_nodes``, this repeats a node that is passed twice."""
+    passed: list[Node] = []
+    map_arg((node.args, node.kwargs), passed.append)
+    return passed
+
+
+def descendants(graph: Graph, sources: Iterable[Node]) -> set[Node]:
+    """``sources``, and the nodes that depend on them."""
+    found = set(sources)
+    for node in graph.nodes:
+        if any(operand in found for operand in node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def op_name(node: Node) -> str:
+    """Such as ``"add"`` for ``aten.add.Tensor``. Ops from other libraries keep their namespace."""
+    if isinstance(node.target, OpOverload):
+        return schema(node.target).name.removeprefix("aten::")
+    return getattr(node.target, "__name__", type(node.target).__name__)
+
+
+def bind(op: OpOverload, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """An op's arguments by name, defaults included."""
+    parameters = schema(op).arguments
+    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | dict(kwargs)
+    return {parameter.name: given.get(parameter.name, parameter.default_value) for parameter in parameters}
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    return bind(node.target, node.args, node.kwargs) if isinstance(node.target, OpOverload) else {}
+
+
+def describe(node: Node) -> str:
+    """The op, its module and the user's line, for messages."""
+    where = origin(node)
+    module = f" in {where.calls[-1].path}" if where.calls else ""
+    return f"{op_name(node)}{module}" + (f" ({where.source})" if where.source else "")

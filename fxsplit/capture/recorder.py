@@ -1,0 +1,381 @@
+"""Turns the ops that run on fake tensors into FX nodes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
+from torch.overrides import TorchFunctionMode
+
+from fxsplit import torch_private as private
+from fxsplit.capture import guesses, losses
+from fxsplit.capture.audit import Audit
+from fxsplit.capture.program import TensorInfo, bind, info
+from fxsplit.capture.sizes import example_of
+from fxsplit.torch_private import FakeTensor, OpOverload
+
+aten = torch.ops.aten
+
+#: A trace this long is a loop that does not end on guessed values, or a graph too big to plan.
+MAX_NODES = 200_000
+
+#: Tensor methods that reach past the dispatcher, where no node can stand for them.
+_UNRECORDABLE = {
+    **dict.fromkeys(["register_hook", "register_post_accumulate_grad_hook", "retain_grad"], "hooks a tensor"),
+    **dict.fromkeys(["backward", "grad", "grad_fn", "is_leaf"], "uses autograd inside forward"),
+    **dict.fromkeys(["data_ptr", "untyped_storage", "storage", "__dlpack__"], "reads a tensor's memory"),
+    **dict.fromkeys(["numpy", "__array__", "__repr__", "__format__"], "reads a tensor's values"),
+}
+_LAYOUT_DEPENDENT = {aten.as_strided, aten.as_strided_, aten.resize_, aten.resize_as_, aten.set_}
+
+
+def require_grad(tensor: torch.Tensor) -> torch.Tensor:
+    """The node for ``tensor.requires_grad_()``."""
+    return tensor.detach().requires_grad_()
+
+
+class Recorder:
+    """Builds a graph while ``recording()``. The model keeps its real tensors: fakes stand in op by op."""
+
+    def __init__(self, device: torch.device, names: Mapping[int, str], audit: Audit) -> None:
+        self.graph = Graph()
+        self.tensors: dict[str, torch.Tensor] = {}
+        self.constants: set[str] = set()
+        self.failed_op: Exception | None = None
+        self.device = device
+        self._names = names
+        self._audit = audit
+        self._grad_enabled = torch.is_grad_enabled()
+        self._guesser = guesses.Guesser()
+        # Both keep their tensors alive, so that no id is used twice.
+        self._nodes: dict[int, tuple[torch.Tensor, Node]] = {}
+        self._fakes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        with private.without_autocast():
+            self._plain_dispatch = private.remember_dispatch_keys()
+        self._autocast: torch.dtype | None = None
+        self._paused = False
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        with _Ops(self), _Functions(self), private.below_autograd():
+            yield
+
+    def add_input(self, name: str, like: torch.Tensor, shape: list[Any]) -> torch.Tensor:
+        fake = torch.empty_permuted(shape, like.dim_order(), dtype=like.dtype, device=self.device)
+        self._bind(fake.requires_grad_(like.requires_grad), self.graph.placeholder(name))
+        return fake
+
+    def add_call(self, target: Callable[..., Any], stand_in: Callable[..., Any], *args: torch.Tensor) -> Any:
+        """Record one opaque node, whose result is shaped like ``stand_in(*args)``."""
+        with self._unrecorded():
+            args = tuple(map(self._fake, args))
+            self._note_autocast()
+            operands = tuple(map(self._operand, args))
+            with self._plain_dispatch(), torch.autocast(self.device.type, self._autocast, self._autocast is not None):
+                result = stand_in(*args)
+            self._bind(result, self._add(target, operands, {}, self._autocast))
+        return result
+
+    def result_node(self, tensor: torch.Tensor) -> Node:
+        return self.node_of(self._fake(tensor))
+
+    def find(self, tensor: torch.Tensor) -> Node | None:
+        return self._nodes.get(id(tensor), (None, None))[1]
+
+    def node_of(self, fake: torch.Tensor) -> Node:
+        node = self.find(fake)
+        if node is None:
+            self._audit.doubt("makes a tensor in a way that cannot be recorded")
+            return self._bind(fake, self._add(aten.empty.memory_format, (list(fake.shape),), {"dtype": fake.dtype}))
+        if isinstance(fake.grad_fn, private.CustomFunctionNode):
+            self._audit.doubt(f"has a custom backward, {type(fake.grad_fn).__name__.removesuffix('Backward')}")
+        elif fake.is_leaf and fake.requires_grad != info(node).requires_grad:
+            if node.op != "call_function":
+                self._audit.doubt(f"changes requires_grad of {node.target}")
+            node = self._add(require_grad if fake.requires_grad else aten.detach.default, (node,), {}, alias_of=node)
+            self._bind(fake, node)
+        return node
+
+    # ---- what the function mode sees: the user's own calls ---------------------------------------
+
+    def on_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._paused:
+            return function(*args, **kwargs)
+        with self._audit.suspended():
+            with self._unrecorded():
+                args, kwargs = _map_tensors(self._fake, (args, kwargs))
+            self._note_autocast()
+            name = getattr(function, "__name__", "")
+            member = function.__self__.__name__ if name in ("__get__", "__set__") else name
+            if name == "__set__" and member != "requires_grad":
+                self._audit.doubt(f"sets a tensor's .{member}")
+                return None
+            if member in _UNRECORDABLE:
+                self._audit.doubt(f"{_UNRECORDABLE[member]} with {member}")
+            if name == "contiguous":
+                # Called even if it has nothing to do now: a micro-batch or a copy may be laid out otherwise.
+                return aten.contiguous.default(*args, **kwargs)
+            if losses.is_reduced_loss(function, args, kwargs):
+                return losses.unfuse(function, *args, **kwargs)
+            return function(*args, **kwargs)
+
+    def _note_autocast(self) -> None:
+        kind = self.device.type
+        enabled = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        self._autocast = torch.get_autocast_dtype(kind) if enabled else None
+
+    # ---- what the dispatch mode sees: ATen ops, after autocast and before autograd ---------------
+
+    def on_op(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._paused or op.namespace in ("prim", "profiler"):
+            return op(*args, **kwargs)
+        with self._unrecorded(), self._plain_dispatch():
+            if op is aten.lift_fresh.default:
+                return self._constant(args[0])
+            args, kwargs = _map_tensors(self._fake, (args, kwargs))
+            op, args, kwargs = self._on_device(*_by_size(op, args, kwargs))
+            self._check(op, kwargs)
+            operands, keywords = _map_tensors(self._operand, (args, kwargs))
+            autocast = self._autocast if self._autocast and _may_autocast(op, self.device.type) else None
+            result = self._run(op, args, kwargs, autocast)
+            self._record(op, bind(op, args, kwargs), operands, keywords, result, autocast)
+            return result
+
+    def _check(self, op: OpOverload, kwargs: dict[str, Any]) -> None:
+        if op.overloadpacket in _LAYOUT_DEPENDENT:
+            self._audit.doubt(f"depends on a tensor's memory layout, in {op.overloadpacket}")
+        if kwargs.get("generator") is not None:
+            self._audit.doubt("draws from its own torch.Generator")
+        if (torch.is_grad_enabled() and not self._grad_enabled) or torch.is_inference_mode_enabled():
+            self._audit.doubt("turns on gradients or inference mode")
+        if len(self.graph.nodes) > MAX_NODES:
+            raise RecursionError(f"over {MAX_NODES:,} ops ran in one call")
+
+    def _run(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], autocast: torch.dtype | None) -> Any:
+        try:
+            with torch.autocast(self.device.type, autocast) if autocast else contextlib.nullcontext():
+                return op(*args, **kwargs)
+        except private.NEEDS_VALUES:
+            self._audit.doubt(f"depends on a tensor's values, in {op.overloadpacket}")
+            return self._guesser.guess(op, args, kwargs)
+        except private.NEEDS_REAL_TENSORS:
+            raise
+        except Exception as error:
+            self.failed_op = error
+            raise
+
+    def _record(
+        self,
+        op: OpOverload,
+        named: dict[str, Any],
+        operands: tuple[Any, ...],
+        keywords: dict[str, Any],
+        result: Any,
+        autocast: torch.dtype | None,
+    ) -> None:
+        written = _written(op, named)
+        inputs = _tensors(list(named.values()))
+        if not written and op is not aten.contiguous.default and any(result is tensor for tensor in inputs):
+            return  # Dropout in eval mode, or a cast to the same dtype.
+        nodes = dict(zip(map(id, inputs), _nodes(list(bind(op, operands, keywords).values())), strict=True))
+        results = _tensors(result)
+        shared = (tensor for tensor in inputs for each in results if _share_memory(tensor, each))
+        base = next(
+            (
+                nodes[id(tensor)]
+                for tensor in itertools.chain(written if results and _returns_alias(op) else (), shared)
+            ),
+            None,
+        )
+        node = self._add(op, operands, keywords, autocast, base)
+        node.meta["writes"] = tuple(nodes[id(tensor)] for tensor in written)
+        if isinstance(result, torch.Tensor):
+            # Under no_grad the write went to a detached alias, and the tensor keeps its history.
+            keeps_history = result.requires_grad and not torch.is_grad_enabled() and self.find(result) is not None
+            node.meta["tensor"] = _describe(result)
+            if not keeps_history:
+                self._bind(result, node)
+        elif results:
+            node.meta["tensors"] = tuple(map(_describe, results))
+            for index, part in enumerate(result):
+                if isinstance(part, torch.Tensor):
+                    self._bind(part, self._add(operator.getitem, (node, index), {}, alias_of=node if base else None))
+
+    def _operand(self, fake: torch.Tensor) -> Node:
+        node = self.node_of(fake)
+        if self._grad_enabled and fake.requires_grad and not torch.is_grad_enabled():
+            # The graph has no grad mode of its own: what runs under no_grad reads detached tensors.
+            node = self._add(aten.detach.default, (node,), {}, alias_of=node)
+            node.meta["tensor"] = _describe(fake.detach())
+        return node
+
+    def _on_device(
+        self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[OpOverload, tuple[Any, ...], dict[str, Any]]:
+        """The whole trace is on one device, whichever devices the model names."""
+        args = tuple(self.device if isinstance(arg, torch.device) else arg for arg in args)
+        if any(each.name == "device" and each.kwarg_only for each in private.schema(op).arguments):
+            kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"} | {"device": self.device}
+        return op, args, kwargs
+
+    def _fake(self, tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) in self._fakes:
+            return self._fakes[id(tensor)][1]
+        if isinstance(tensor, FakeTensor):
+            return tensor
+        self._audit.watch.tensor(tensor)
+        name = self._names.get(id(tensor), f"_tensor{len(self.tensors)}")
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+            self._audit.doubt(f"uses {name}, a {type(tensor).__name__} with layout {tensor.layout}")
+        with self._plain_dispatch():
+            strides = tensor.stride() if tensor.layout == torch.strided else torch.empty(tensor.shape).stride()
+            fake = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=self.device)
+        self._fakes[id(tensor)] = tensor, fake.requires_grad_(tensor.requires_grad)
+        self.tensors[name] = tensor
+        self._bind(fake, self.graph.create_node("get_attr", name))
+        return fake
+
+    def _constant(self, real: torch.Tensor) -> torch.Tensor:
+        """A tensor made from Python data, such as ``torch.tensor([1, 2])``."""
+        if isinstance(real, FakeTensor):
+            return real
+        name = f"_constant{len(self.tensors)}"
+        with private.unset_fake_temporarily():
+            self.tensors[name] = real.clone()
+        self.constants.add(name)
+        # Left on the CPU, a scalar keeps its value and may be branched on.
+        fake = aten.lift_fresh.default(real)
+        fake = fake.to(self.device) if fake.dim() else fake
+        stored = self.graph.create_node("get_attr", name)
+        stored.meta["tensor"] = _describe(fake)
+        self._bind(fake, self._add(aten.clone.default, (stored,), {}))
+        return fake
+
+    def _add(
+        self,
+        target: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        autocast: torch.dtype | None = None,
+        alias_of: Node | None = None,
+    ) -> Node:
+        name = target.overloadpacket.__name__ if isinstance(target, OpOverload) else getattr(target, "__name__", "call")
+        node = self.graph.create_node("call_function", target, args, kwargs, name)
+        node.meta.update(origin=self._audit.origin(autocast), alias_of=alias_of)
+        return node
+
+    def _bind(self, fake: torch.Tensor, node: Node) -> Node:
+        node.meta["tensor"] = _describe(fake)
+        self._nodes[id(fake)] = fake, node
+        return node
+
+    @contextlib.contextmanager
+    def _unrecorded(self) -> Iterator[None]:
+        paused, self._paused = self._paused, True
+        try:
+            with self._audit.suspended(), private.without_function_modes():
+                yield
+        finally:
+            self._paused = paused
+
+
+class _Functions(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.recorder.on_function(func, args, kwargs or {})
+
+
+class _Ops(private.TorchDispatchMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.recorder.on_op(func, args, kwargs or {})
+
+
+_FACTORIES = {
+    **dict.fromkeys([aten.new_zeros.default, aten.zeros_like.default], aten.zeros.default),
+    **dict.fromkeys([aten.new_ones.default, aten.ones_like.default], aten.ones.default),
+    **dict.fromkeys([aten.new_empty.default, aten.empty_like.default], aten.empty.memory_format),
+    **dict.fromkeys([aten.new_full.default, aten.full_like.default], aten.full.default),
+}
+_SHAPED_AS = {
+    aten.view_as.default: aten.view.default,
+    aten.reshape_as.default: aten.reshape.default,
+    aten.expand_as.default: aten.expand.default,
+}
+
+
+def _by_size(
+    op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[OpOverload, tuple[Any, ...], dict[str, Any]]:
+    """Drop operands of which only the size or dtype matters, so that nothing is sent just to be looked at."""
+    if op in _SHAPED_AS:
+        return _SHAPED_AS[op], (args[0], list(args[1].shape)), {}
+    if op is aten.type_as.default:
+        return aten.to.dtype, (args[0], args[1].dtype), {}
+    if op in _FACTORIES:
+        like, *rest = args
+        size = [] if op.__name__.startswith("new_") else [list(like.shape)]
+        return _FACTORIES[op], (*size, *rest), {"dtype": kwargs.get("dtype") or like.dtype}
+    return op, args, kwargs
+
+
+def _written(op: OpOverload, named: dict[str, Any]) -> list[torch.Tensor]:
+    names = [each.name for each in private.schema(op).arguments if each.alias_info and each.alias_info.is_write]
+    # The norms update their running statistics without declaring it.
+    if named.get("training") or named.get("use_input_stats"):
+        names += [name for name in ("running_mean", "running_var") if name in named and name not in names]
+    return _tensors([named[name] for name in names])
+
+
+def _returns_alias(op: OpOverload) -> bool:
+    return any(each.alias_info for each in private.schema(op).returns)
+
+
+@functools.cache
+def _may_autocast(op: OpOverload, device_type: str) -> bool:
+    cheap = _returns_alias(op) or torch.Tag.pointwise in op.tags or op is aten.dropout.default
+    return not cheap and private.autocasts_inside(op, device_type)
+
+
+def _share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.layout == b.layout == torch.strided and private.storage_id(a) == private.storage_id(b)
+
+
+def _describe(fake: torch.Tensor) -> TensorInfo:
+    shape: Any = tuple(fake.shape)
+    stride = tuple(map(example_of, fake.stride())) if fake.layout == torch.strided else (0,) * fake.dim()
+    return TensorInfo(shape, tuple(map(example_of, shape)), stride, fake.dtype, fake.requires_grad)
+
+
+def _map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if type(value) in (tuple, list):
+        return type(value)(_map_tensors(function, item) for item in value)
+    if type(value) is dict:
+        return {name: _map_tensors(function, item) for name, item in value.items()}
+    return value
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    _map_tensors(found.append, value)
+    return found
+
+
+def _nodes(value: Any) -> list[Node]:
+    found: list[Any] = []
+    map_aggregate(value, found.append)
+    return [each for each in found if isinstance(each, Node)]

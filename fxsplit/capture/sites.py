@@ -1,0 +1,117 @@
+"""The places where a model can be cut, named by its modules and parameters and not by any one graph.
+
+A site begins with a call of a module that has no children, or with an op that reads a parameter
+outside any such call. Other ops follow their latest operand. Ops that follow nothing, such as masks,
+join their first user.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from torch import nn
+from torch.fx import Node
+
+from fxsplit.capture.blocks import Block, find_blocks
+from fxsplit.capture.program import Call, Program, infos, origin
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """
+    Attributes:
+        name: A module's or a parameter's path. Its later uses end in ``@1``, ``@2``.
+        position: When its first own op ran.
+    """
+
+    name: str
+    nodes: tuple[Node, ...]
+    position: int = 0
+    source: str = ""
+
+    @property
+    def path(self) -> str:
+        return self.name.partition("@")[0]
+
+
+def find_sites(program: Program, uncut: Collection[nn.Module] = ()) -> list[Site]:
+    """The program's sites in topological order. Each call of a module in ``uncut`` is one site."""
+    atoms: dict[Call, list[Node]] = {}
+    for node in program.ops:
+        if call := _atom(node, uncut):
+            atoms.setdefault(call, []).append(node)
+    blocks = find_blocks(program, atoms.values())
+
+    starts: list[Site] = []
+    index_of: dict[Node, int] = {}
+    weights = {node: str(node.target) for node in program.graph.nodes if program.is_parameter(node)}
+    uses: Counter[str] = Counter()
+    for block in blocks:
+        if start := _start(block, uncut, weights, uses):
+            starts.append(start)
+            index_of.update(dict.fromkeys(block.nodes, len(starts) - 1))
+        elif earlier := [index_of[node] for node in block.after if node in index_of]:
+            index_of.update(dict.fromkeys(block.nodes, max(earlier)))
+        elif weight := next(
+            (weights[each] for node in block.nodes for each in node.all_input_nodes if each in weights), None
+        ):
+            weights.update(dict.fromkeys(block.nodes, weight))
+    starts = starts or [Site("", ())]
+    _join_first_users(blocks, index_of, len(starts) - 1)
+
+    members: list[list[Node]] = [[] for _ in starts]
+    for node in program.ops:
+        members[index_of[node]].append(node)
+    return [
+        Site(each.name, tuple(nodes), each.position, each.source) for each, nodes in zip(starts, members, strict=True)
+    ]
+
+
+def recompute_regions(program: Program, sites: Sequence[Site]) -> dict[Node, int]:
+    """Runs of sites to recompute as one. About √n of them need the least memory; each ends where little is live."""
+    index_of = {node: index for index, site in enumerate(sites) for node in site.nodes}
+    change = [0] * (len(sites) + 1)
+    for node, index in index_of.items():
+        size_bytes = sum(each.size_bytes for each in infos(node))
+        change[index + 1] += size_bytes
+        change[max((index_of.get(user, index) for user in node.users), default=index) + 1] -= size_bytes
+    live = list(accumulate(change))
+    length = max(2, round(math.sqrt(len(sites))))
+    windows = (range(start, min(start + length, len(sites))) for start in range(length // 2, len(sites) - 1, length))
+    cuts = [min(window, key=live.__getitem__) for window in windows]
+    return {node: sum(cut <= index for cut in cuts) for node, index in index_of.items()}
+
+
+def _atom(node: Node, uncut: Collection[nn.Module]) -> Call | None:
+    calls = origin(node).calls
+    return next((call for call in calls if call.module in uncut or next(call.module.children(), None) is None), None)
+
+
+def _start(block: Block, uncut: Collection[nn.Module], weights: Mapping[Node, str], uses: Counter[str]) -> Site | None:
+    """The site that ``block`` begins, if it does."""
+    for node in block.nodes:
+        if call := _atom(node, uncut):
+            return Site(call.name, (), origin(node).position, call.source or origin(node).source)
+    for node in block.nodes:
+        named = [weights[operand] for operand in node.all_input_nodes if operand in weights]
+        if named and any(operand not in weights and operand.op != "get_attr" for operand in node.all_input_nodes):
+            earlier = uses[named[0]]
+            uses[named[0]] += 1
+            return Site(
+                f"{named[0]}@{earlier}" if earlier else named[0], (), origin(node).position, origin(node).source
+            )
+    return None
+
+
+def _join_first_users(blocks: Sequence[Block], index_of: dict[Node, int], last: int) -> None:
+    first_user: dict[Node, int] = {}
+    for block in reversed(blocks):
+        head = block.nodes[0]
+        if head not in index_of:
+            index_of.update(dict.fromkeys(block.nodes, first_user.get(head, last)))
+        for earlier in block.after:
+            first_user[earlier] = min(first_user.get(earlier, last), index_of[head])

@@ -1,0 +1,1 @@
+"""From a program and a plan to GraphModules with transfer nodes."""

@@ -1,0 +1,94 @@
+"""Derives a graph's cuts from a plan, which may have been made for another graph of the model."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import nn
+from torch.fx import Node
+
+from fxsplit.capture.mutation import write_groups
+from fxsplit.capture.program import Program, base_of, origin, writes
+from fxsplit.capture.sites import Site, find_sites, recompute_regions
+from fxsplit.devices import Device
+from fxsplit.integrations import OpaqueLayer
+from fxsplit.paths import nearest
+from fxsplit.plans import Plan
+
+
+class UnplaceableError(Exception):
+    """A node must run where a tensor is, and the plan has it elsewhere."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """
+    Attributes:
+        rank: Its stage's position. A graph that needs a stage out of turn goes round the plan's stages again.
+        region: Neighbouring nodes of one region are recomputed together in backward.
+    """
+
+    rank: int
+    device: Device
+    region: Hashable | None = None
+
+
+class StageFinder:
+    """Looks up sites in a plan."""
+
+    def __init__(self, plan: Plan) -> None:
+        units, self._stages = plan.solution.problem.units, plan.solution.stages
+        self._planned = {units[unit].name: index for index, stage in enumerate(self._stages) for unit in stage.units}
+        self._paths = {name: index for name, index in self._planned.items() if "@" not in name}
+
+    def ranks(self, sites: Sequence[Site], after: Mapping[Node, Sequence[Node]] | None = None) -> list[int]:
+        """For each site, the first turn of its planned device that is no earlier than any of its operands."""
+        ranks: list[int] = []
+        rank_of: dict[Node, int] = {}
+        for site in sites:
+            planned = self._planned.get(site.name)
+            if planned is None:
+                planned = self._paths[nearest(site.path, self._paths)] if self._paths else 0
+            earlier = (each for node in site.nodes for each in (*node.all_input_nodes, *(after or {}).get(node, ())))
+            rank = max(planned, *(rank_of.get(each, 0) for each in earlier), 0)
+            while self._stages[rank % len(self._stages)].device != self._stages[planned].device:
+                rank += 1
+            ranks.append(rank)
+            rank_of.update(dict.fromkeys(site.nodes, rank))
+        return ranks
+
+
+def partition(
+    program: Program, plan: Plan, devices: Sequence[Device], uncut: Collection[nn.Module]
+) -> dict[Node, Place]:
+    """``devices`` stand for the plan's, by position."""
+    sites = find_sites(program, uncut)
+    groups = write_groups(program.graph)
+    after: dict[Node, list[Node]] = {}
+    for group, later_readers in groups:
+        for reader in later_readers:
+            after.setdefault(reader, []).append(group[-1])
+    stages = plan.solution.stages
+    regions = recompute_regions(program, sites) if any(stage.recompute for stage in stages) else {}
+    # Running a write again would apply it twice, unless it is to a buffer that nothing else reads.
+    unrepeatable = {node for group, readers in groups if len(group) > 1 or readers for node in group}
+
+    places = {}
+    for site, rank in zip(sites, StageFinder(plan).ranks(sites, after), strict=True):
+        stage = stages[rank % len(stages)]
+        for node in site.nodes:
+            region = origin(node).checkpoint
+            if region is None and stage.recompute and node not in unrepeatable:
+                region = -1 - regions[node]
+            places[node] = Place(rank, devices[stage.device], region if program.training else None)
+            _check_local(program, node, places[node].device)
+    return places
+
+
+def _check_local(program: Program, node: Node, device: Device) -> None:
+    """Other tensors can be sent to a node, but not those that it changes, or that it reaches by itself."""
+    needed = node.all_input_nodes[1:] if isinstance(node.target, OpaqueLayer) else map(base_of, writes(node))
+    for operand in needed:
+        if operand.op == "get_attr" and program.tensors[str(operand.target)].device != device.location:
+            raise UnplaceableError(f"needs {operand.target} in place on {device.name}, and it is elsewhere")

@@ -1,0 +1,112 @@
+"""Turns one pipelined phase into stages: a GraphModule each, and the values that pass between them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+import sympy
+import torch
+from torch.fx import Node
+
+from cost_models.schedule import StageCost, Transfer
+from fxsplit.capture.batching import Batching
+from fxsplit.capture.program import Size, info
+from fxsplit.capture.samples import Layout
+from fxsplit.capture.sizes import source_of
+from fxsplit.codegen.builder import boundary, start_function
+from fxsplit.codegen.partition import Place
+from fxsplit.devices import Device
+from fxsplit.runtime.pipeline import Pipeline
+from fxsplit.runtime.wiring import Axis, Result, Stage, Wiring
+
+#: A value is a node as one stage wants it: divided by a layout, or whole on a device.
+_Value = tuple[Node, Layout | Device]
+
+
+def build_pipeline(
+    nodes: Sequence[Node],
+    places: Mapping[Node, Place],
+    batching: Batching,
+    planned: Sequence[StageCost],
+    gathered_on: Callable[[Node], torch.device],
+) -> tuple[Pipeline, list[tuple[Node, Device | None]], list[Node]]:
+    """The pipeline; its inputs, each with the device that needs it whole, if one does; and its results."""
+    runs = {rank: list(run) for rank, run in groupby(nodes, lambda node: places[node].rank)}
+    wanted = {rank: _inputs(run, places, batching) for rank, run in runs.items()}
+    inside = set(nodes)
+    feeds = list(dict.fromkeys(value for values in wanted.values() for value in values if value[0] not in inside))
+    made = [(node, batching.divisions[node].result) for run in runs.values() for node in boundary(run)[1]]
+    number: dict[_Value, int] = {value: index for index, value in enumerate([*feeds, *made])}
+
+    stages = []
+    for rank, run in runs.items():
+        device, outputs = places[run[0]].device, boundary(run)[1]
+        stages.append(
+            Stage(
+                device=device,
+                graph=_graph(run, wanted[rank], outputs, places, batching),
+                inputs=tuple(number[value] for value in wanted[rank]),
+                outputs=tuple(number[node, batching.divisions[node].result] for node in outputs),
+            )
+        )
+    results = boundary(nodes)[1]
+    wiring = Wiring(
+        stages=tuple(stages),
+        feeds=tuple(_axis(how) if isinstance(how, Layout) else None for _, how in feeds),
+        results=tuple(_result(node, number, batching, gathered_on(node)) for node in results),
+        costs=_costs(stages, list(runs), planned),
+    )
+    return Pipeline(wiring), [(node, how if isinstance(how, Device) else None) for node, how in feeds], results
+
+
+def _wanted_as(operand: Node, user: Node, places: Mapping[Node, Place], batching: Batching) -> _Value:
+    return operand, batching.divisions[user].operands.get(operand) or places[user].device
+
+
+def _inputs(run: Sequence[Node], places: Mapping[Node, Place], batching: Batching) -> list[_Value]:
+    inside = set(run)
+    uses = ((operand, node) for node in run for operand in node.all_input_nodes if operand not in inside)
+    return list(dict.fromkeys(_wanted_as(operand, node, places, batching) for operand, node in uses))
+
+
+def _graph(
+    run: Sequence[Node],
+    inputs: Sequence[_Value],
+    outputs: Sequence[Node],
+    places: Mapping[Node, Place],
+    batching: Batching,
+) -> torch.fx.GraphModule:
+    builder = start_function(
+        [node for node, _ in inputs], places, batching.divisions, replayable=bool(places[run[0]].device.threads)
+    )
+    builder.add(run)
+    return builder.finish(tuple(builder.copies[node] for node in outputs))
+
+
+def _source(size: Size) -> str:
+    return source_of(sympy.sympify(size))
+
+
+def _axis(layout: Layout) -> Axis:
+    return Axis(layout.dim, _source(layout.outer))
+
+
+def _result(node: Node, number: Mapping[_Value, int], batching: Batching, device: torch.device) -> Result:
+    layout, tensor = batching.divisions[node].result, info(node)
+    shape = tuple(map(_source, tensor.shape))
+    return Result(number[node, layout], _axis(layout), device, shape, tensor.dtype, tensor.requires_grad)
+
+
+def _costs(stages: Sequence[Stage], ranks: Sequence[int], planned: Sequence[StageCost]) -> tuple[StageCost, ...]:
+    """The plan's times, with the dependencies that this graph really has."""
+    producer = {value: index for index, stage in enumerate(stages) for value in stage.outputs}
+    costs = []
+    for stage, rank in zip(stages, ranks, strict=True):
+        cost = planned[rank % len(planned)]
+        known = {transfer.source: transfer for transfer in cost.receives}
+        sources = sorted({producer[value] for value in stage.inputs if value in producer})
+        receives = (known.get(ranks[source], Transfer(source))._replace(source=source) for source in sources)
+        costs.append(replace(cost, receives=tuple(receives)))
+    return tuple(costs)

@@ -1,0 +1,173 @@
+"""The devices that users name, and whether this machine can drive them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import psutil
+import torch
+
+from cost_models.catalogue import Card, Catalogue, CatalogueError
+from fxsplit.errors import FxsplitError
+
+MAX_DEVICES = 64
+CPU = torch.device("cpu")
+
+_PASCAL = (
+    "Maxwell, Pascal and Volta cards, such as the Titan Xp, need a CUDA 12.6 build of torch 2.14 or older: "
+    'pip install "torch<2.15" --index-url https://download.pytorch.org/whl/cu126'
+)
+
+
+@dataclass(frozen=True)
+class Device:
+    """
+    Attributes:
+        location: Where its tensors live. CPU workers all share the host's memory.
+        threads: A CPU worker's share of the cores; 0 for an accelerator.
+        card: Set for hardware from the catalogue, which is planned for but not present.
+    """
+
+    name: str
+    location: torch.device
+    threads: int = 0
+    card: Card | None = None
+
+    @property
+    def is_accelerator(self) -> bool:
+        return self.location.type != "cpu"
+
+    @property
+    def label(self) -> str:
+        """The hardware's name, which alone does not tell its speed."""
+        if not self.is_accelerator:
+            return f"{torch.backends.cpu.get_cpu_capability()} cpu, {self.threads} threads"
+        name_of = getattr(torch.get_device_module(self.location), "get_device_name", None)
+        return name_of(self.location) if name_of else self.location.type
+
+    def free_bytes(self) -> int:
+        if self.card is not None:
+            return self.card.memory_bytes
+        if self.location.type in ("cpu", "mps"):
+            return int(psutil.virtual_memory().available)
+        cached = torch.accelerator.memory_reserved(self.location) - torch.accelerator.memory_allocated(self.location)
+        return torch.accelerator.get_memory_info(self.location)[0] + cached
+
+    def current(self) -> contextlib.AbstractContextManager[Any]:
+        """Make this the device that streams and events refer to."""
+        return torch.accelerator.device_index(self.location.index if self.is_accelerator else None)
+
+
+def parse_devices(named: Any, catalogue: Catalogue | None = None) -> tuple[Device, ...]:
+    """Devices from a list or a comma-separated string. With a ``catalogue``, they may be cards that are not here."""
+    items = _visible() if named is None else listed(named)
+    devices: list[Device] = []
+    for item in items:
+        if catalogue is not None and not _is_torch_device(item):
+            devices += _from_catalogue(str(item), catalogue, devices)
+        else:
+            devices.append(_present(item))
+    if not 0 < len(devices) <= MAX_DEVICES:
+        raise FxsplitError(
+            f'devices must name 1 to {MAX_DEVICES} devices, such as ["cuda:0", "cuda:1"]; got {len(devices)}.'
+        )
+    names = [device.name for device in devices]
+    if repeated := next((name for name in names if names.count(name) > 1), None):
+        raise FxsplitError(f"devices names {repeated} twice. List each once: the planner may give it several stages.")
+    if len({device.card is None for device in devices}) > 1:
+        raise FxsplitError(f"devices mixes real and catalogue hardware: {', '.join(names)}. Use one or the other.")
+    workers = sum(device.threads for device in devices)
+    share = max(1, min(torch.get_num_threads(), os.cpu_count() or 1) // max(workers, 1))
+    return tuple(replace(device, threads=share) if device.threads else device for device in devices)
+
+
+def listed(value: Any) -> list[Any]:
+    """An option that is one item, a collection, or a string of comma-separated items."""
+    if isinstance(value, str):
+        return [item.strip() for item in re.split("[,;]", value) if item.strip()]
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, torch.nn.Module) else [value]
+
+
+def find(name: Any, devices: Sequence[Device], option: str) -> list[Device]:
+    """The devices that an option's ``name`` stands for. Without an index it is all of that type."""
+    text = _spelling(name)
+    found = [device for device in devices if device.name == text]
+    found = found or [device for device in devices if device.name.rpartition(":")[0] == text]
+    if not found:
+        raise FxsplitError(
+            f"{option} names {name}, which is not in devices: {', '.join(each.name for each in devices)}."
+        )
+    return found
+
+
+def trace_device(devices: Sequence[Device]) -> torch.device:
+    """Where the unsplit model would run. Autocast and the model's own checks of the device follow it."""
+    return next((device.location for device in devices if device.is_accelerator), CPU)
+
+
+def _visible() -> list[Any]:
+    return list(range(torch.accelerator.device_count() if torch.accelerator.is_available() else 0)) or ["cpu"]
+
+
+def _spelling(name: Any) -> str:
+    if isinstance(name, int) or str(name).strip().isdigit():
+        accelerator = torch.accelerator.current_accelerator()
+        return f"{accelerator.type if accelerator else 'cuda'}:{int(name)}"
+    return "".join(str(name).split()).lower()
+
+
+def _is_torch_device(name: Any) -> bool:
+    with contextlib.suppress(RuntimeError):
+        return bool(torch.device(_spelling(name)))
+    return False
+
+
+def _present(name: Any) -> Device:
+    if not _is_torch_device(name):
+        raise FxsplitError(
+            f'{name!r} is not a device. Write devices as torch does, such as "cuda:0" or "cpu:1". '
+            "To plan for cards that are not here, use fxsplit.plan or fxsplit explain."
+        )
+    device = torch.device(_spelling(name))
+    if device.type == "cpu":
+        return Device(str(device), CPU, threads=1)
+    device = torch.device(device.type, device.index or 0)
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    count = torch.accelerator.device_count() if accelerator and accelerator.type == device.type else 0
+    if device.index >= count:
+        hint = f" Check the driver with nvidia-smi. {_PASCAL}" if device.type == "cuda" and not count else ""
+        raise FxsplitError(
+            f"{device} is not available: torch {torch.__version__} finds {count} {device.type} devices. "
+            f'Name others, or "cpu:0,cpu:1" for two CPU workers.{hint}'
+        )
+    if device.type == "cuda":
+        _check_architecture(device)
+    return Device(str(device), device)
+
+
+def _check_architecture(device: torch.device) -> None:
+    """CUDA lists a card even if this build has no kernels for it, and fails only at the first launch."""
+    major, minor = torch.cuda.get_device_capability(device)
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    if built and not any(
+        (int(a), int(b)) <= (major, minor) and (kind == "compute" or int(a) == major) for kind, a, b in built
+    ):
+        fix = _PASCAL if (major, minor) < (7, 5) else "Install a build of torch for a newer CUDA."
+        raise FxsplitError(
+            f"torch {torch.__version__} cannot drive {device}, a {torch.cuda.get_device_name(device)} "
+            f"(sm_{major}{minor}): it was built for {', '.join(torch.cuda.get_arch_list())}. {fix}"
+        )
+
+
+def _from_catalogue(text: str, catalogue: Catalogue, earlier: Sequence[Device]) -> list[Device]:
+    try:
+        cards = catalogue.cards(text)
+    except CatalogueError as error:
+        raise FxsplitError(str(error)) from None
+    first = sum(device.card == cards[0] for device in earlier)
+    return [Device(f"{card.key}:{first + index}", CPU, card=card) for index, card in enumerate(cards)]

@@ -1,0 +1,94 @@
+"""What transformers, PEFT and accelerate expect of a model that spans devices."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import Node
+
+from fxsplit.errors import FxsplitError
+from fxsplit.torch_private import patched
+
+aten = torch.ops.aten
+_CACHE_ARGUMENTS = ("use_cache", "cache", "past_key_values")
+
+
+def announce(model: nn.Module) -> None:
+    """Keep ``Trainer`` from moving the model or wrapping it in ``DataParallel``.
+
+    It does neither if ``hf_device_map`` has several devices, whichever they are and whatever the plan uses.
+    """
+    vars(model)["hf_device_map"] = {f"fxsplit:{index}": torch.device("cpu", index) for index in range(2)}
+
+
+def withdraw(model: nn.Module) -> None:
+    vars(model).pop("hf_device_map", None)
+
+
+def take_over(model: nn.Module) -> None:
+    """Remove the hooks of accelerate's ``device_map``."""
+    hooked = [(path, module) for path, module in model.named_modules() if "_hf_hook" in vars(module)]
+    for path, module in hooked:
+        if any(getattr(hook, "offload", False) for hook in getattr(module._hf_hook, "hooks", [module._hf_hook])):
+            raise FxsplitError(
+                f"{path or 'The model'} is offloaded by accelerate's device_map, so its weights are not in memory. "
+                "Load the model without device_map, or build it on the meta device and pass weights=."
+            )
+    for _, module in hooked:
+        sys.modules["accelerate"].hooks.remove_hook_from_module(module)
+
+
+def prepare_call(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """In train mode, do not build a KV cache that nobody asked for: a graph could not return it."""
+    if not (_builds_cache(type(module)) and module.training) or len(args) > 2:
+        return args, kwargs
+    if any(kwargs.get(name) is not None for name in _CACHE_ARGUMENTS):
+        return args, kwargs
+    return args, kwargs | {"use_cache": False}
+
+
+@functools.lru_cache(maxsize=1024)
+def _builds_cache(kind: type[nn.Module]) -> bool:
+    is_pretrained = any(base.__name__ == "PreTrainedModel" for base in kind.__mro__)
+    return is_pretrained and "use_cache" in inspect.signature(kind.forward).parameters
+
+
+@contextlib.contextmanager
+def tracing(node_of: Callable[[torch.Tensor], Node | None]) -> Iterator[None]:
+    """Spare a traced decoder its full attention mask, which would rule out flash attention.
+
+    Unable to read positions, transformers assumes packed sequences. The graph shows when they just count up.
+    """
+    masking = sys.modules.get("transformers.masking_utils")
+    if masking is None:
+        yield
+        return
+    find_packed = masking.find_packed_sequence_indices
+
+    def find_unless_counting(positions: torch.Tensor) -> torch.Tensor | None:
+        return None if _counts_up(node_of(positions)) else find_packed(positions)
+
+    with patched(masking, "find_packed_sequence_indices", find_unless_counting):
+        yield
+
+
+def _counts_up(node: Any) -> bool:
+    if node is None:
+        return False
+    if node.target in (aten.arange.default, aten.arange.start):
+        return True
+    keeps_steps = (
+        (node.target is aten.add.Tensor and len(node.all_input_nodes) == 1)
+        or (node.target is aten.unsqueeze.default and node.args[1] == 0)
+        or (node.target is aten.expand.default and node.args[1][-1] == -1)
+    )
+    return keeps_steps and _counts_up(node.args[0])

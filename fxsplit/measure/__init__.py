@@ -1,0 +1,1 @@
+"""What each node costs on each device, and what the links between devices cost."""

@@ -1,0 +1,100 @@
+"""Times work on a device, apart from the time that the host takes to issue it."""
+
+from __future__ import annotations
+
+import math
+import time
+import timeit
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+
+from cost_models.compute import Roofline
+from fxsplit.devices import Device
+
+#: Long enough to dwarf the noise of a clock, short enough to repeat for every op.
+_ENOUGH_S = 2e-3
+_MAX_SIDE = 4096
+_MAX_BACKLOG = 64
+
+Steps = Sequence[Callable[[], object]]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The device's time for each step, and the Python thread's for issuing them all."""
+
+    device_s: tuple[float, ...]
+    host_s: float = 0.0
+
+
+class Clock:
+    """Use it on the thread that runs the device's work, with the device current."""
+
+    def __init__(self, device: Device) -> None:
+        self._location = device.location
+        self._asynchronous = device.is_accelerator
+        # A probe keeps three such tensors, and must fit in what is free.
+        self._max_side = max(16, min(_MAX_SIDE, math.isqrt(device.free_bytes() // 64)))
+        self._matrix = torch.empty(0)
+        self._lead_s = 0.0
+
+    def calibrate(self) -> Roofline:
+        """The device's speed at arithmetic and at memory traffic, and its cost for any kernel."""
+        side = min(128, self._max_side)
+        while True:
+            self._matrix = torch.ones(side, side, device=self._location)
+            product = self.time([self._multiply])
+            if product.device_s[0] >= _ENOUGH_S or 2 * side > self._max_side:
+                break
+            side *= 2
+        self._lead_s = product.device_s[0] - product.host_s
+        product_s = self.time([self._multiply]).device_s[0]
+
+        large, small = torch.ones(min(4 * side, self._max_side) * side, device=self._location), self._matrix[0, :1]
+        add_s = self.time([lambda: large + large]).device_s[0]
+        launch_s = self.time([lambda: small + small]).device_s[0]
+        return Roofline(2 * side**3 / product_s, 3 * large.nbytes / max(add_s - launch_s, 0.1 * add_s), launch_s)
+
+    def time(self, steps: Steps) -> Reading:
+        """The best of a few runs of ``steps``. The first run pays for kernel selection, and is not counted."""
+        best = self._run(steps, 0.0)
+        for run in range(1 if self._asynchronous else 5):
+            began = time.perf_counter()
+            again = self._run(steps, best.host_s)
+            best = Reading(tuple(map(min, best.device_s, again.device_s)), min(best.host_s, again.host_s))
+            if run and time.perf_counter() - began > 10 * _ENOUGH_S:
+                break
+        return Reading(tuple(max(each, 1e-9) for each in best.device_s), best.host_s)
+
+    def host_time(self, step: Callable[[], object]) -> float:
+        return min(timeit.repeat(step, number=1, repeat=3))
+
+    def _multiply(self) -> None:
+        self._matrix @ self._matrix
+
+    def _run(self, steps: Steps, expected_host_s: float) -> Reading:
+        if not self._asynchronous:
+            moments = [time.perf_counter()]
+            for step in steps:
+                step()
+                moments.append(time.perf_counter())
+            return Reading(tuple(end - start for start, end in pairwise(moments)))
+
+        # With earlier work still queued, events see the device's time and none of the host's.
+        if expected_host_s and self._lead_s > 0:
+            for _ in range(min(math.ceil((2 * expected_host_s + 1e-4) / self._lead_s), _MAX_BACKLOG)):
+                self._multiply()
+        stream = torch.accelerator.current_stream(self._location)
+        events = [torch.Event(self._location, enable_timing=True) for _ in range(len(steps) + 1)]
+        events[0].record(stream)
+        host_s = 0.0
+        for step, event in zip(steps, events[1:], strict=True):
+            began = time.perf_counter()
+            step()
+            host_s += time.perf_counter() - began
+            event.record(stream)
+        events[-1].synchronize()
+        return Reading(tuple(start.elapsed_time(end) / 1e3 for start, end in pairwise(events)), host_s)

@@ -1,0 +1,137 @@
+"""What an op computes, moves and keeps, read off a run on fake tensors. It needs no device and no memory."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import math
+import warnings
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import flop_registry
+
+from cost_models.compute import Kernel
+from fxsplit import torch_private as private
+from fxsplit.measure.cases import Case
+from fxsplit.trees import tensors_in
+
+aten = torch.ops.aten
+
+#: Ops that read only as much as they write, however large the table that they read from.
+_GATHERS = {aten.embedding, aten.index_select, aten.index, aten.gather}
+_ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """
+    Attributes:
+        saved_operands: The operands that backward needs, by position.
+        saves_result: Whether it needs the result.
+        saved_bytes: What else it keeps for backward.
+        scratch_bytes: The most that it allocates at once, forward or backward, besides what it keeps.
+    """
+
+    forward: tuple[Kernel, ...] = ()
+    backward: tuple[Kernel, ...] = ()
+    saved_operands: frozenset[int] = frozenset()
+    saves_result: bool = False
+    saved_bytes: int = 0
+    scratch_bytes: int = 0
+
+    @property
+    def flops(self) -> int:
+        return sum(kernel.flops for kernel in (*self.forward, *self.backward))
+
+
+@functools.lru_cache(maxsize=8192)
+def footprint(case: Case, device: torch.device) -> Footprint:
+    with (
+        private.FakeTensorMode(allow_non_fake_inputs=True),
+        private.patched(logging.getLogger(private.FakeTensor.__module__), "disabled", True),
+        torch.autograd.set_multithreading_enabled(False),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        try:
+            return _observe(case, device)
+        except Exception:
+            # An op whose result's shape depends on values, in a model that will run eagerly.
+            moved = sum(math.prod(operand.shape) * operand.dtype.itemsize for operand in case.operands)
+            return Footprint((Kernel(0, 2 * moved, "float32"),), scratch_bytes=moved)
+
+
+def _observe(case: Case, device: torch.device) -> Footprint:
+    operands, run = case.prepare(device)
+    saved: dict[int, int] = {}
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        saved[private.storage_id(tensor)] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with _Meter() as forward, torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        results = run()
+    differentiable = [result for result in results if result.grad_fn is not None]
+    with _Meter() as backward:
+        if differentiable:
+            wanted = [operand for operand in operands if operand.requires_grad]
+            torch.autograd.grad(differentiable, wanted, list(map(torch.empty_like, differentiable)), allow_unused=True)
+
+    inputs, outputs = ([private.storage_id(tensor) for tensor in each] for each in (operands, results))
+    saved_bytes = sum(size for storage, size in saved.items() if storage not in (*inputs, *outputs))
+    return Footprint(
+        forward=tuple(forward.kernels),
+        backward=tuple(backward.kernels),
+        saved_operands=frozenset(index for index, storage in enumerate(inputs) if storage in saved),
+        saves_result=any(storage in saved and storage not in inputs for storage in outputs),
+        saved_bytes=saved_bytes,
+        scratch_bytes=max(forward.peak_bytes - saved_bytes, backward.peak_bytes),
+    )
+
+
+class _Meter(private.TorchDispatchMode):
+    """Counts kernels, and the memory that they allocate."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.kernels: list[Kernel] = []
+        self.peak_bytes = 0
+        self._live_bytes = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        read, written = tensors_in([list(args), dict(kwargs or {})]), tensors_in(result)
+        known = set(map(private.storage_id, read))
+        fresh = [tensor for tensor in written if private.storage_id(tensor) not in known]
+        for storage in (tensor.untyped_storage() for tensor in fresh):
+            self._allocate(storage.nbytes())
+            weakref.finalize(storage, self._allocate, -storage.nbytes())
+        if (fresh or (written and private.schema(func).is_mutable)) and func.overloadpacket not in _ALLOCATIONS:
+            touched = written + (written if func.overloadpacket in _GATHERS else read)
+            moved = sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in touched)
+            dtype = str(written[0].dtype).removeprefix("torch.")
+            self.kernels.append(Kernel(_flops(func, args, kwargs or {}, result), moved, dtype))
+        return result
+
+    def _allocate(self, size_bytes: int) -> None:
+        self._live_bytes += size_bytes
+        self.peak_bytes = max(self.peak_bytes, self._live_bytes)
+
+
+def _flops(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> int:
+    """torch's count, mended for depthwise backward passes and for the CPU's fused attention and LSTM."""
+    match op.overloadpacket:
+        case aten.convolution_backward:
+            gradient, input, weight, *_, transposed, _, _, wanted = args
+            return 2 * (input if transposed else gradient).numel() * math.prod(weight.shape[1:]) * sum(wanted[:2])
+        case aten._scaled_dot_product_flash_attention_for_cpu:
+            return 4 * args[0].numel() * args[1].shape[-2]
+        case aten._scaled_dot_product_flash_attention_for_cpu_backward:
+            return 10 * args[1].numel() * args[2].shape[-2]
+        case aten.mkldnn_rnn_layer | aten.mkldnn_rnn_layer_backward:
+            forward = 2 * math.prod(args[0].shape[:-1]) * (args[1].numel() + args[2].numel())
+            return forward if op.overloadpacket is aten.mkldnn_rnn_layer else 2 * forward
+    count = flop_registry.get(op.overloadpacket)
+    return count(*args, **kwargs, out_val=result) if count else 0

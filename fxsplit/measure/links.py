@@ -1,0 +1,65 @@
+"""Probes each link's latency and bandwidth, and that a copy over it arrives intact."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+import torch
+
+from cost_models.catalogue import Catalogue, CatalogueError
+from cost_models.link import SHARED_MEMORY, Link
+from fxsplit.devices import Device
+from fxsplit.errors import FxsplitError
+from fxsplit.runtime.transfers import send
+
+_SMALL_BYTES = 256
+_MAX_BYTES = 16 << 20
+_ENOUGH_S = 2e-3
+
+
+def probe_links(
+    devices: Sequence[Device], catalogue: Catalogue | None = None, link: str | None = None
+) -> tuple[tuple[Link, ...], ...]:
+    """``links[a][b]`` leads from device a to device b."""
+    if link is not None and not devices[0].card:
+        raise FxsplitError(f"link={link!r} describes catalogue devices. Real links are measured, so leave it out.")
+    return tuple(tuple(_link(a, b, catalogue, link) for b in devices) for a in devices)
+
+
+def _link(source: Device, target: Device, catalogue: Catalogue | None, name: str | None) -> Link:
+    if source is not target and catalogue and source.card and target.card:
+        try:
+            return catalogue.link(name, source.card, target.card)
+        except CatalogueError as error:
+            raise FxsplitError(str(error)) from None
+    if source.location == target.location:
+        return SHARED_MEMORY
+    limit_bytes = min(_MAX_BYTES, source.free_bytes() // 4, target.free_bytes() // 4)
+    small = large = _SMALL_BYTES, _copy_s(source, target, _SMALL_BYTES)
+    while large is small or (large[1] - small[1] < _ENOUGH_S and 8 * large[0] <= limit_bytes):
+        large = 8 * large[0], _copy_s(source, target, 8 * large[0])
+    return Link.through(small, large)
+
+
+def _copy_s(source: Device, target: Device, size_bytes: int) -> float:
+    pattern = torch.arange(1, size_bytes // 4 + 1, dtype=torch.int32)
+    tensor = pattern.to(source.location)
+    timed = source if source.is_accelerator else target
+    best_s = float("inf")
+    for _ in range(3):
+        torch.accelerator.synchronize(timed.location)
+        began = time.perf_counter()
+        copy = send(tensor, target.location).open()
+        done = torch.accelerator.current_stream(target.location).record_event() if target.is_accelerator else None
+        # Polling sees the end sooner than a wait, which may sleep.
+        while done is not None and not done.query():
+            pass
+        best_s = min(best_s, time.perf_counter() - began)
+    if not torch.equal(copy.cpu(), pattern):
+        raise FxsplitError(
+            f"A copy from {source.name} to {target.name} arrived damaged, so results would be wrong. "
+            "Broken peer-to-peer copies are a known fault of some boards: turn off IOMMU or PCIe ACS in the "
+            "BIOS, update the driver, or leave one of these devices out."
+        )
+    return best_s

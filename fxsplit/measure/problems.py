@@ -1,0 +1,198 @@
+"""States a measured program as placement problems, one for each number of micro-batches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch.fx import Node
+
+from cost_models.link import Link
+from cost_models.memory import Memory
+from fxsplit import solve
+from fxsplit.capture.batching import Batching
+from fxsplit.capture.program import Program, base_of, info, origin, writes
+from fxsplit.capture.sites import Site, recompute_regions
+from fxsplit.integrations import stored_bytes
+from fxsplit.measure.activations import Activations, account
+from fxsplit.measure.cache import Timing
+from fxsplit.measure.optimizers import OptimizerCost
+from fxsplit.measure.profile import DeviceProfile
+
+#: What the runtime's Python takes to start a task, and a copy on side streams.
+_TASK_S = 1e-4
+_TRANSFER_S = 5e-5
+
+
+@dataclass(frozen=True)
+class Cluster:
+    devices: tuple[solve.Device, ...]
+    links: tuple[tuple[Link, ...], ...]
+    home: int | None
+
+
+@dataclass(frozen=True)
+class Step:
+    """What the planner is asked to place.
+
+    Attributes:
+        sites: Those of the program, and one without nodes for each layer that the trace did not reach.
+        weights: The parameters and buffers that each site holds.
+        allowed: The devices that each site may use.
+        in_flight: How many micro-batches keep their activations at once, if not all of them.
+        cache_growth: How many times larger the cache will get.
+    """
+
+    program: Program
+    batching: Batching
+    sites: Sequence[Site]
+    weights: Sequence[Mapping[str, torch.Tensor]]
+    allowed: Sequence[frozenset[int]]
+    optimizer: OptimizerCost
+    in_flight: int | None = None
+    cache_growth: float = 1.0
+
+
+def formulate(
+    step: Step, cluster: Cluster, profiles: Sequence[DeviceProfile], counts: Sequence[int]
+) -> list[solve.Problem]:
+    distinct = {id(profile): profile for profile in profiles}
+    costs = {key: _costs(step, profile, counts) for key, profile in distinct.items()}
+    values, ties = tuple(_values(step)), _ties(step)
+    flops = [
+        sum(profiles[0].footprints[node].flops for node in site.nodes if node in profiles[0].footprints)
+        for site in step.sites
+    ]
+
+    def unit(index: int, count: int) -> solve.Unit:
+        own = (costs[id(each)][count][index] if at in step.allowed[index] else None for at, each in enumerate(profiles))
+        return solve.Unit(step.sites[index].name, tuple(own), flops[index], step.sites[index].source)
+
+    return [
+        solve.Problem(
+            units=tuple(unit(index, count) for index in range(len(step.sites))),
+            values=values,
+            devices=cluster.devices,
+            links=cluster.links,
+            microbatches=count,
+            training=step.program.training,
+            ties=ties,
+            home=cluster.home,
+            task_s=_TASK_S if count > 1 else 0.0,
+            transfer_s=_TRANSFER_S,
+        )
+        for count in counts
+    ]
+
+
+def _costs(step: Step, profile: DeviceProfile, counts: Sequence[int]) -> dict[int, list[solve.Cost]]:
+    regions = recompute_regions(step.program, [site for site in step.sites if site.nodes])
+
+    def own_checkpoint(node: Node) -> int | None:
+        return origin(node).checkpoint
+
+    def any_region(node: Node) -> int | None:
+        return -1 - regions[node] if own_checkpoint(node) is None else own_checkpoint(node)
+
+    plain, recomputing = (
+        account(step.program, step.batching, profile.footprints, each) for each in (own_checkpoint, any_region)
+    )
+    lasting = [_lasting(step, index) for index in range(len(step.sites))]
+    costs = {
+        count: [
+            replace(
+                _times(step, site, profile.timings[count]),
+                memory=held + _passing(step, site, plain, count),
+                recomputing=held + _passing(step, site, recomputing, count),
+            )
+            for site, held in zip(step.sites, lasting, strict=True)
+        ]
+        for count in counts
+    }
+    return {count: _extrapolate(step, each) if step.program.error else each for count, each in costs.items()}
+
+
+def _times(step: Step, site: Site, timings: Mapping[Node, Timing]) -> solve.Cost:
+    forward_s = backward_s = serial_s = host_s = 0.0
+    for node in site.nodes:
+        timing = timings.get(node, Timing())
+        again_s = timing.forward_s if step.program.training and origin(node).checkpoint is not None else 0.0
+        if step.batching.is_main(node):
+            forward_s, backward_s = forward_s + timing.forward_s, backward_s + timing.backward_s + again_s
+            host_s += timing.host_s * (1.5 if again_s else 1.0)
+        else:
+            serial_s += max(timing.forward_s + timing.backward_s + again_s, timing.host_s)
+    return solve.Cost(forward_s, backward_s, serial_s, host_s)
+
+
+def _lasting(step: Step, index: int) -> Memory:
+    program, site, tensors = step.program, step.sites[index], step.weights[index].values()
+    # A layer that a faithful trace did not reach gets no gradient.
+    trained = program.training and (site.nodes or program.doubts)
+    gradients = sum(stored_bytes(tensor) for tensor in tensors if trained and tensor.requires_grad)
+    return Memory(
+        weights=sum(map(stored_bytes, tensors)),
+        gradients=gradients,
+        optimizer=int(gradients * step.optimizer.state),
+        update=int(gradients * step.optimizer.update),
+        cache=0
+        if program.training
+        else int(step.cache_growth * sum(program.cache_bytes.get(node, 0) for node in site.nodes)),
+    )
+
+
+def _passing(step: Step, site: Site, activations: Activations, count: int) -> Memory:
+    share = min(step.in_flight or count, count) / count
+    kept = sum(activations.kept[node] * (share if step.batching.is_main(node) else 1) for node in site.nodes)
+    transient = max((activations.transient_bytes(node, count) for node in site.nodes), default=0)
+    return Memory(activations=int(kept), transient=transient)
+
+
+def _extrapolate(step: Step, costs: list[solve.Cost]) -> list[solve.Cost]:
+    """After a trace that ended early, a byte of weights is taken to cost what it did in the traced part."""
+    traced = [cost for site, cost in zip(step.sites, costs, strict=True) if site.nodes]
+    weights = sum(cost.memory.weights for cost in traced)
+    time_s = sum(cost.forward_s + cost.backward_s + cost.serial_s for cost in traced)
+    activations = sum(cost.memory.activations for cost in traced)
+
+    def scaled(cost: solve.Cost) -> solve.Cost:
+        share = cost.memory.weights / max(weights, 1) if weights else 0.0
+        memory = cost.memory + Memory(activations=int(min(share * activations, 4 * cost.memory.weights)))
+        return solve.Cost(0.0, serial_s=share * time_s, memory=memory, recomputing=memory)
+
+    return [cost if site.nodes else scaled(cost) for site, cost in zip(step.sites, costs, strict=True)]
+
+
+def _values(step: Step) -> Iterator[solve.Value]:
+    index_of = {node: index for index, site in enumerate(step.sites) for node in site.nodes}
+    output = step.program.output
+    for node in (*step.program.inputs, *step.program.ops):
+        producer = index_of.get(node)
+        consumers = sorted({index_of[user] for user in node.users if user is not output} - {producer})
+        if "tensor" in node.meta and (consumers or output in node.users):
+            divisions = [step.batching.divisions[user] for user in node.users if step.batching.is_main(user)]
+            yield solve.Value(
+                producer=producer,
+                consumers=tuple(consumers),
+                size_bytes=info(node).size_bytes,
+                split=step.batching.is_main(node) or any(node in each.operands for each in divisions),
+                differentiable=step.program.training and info(node).requires_grad,
+                returned=output in node.users,
+                label=str(info(node)),
+            )
+    # A layer that was not reached stays between its neighbours.
+    for index, site in enumerate(step.sites):
+        for earlier in (index - 1, index) if not site.nodes else ():
+            if earlier >= 0 and earlier + 1 < len(step.sites):
+                yield solve.Value(earlier, (earlier + 1,), 0, split=False, differentiable=False)
+
+
+def _ties(step: Step) -> tuple[tuple[int, ...], ...]:
+    """Sites that share a parameter, or a buffer that changes. Other buffers are cheap to send."""
+    program = step.program
+    index_of = {node: index for index, site in enumerate(step.sites) for node in site.nodes}
+    changed = {base_of(target) for node in program.ops for target in writes(node)}
+    shared = (node for node in program.graph.find_nodes(op="get_attr") if program.is_parameter(node) or node in changed)
+    groups = (sorted({index_of[user] for user in node.users if user in index_of}) for node in shared)
+    return tuple(dict.fromkeys(tuple(group) for group in groups if len(group) > 1))

@@ -1,0 +1,108 @@
+"""The time and the footprint of every node, on every device, at each size of micro-batch."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from rich.console import Console
+from rich.progress import Progress
+from torch.fx import Node
+
+from cost_models.compute import Kernel
+from fxsplit.capture.batching import Batching
+from fxsplit.capture.program import Program, info
+from fxsplit.devices import Device
+from fxsplit.measure.cache import Timing
+from fxsplit.measure.cases import Case, case_of
+from fxsplit.measure.footprint import Footprint, footprint
+from fxsplit.measure.timing import Timer, estimate, timers_for
+
+
+@dataclass(frozen=True)
+class DeviceProfile:
+    """
+    Attributes:
+        footprints: For the whole batch.
+        timings: By number of micro-batches. A pipelined node's is for one of them.
+    """
+
+    footprints: Mapping[Node, Footprint]
+    timings: Mapping[int, Mapping[Node, Timing]]
+
+
+def measure(
+    program: Program, batching: Batching, devices: Sequence[Device], counts: Sequence[int]
+) -> list[DeviceProfile]:
+    """``counts`` are numbers of micro-batches, ascending from 1."""
+    nodes = [node for node in program.ops if node.target is not operator.getitem]
+    whole = {node: case_of(program, node) for node in nodes}
+    cases = {count: whole | _divided(program, batching, nodes, count) for count in counts}
+    distinct = list(dict.fromkeys(case for count in reversed(counts) for case in cases[count].values()))
+    timers = timers_for(devices)
+    kinds = dict(zip(timers, devices, strict=True))
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        profiles = {}
+        for timer, device in kinds.items():
+            task = progress.add_task(f"fxsplit: measuring {device.name}", total=len(distinct))
+            measured = timer.time(distinct, lambda task=task: progress.advance(task))  # type: ignore[misc]
+            profiles[timer] = _profile(program, batching, device, timer, cases, measured)
+            progress.update(task, completed=len(distinct))
+    return [profiles[timer] for timer in timers]
+
+
+def _divided(program: Program, batching: Batching, nodes: Sequence[Node], count: int) -> dict[Node, Case]:
+    rows = math.ceil(batching.example / count)
+    pipelined = filter(batching.is_main, nodes) if count > 1 else ()
+    return {node: case_of(program, node, batching.divisions[node], rows, batching.example) for node in pipelined}
+
+
+def _profile(
+    program: Program,
+    batching: Batching,
+    device: Device,
+    timer: Timer,
+    cases: Mapping[int, Mapping[Node, Case]],
+    measured: Mapping[Case, Timing],
+) -> DeviceProfile:
+    timings: dict[int, dict[Node, Timing]] = {count: {} for count in cases}
+    for node in cases[1]:
+        smaller: tuple[Timing, int] | None = None
+        for count in reversed(list(cases)):
+            case, rows = cases[count][node], math.ceil(batching.example / count)
+            if case in measured:
+                timing = measured[case]
+                smaller = timing, rows
+            elif smaller is not None:
+                growth = rows / smaller[1]
+                timing = Timing(growth * smaller[0].forward_s, growth * smaller[0].backward_s, smaller[0].host_s)
+            else:
+                timing = estimate(timer, footprint(case, device.location), asynchronous=device.is_accelerator)
+            if batching.is_main(node):
+                # Micro-batches differ by a row at most, and the case is for the larger ones.
+                mean = batching.example / (count * rows)
+                timing = Timing(mean * timing.forward_s, mean * timing.backward_s, timing.host_s)
+            sums_s = _sums_s(program, batching, node, count, lambda size: timer.kernels_s([Kernel(0, size, "float32")]))
+            timings[count][node] = timing._replace(backward_s=timing.backward_s + sums_s)
+    return DeviceProfile({node: footprint(case, device.location) for node, case in cases[1].items()}, timings)
+
+
+def _sums_s(program: Program, batching: Batching, node: Node, count: int, move_s: Callable[[int], float]) -> float:
+    """Autograd's own additions: of the gradients from a tensor's several users, and from several micro-batches."""
+    if not program.training:
+        return 0.0
+    division = batching.divisions[node] if batching.is_main(node) else None
+    total_s = 0.0
+    for operand in node.all_input_nodes:
+        if "tensor" not in operand.meta or not info(operand).requires_grad:
+            continue
+        shared = division is None or operand not in division.operands
+        add_s = move_s(3 * info(operand).size_bytes // (1 if shared else count))
+        if node is not next(iter(operand.users)):
+            total_s += add_s
+        if shared and division is not None:
+            total_s += add_s * (count - 1) / count
+    return total_s

@@ -1,0 +1,208 @@
+"""The user's options, checked before any work is done."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict
+
+import torch
+from pydantic import ByteSize, TypeAdapter, ValidationError
+from torch import nn
+
+from cost_models.catalogue import Catalogue, CatalogueError
+from fxsplit.devices import Device, find, listed, parse_devices
+from fxsplit.errors import FxsplitError
+from fxsplit.measure.optimizers import OptimizerCost, optimizer_cost
+from fxsplit.plans import Plan
+
+MAX_MICROBATCHES = 1024
+
+DeviceName = str | int | torch.device
+
+
+class Settings(TypedDict, total=False):
+    """The options of ``compile`` and ``plan`` as users write them."""
+
+    devices: str | Sequence[DeviceName] | None
+    objective: Literal["time", "memory"]
+    max_memory: Mapping[Any, str | int] | None
+    microbatches: int | Literal["auto"]
+    split_at: str | Sequence[str | int] | None
+    pin: Mapping[str, DeviceName | Sequence[DeviceName]] | None
+    keep_together: Sequence[str | type[nn.Module]] | None
+    optimizer: Any
+    recompute: bool | Literal["auto"]
+    mode: Literal["auto", "graph", "eager"]
+    plan: Plan | str | os.PathLike[str] | None
+
+
+@dataclass(frozen=True)
+class Options:
+    """``Settings`` for one model. Modules are named by their paths, and devices by their names."""
+
+    devices: tuple[Device, ...]
+    objective: Literal["time", "memory"]
+    max_memory: Mapping[str, int]
+    microbatches: int | None
+    split_at: tuple[str, ...] | None
+    pin: Mapping[str, frozenset[str]]
+    keep_together: frozenset[nn.Module]
+    optimizer: OptimizerCost
+    recompute: bool | Literal["auto"]
+    mode: Literal["auto", "graph", "eager"]
+    plan: Plan | None
+    catalogue: Catalogue | None = None
+    link: str | None = None
+
+
+def check_names(settings: Mapping[str, Any]) -> None:
+    for name in settings.keys() - Settings.__annotations__.keys():
+        raise FxsplitError(f"There is no option {name}.{_suggestion(name, Settings.__annotations__)}")
+
+
+def parse_options(
+    model: nn.Module, settings: Settings, catalogue: Catalogue | None = None, link: str | None = None
+) -> Options:
+    check_names(settings)
+    plan = _plan(settings.get("plan"))
+    named = settings.get("devices")
+    devices = parse_devices(_devices_of(plan) if plan and named is None else named, catalogue)
+    return Options(
+        devices=devices,
+        objective=_choice("objective", settings.get("objective", "time"), ("time", "memory")),
+        max_memory=_max_memory(_mapping("max_memory", settings.get("max_memory")), devices),
+        microbatches=_microbatches(settings.get("microbatches", "auto")),
+        split_at=_split_at(model, settings.get("split_at"), devices),
+        pin=_pin(model, _mapping("pin", settings.get("pin")), devices),
+        keep_together=frozenset(
+            each for item in listed(settings.get("keep_together") or ()) for each in _kept(model, item)
+        ),
+        optimizer=optimizer_cost(settings.get("optimizer", torch.optim.AdamW)),
+        recompute=_choice("recompute", settings.get("recompute", "auto"), ("auto", True, False)),
+        mode=_choice("mode", settings.get("mode", "auto"), ("auto", "graph", "eager")),
+        plan=plan,
+        catalogue=catalogue,
+        link=link,
+    )
+
+
+def load_catalogue(extra: str | os.PathLike[str] | None) -> Catalogue:
+    try:
+        return Catalogue.load(extra)
+    except CatalogueError as error:
+        raise FxsplitError(str(error)) from None
+
+
+def _choice(option: str, value: Any, choices: tuple[Any, ...]) -> Any:
+    for choice in choices:
+        if str(value).strip().lower() == str(choice).lower():
+            return choice
+    raise FxsplitError(f"{option} must be {' or '.join(map(repr, choices))}; got {value!r}.")
+
+
+def _mapping(option: str, value: Any) -> Mapping[Any, Any]:
+    if value is not None and not isinstance(value, Mapping):
+        example = '{"cuda:0": "10GiB"}' if option == "max_memory" else '{"encoder": "cuda:0"}'
+        raise FxsplitError(f"{option} must be a dict, such as {example}; got {value!r}.")
+    return value or {}
+
+
+def _plan(value: Any) -> Plan | None:
+    if value is None or isinstance(value, Plan):
+        return value
+    if not isinstance(value, str | os.PathLike):
+        raise FxsplitError(f"plan must be a Plan or the path of one; got a {type(value).__name__}.")
+    return Plan.load(value)
+
+
+def _devices_of(plan: Plan) -> list[str]:
+    devices = plan.solution.problem.devices
+    if any(device.estimated for device in devices):
+        names = ", ".join(device.name for device in devices)
+        raise FxsplitError(f"The plan was made for {names}. Pass devices= with the real ones, in that order.")
+    return [device.name for device in devices]
+
+
+def _max_memory(limits: Mapping[Any, Any], devices: Sequence[Device]) -> dict[str, int]:
+    parsed = {}
+    for name, size in limits.items():
+        try:
+            size_bytes = int(TypeAdapter(ByteSize).validate_python(size.strip() if isinstance(size, str) else size))
+        except (ValidationError, OverflowError):
+            size_bytes = -1
+        # The parser reads only as far as it understands, and would take "1,5 GiB" for one byte.
+        if size_bytes < 0 or isinstance(size, bool) or "," in str(size):
+            raise FxsplitError(f'max_memory for {name} is {size!r}. Give bytes, or a size such as "1.5GiB".')
+        parsed |= {device.name: size_bytes for device in find(name, devices, "max_memory")}
+    return parsed
+
+
+def _microbatches(value: Any) -> int | None:
+    text = str(value).strip().lower()
+    if text == "auto":
+        return None
+    if not (text.isdecimal() and len(text) < 9 and 1 <= int(text) <= MAX_MICROBATCHES):
+        raise FxsplitError(f'microbatches must be "auto" or a count from 1 to {MAX_MICROBATCHES}; got {value!r}.')
+    return int(text)
+
+
+def _split_at(model: nn.Module, value: Any, devices: Sequence[Device]) -> tuple[str, ...] | None:
+    if value is None:
+        return None
+    cuts = [_path(model, cut, "split_at") for cut in listed(value)]
+    if len(cuts) >= len(devices):
+        raise FxsplitError(
+            f"split_at={value!r} makes {len(cuts) + 1} stages for {len(devices)} devices. Drop a cut or add a device."
+        )
+    for cut in cuts:
+        if cuts.count(cut) > 1:
+            raise FxsplitError(f"split_at names {cut} twice.")
+        if not cut or (isinstance(model, nn.Sequential) and model.get_submodule(cut) is model[0]):
+            raise FxsplitError(f"split_at names {cut!r}, where the first stage begins. Name where later ones begin.")
+    return tuple(cuts)
+
+
+def _pin(model: nn.Module, pins: Mapping[Any, Any], devices: Sequence[Device]) -> dict[str, frozenset[str]]:
+    parsed = {}
+    for module, names in pins.items():
+        allowed = frozenset(device.name for name in listed(names) for device in find(name, devices, "pin"))
+        if not allowed:
+            raise FxsplitError(f"pin gives {module} no device.")
+        parsed[_path(model, module, "pin", parameters=True)] = allowed
+    return parsed
+
+
+def _kept(model: nn.Module, item: Any) -> list[nn.Module]:
+    if isinstance(item, type):
+        found = [module for module in model.modules() if isinstance(module, item)]
+        if not found:
+            raise FxsplitError(f"keep_together names the class {item.__name__}, but the model has no such module.")
+        return found
+    by_class = [module for module in model.modules() if type(module).__name__ == item]
+    return by_class or [model.get_submodule(_path(model, item, "keep_together"))]
+
+
+def _path(model: nn.Module, name: Any, option: str, *, parameters: bool = False) -> str:
+    """The path that plans use for a module given by path, as an object, or by its index in a Sequential."""
+    paths = {module: path for path, module in model.named_modules()}
+    text = name.strip() if isinstance(name, str) else str(name)
+    with contextlib.suppress(AttributeError, KeyError):
+        return paths[name if isinstance(name, nn.Module) else model.get_submodule(text)]
+    if isinstance(model, nn.Sequential):
+        with contextlib.suppress(ValueError, IndexError, KeyError):
+            return paths[model[int(text)]]
+    if parameters and text in dict(model.named_parameters()):
+        return text
+    raise FxsplitError(
+        f"{option} names {text!r}, which is not a submodule of {type(model).__name__}."
+        + (_suggestion(text, paths.values()) or f" It has {', '.join(list(dict(model.named_children()))[:12])}.")
+    )
+
+
+def _suggestion(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name.lower(), list(known), n=3)
+    return f" Did you mean {' or '.join(close)}?" if close else ""

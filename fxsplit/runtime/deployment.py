@@ -1,0 +1,146 @@
+"""Keeps a model placed: plans at its first call, plans again when it must, and follows changes to its layers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxsplit import torch_private as private
+from fxsplit.capture.inputs import Inputs
+from fxsplit.capture.state import Guard
+from fxsplit.capture.tracing import Capture, capture, named_tensors
+from fxsplit.devices import trace_device
+from fxsplit.errors import DoesNotFitError, FxsplitError
+from fxsplit.options import Options
+from fxsplit.planning import Situation, plan_for
+from fxsplit.plans import Plan
+from fxsplit.runtime.demand import Allowance, Demand, PendingBackward
+from fxsplit.runtime.eager import Map
+from fxsplit.runtime.placement import move, planned_homes, provisional_homes, resident_bytes
+
+
+def make_plan(
+    model: nn.Module, traced: Capture, inputs: Inputs, options: Options, keep: Plan | None = None, **situation: Any
+) -> Plan:
+    optimized = sum(
+        tensor.nbytes for tensor in inputs.tensors if isinstance(tensor, nn.Parameter) and tensor.requires_grad
+    )
+    with torch.inference_mode(False), torch.enable_grad(), private.without_autocast():
+        return plan_for(
+            model,
+            traced.program,
+            options,
+            Situation(inputs.device, resident_bytes(model), optimized, **situation),
+            keep,
+        )
+
+
+def trace_for_planning(model: nn.Module, function: Callable[..., Any], inputs: Inputs, options: Options) -> Capture:
+    return capture(model, function, inputs, trace_device(options.devices), thorough=True)
+
+
+def check_plan(plan: Plan, model: nn.Module, options: Options) -> None:
+    planned = plan.solution.problem.devices
+    if len(planned) != len(options.devices):
+        names = ", ".join(device.name for device in planned)
+        raise FxsplitError(
+            f"The plan is for {len(planned)} devices ({names}), but devices names {len(options.devices)}."
+        )
+    have, want = (
+        {name: tuple(each.shape) for name, each in named_tensors(model)},
+        {name: each.shape for name, each in plan.weights.items()},
+    )
+    if name := next((name for name in have | want if have.get(name) != want.get(name)), None):
+        theirs, ours = (f"of shape {list(shapes[name])}" if name in shapes else "missing" for shapes in (want, have))
+        raise FxsplitError(
+            f"The plan was made for another model, a {plan.model}: {name} is {theirs} in the plan and {ours} in "
+            f"this {type(model).__name__}. Make a new plan, or leave out plan=."
+        )
+
+
+class Deployment:
+    """
+    Attributes:
+        cache_growth: How many times longer than the next call's a generated sequence may get.
+    """
+
+    def __init__(self, model: nn.Module, options: Options, plan: Plan | None, on_change: Callable[[], None]) -> None:
+        self.model, self.options, self.plan = model, options, plan
+        self.pending = PendingBackward()
+        self.cache_growth = 1.0
+        self._on_change = on_change
+        self._is_final = plan is not None
+        self._demand = Demand.of_model(model)
+        self._allowance = plan and Allowance(plan, self._demand.as_planned(plan))
+        self._members: Guard | None = None
+        self._homes: dict[int, str] = {}
+        self._map: Map | None = None
+
+    def prepare(
+        self, module: nn.Module, function: Callable[..., Any], inputs: Inputs, *, one_f_one_b: bool = False
+    ) -> Capture | None:
+        """Make the model ready for a call from outside. If that took a trace of it, return the trace."""
+        changed = self._members is None or not self._members.holds()
+        if changed:
+            self._demand = Demand.of_model(self.model)
+        demand = self._demand.with_inputs(inputs)
+        traced = None
+        if self._needs_plan(module, demand):
+            traced = trace_for_planning(self.model, function, inputs, self.options)
+            # The real call is about to raise, and nothing can be learnt from it.
+            if not traced.program.rejected:
+                self._replan(traced, inputs, demand, one_f_one_b=one_f_one_b, cache_growth=self.cache_growth)
+                self._is_final = self._is_final or module is self.model
+                changed = True
+        if changed:
+            self.place()
+        return traced
+
+    def place(self) -> None:
+        options = self.options
+        homes = (
+            planned_homes(self.model, self.plan, options.devices)
+            if self.plan
+            else provisional_homes(self.model, options)
+        )
+        if empty := next((name for name, tensor in named_tensors(self.model) if tensor.is_meta), None):
+            raise FxsplitError(f"{empty} is on the meta device and has no values. Pass weights= with a checkpoint.")
+        move(self.model, {name: device.location for name, device in homes.items()})
+        self._homes = {id(tensor): homes[name].name for name, tensor in named_tensors(self.model)}
+        self._on_change()
+        tables = [vars(module)[table] for module in self.model.modules() for table in ("_parameters", "_modules")]
+        self._members, self._map = Guard(tables, tensors=self.model.parameters()), None
+
+    def map(self) -> Map:
+        if self._map is None or not self._map.guard.holds():
+            self._map = Map(self.model, self._homes)
+        return self._map
+
+    def _needs_plan(self, module: nn.Module, demand: Demand) -> bool:
+        if module is not self.model:
+            # Some trainers call only the backbone, and never the model.
+            if self._is_final or 2 * Demand.of_model(module).weight_bytes <= demand.weight_bytes:
+                return False
+        elif not self._is_final:
+            return not self.pending
+        return self._allowance is None or not self._allowance.covers(demand)
+
+    def _replan(self, traced: Capture, inputs: Inputs, demand: Demand, **situation: Any) -> None:
+        def attempt(keep: Plan | None) -> Plan:
+            return make_plan(self.model, traced, inputs, self.options, keep, **situation)
+
+        first_training = demand.training and not (self.plan and self.plan.solution.problem.training)
+        may_move = self.options.plan is None and not self.pending
+        if self.plan is None or (may_move and (first_training or not self._is_final)):
+            plan = attempt(None)
+        else:
+            try:
+                plan = attempt(self.plan)
+            except DoesNotFitError:
+                if not may_move:
+                    raise
+                plan = attempt(None)
+        self.plan, self._allowance = plan, Allowance(plan, demand)

@@ -1,0 +1,169 @@
+"""The eager executor: the user's own Python, with tensors moved to where the plan put the weights."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxsplit import integrations
+from fxsplit import torch_private as private
+from fxsplit.capture.libraries import defined_in, is_trusted
+from fxsplit.capture.state import Guard
+from fxsplit.runtime.backward import Resume, resuming_in_backward
+from fxsplit.runtime.operands import Colocate
+from fxsplit.trees import map_tensors
+
+_LOCAL = threading.local()
+
+#: Tries to run a call as a graph, and returns its result in a tuple if it did.
+TryGraph = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], tuple[Any] | None]
+
+
+@dataclass(frozen=True)
+class Region:
+    """Where a module's tensors are.
+
+    Attributes:
+        device: The one device that has them all; None if there are none, or if they span several.
+        sealed: Whether it is all library code, which touches no tensors but its arguments and its own.
+    """
+
+    device: torch.device | None
+    spans: bool
+    sealed: bool
+
+
+class Map:
+    """The region of each module of a model, for as long as ``guard`` holds."""
+
+    def __init__(self, model: nn.Module, homes: dict[int, str]) -> None:
+        self.regions: dict[nn.Module, Region] = {}
+        self.devices = list({tensor.device for tensor in model.parameters() if not tensor.is_cpu})
+        self.own_modules = [module for module in model.modules() if not is_trusted(type(module).__module__)]
+        self._homes = homes
+        self._survey(model)
+        tables = [vars(module)[table] for module in self.regions for table in private.HOOK_TABLES]
+        self.guard = Guard([*private.GLOBAL_HOOK_TABLES, *tables])
+
+    def _survey(self, module: nn.Module) -> dict[Any, torch.device]:
+        tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+        spread = {(self._homes.get(id(tensor)), tensor.device): tensor.device for tensor in tensors}
+        for child in module.children():
+            spread |= self._survey(child)
+        code = [type(module), module.forward, *private.hooks_of(module)]
+        sealed = (
+            all(is_trusted(defined_in(each)) for each in code)
+            and all(self.regions[child].sealed for child in module.children())
+            and not any(isinstance(value, torch.Tensor) for value in vars(module).values())
+        )
+        devices = set(spread.values())
+        self.regions[module] = Region(devices.pop() if len(devices) == 1 else None, len(spread) > 1, sealed)
+        return spread
+
+
+def current_call(owner: object) -> EagerCall | None:
+    call = getattr(_LOCAL, "call", None)
+    return call if call is not None and call.owner is owner else None
+
+
+class EagerCall:
+    """One call from outside, during which the model's submodules report to ``run_module``."""
+
+    def __init__(self, owner: object, map: Map, try_graph: TryGraph | None) -> None:
+        self.owner, self._map, self._try_graph = owner, map, try_graph
+        self._mode = Colocate()
+        #: Set inside a sealed module, whose submodules need no attention.
+        self.sealed = False
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        outer, _LOCAL.call = getattr(_LOCAL, "call", None), self
+        try:
+            with resuming_in_backward(self._resumer, self._map.devices), self._mode:
+                yield
+        finally:
+            _LOCAL.call = outer
+
+    def run_module(
+        self, module: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        args, kwargs = integrations.prepare_call(module, args, kwargs)
+        region = self._map.regions.get(module)
+        if region is not None and region.spans and self._try_graph is not None:
+            with self._unattended():
+                result = self._try_graph(module, function, args, kwargs)
+            if result is not None:
+                return result[0]
+        return self.run_python(module, function, args, kwargs)
+
+    def run_python(
+        self, module: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        region = self._map.regions.get(module)
+        if region is None or region.device is None:
+            return function(*args, **kwargs)
+        self._mode.latest = region.device
+        if not region.sealed or _holds_tensors_in_mutable(args, kwargs):
+            return function(*args, **kwargs)
+        # The mode costs a few microseconds on every op, and a sealed module does not need it.
+        with self._unattended():
+            return self._run_sealed(region.device, function, args, kwargs)
+
+    def gather_scalars(self, device: torch.device) -> None:
+        """Bring losses that the model keeps in attributes to the caller, who may add them up."""
+        for module in self._map.own_modules:
+            members = vars(module)
+            for name, value in members.items():
+                if type(value) is torch.Tensor and value.dim() == 0 and value.device != device:
+                    members[name] = value.to(device)
+
+    def _run_sealed(
+        self, device: torch.device, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        copies: list[tuple[torch.Tensor, torch.Tensor, int]] = []
+
+        def bring(value: Any) -> Any:
+            if isinstance(value, nn.utils.rnn.PackedSequence):
+                return value.to(device)
+            if type(value) is tuple:
+                return tuple(map(bring, value))
+            if not isinstance(value, torch.Tensor) or value.device == device:
+                return value
+            copy = self._mode.bring(value, device)
+            copies.append((value, copy, private.version(copy)))
+            return copy
+
+        result = function(*map(bring, args), **{name: bring(value) for name, value in kwargs.items()})
+        for original, copy, version in copies:
+            if private.version(copy) != version:
+                original.copy_(copy)
+        return result
+
+    @contextlib.contextmanager
+    def _unattended(self) -> Iterator[None]:
+        outer, self.sealed = self.sealed, True
+        try:
+            with self._mode.lifted():
+                yield
+        finally:
+            self.sealed = outer
+
+    def _resumer(self) -> Resume | None:
+        """How to re-enter this point of the call in backward."""
+        owner, map, try_graph = self.owner, self._map, self._try_graph
+        return None if self.sealed else lambda: EagerCall(owner, map, try_graph).active()
+
+
+def _holds_tensors_in_mutable(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether moving the arguments would mean copying a container that the module might add to."""
+    return any(isinstance(value, list | dict) for value in (*args, *kwargs.values()))
+
+
+def results_to(device: torch.device | None, results: Any) -> Any:
+    return results if device is None else map_tensors(lambda tensor: tensor.to(device), results)

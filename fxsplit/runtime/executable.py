@@ -1,0 +1,109 @@
+"""A captured program, placed by a plan and ready to call."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from functools import cached_property
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import GraphModule
+
+from fxsplit import torch_private as private
+from fxsplit.capture.batching import Batching, find_batching
+from fxsplit.capture.inputs import Inputs
+from fxsplit.capture.program import Program, describe
+from fxsplit.capture.sizes import evaluate, read_sizes, source_of
+from fxsplit.codegen.emit import Target, emit
+from fxsplit.codegen.interleaved import Interleaved, emit_interleaved
+from fxsplit.codegen.partition import partition
+from fxsplit.options import Options
+from fxsplit.plans import Plan
+from fxsplit.runtime.context import Context
+from fxsplit.solve import evaluate as evaluate_plan
+
+
+class Executable:
+    """Each form of the program is emitted when it is first needed."""
+
+    def __init__(
+        self, program: Program, plan: Plan, options: Options, inputs: Inputs, output_device: torch.device | None
+    ) -> None:
+        places = partition(program, plan, options.devices, options.keep_together)
+        constants = {
+            str(node.target): program.tensors[str(node.target)].to(places[next(iter(node.users))].device.location)
+            for node in program.graph.find_nodes(op="get_attr")
+            if node.target in program.constants
+        }
+        self.program = dataclasses.replace(program, tensors={**program.tensors, **constants})
+        stage_costs = evaluate_plan(plan.solution.problem, plan.solution.stages).stage_costs
+        self.target = Target(places, [tensor.device for tensor in inputs.tensors], output_device, stage_costs)
+        self._tensors = [self.program.tensors[str(node.target)] for node in program.graph.find_nodes(op="get_attr")]
+        self._is_forced = options.microbatches is not None
+        self._count = options.microbatches or plan.solution.problem.microbatches
+
+    def context(self, inputs: Inputs) -> Context:
+        """The sizes and micro-batches of this call."""
+        sizes = read_sizes(self.program.symbols, *inputs.tensors)
+        # Hooks on saved tensors, such as an outer checkpoint's, expect one autograd graph on one thread.
+        if self._count == 1 or not self._batching.divisions or private.saved_tensor_hooks() is not None:
+            return Context(sizes)
+        samples = evaluate(self._batch_size, sizes)
+        count = min(self._count, samples)
+        return Context(sizes, tuple(samples // count + (part < samples % count) for part in range(count)))
+
+    def __call__(self, context: Context, inputs: Inputs) -> Any:
+        module = self._pipelined if len(context.rows) > 1 else self._unpipelined
+        # Autocast's casts are nodes of the graph.
+        with private.without_autocast():
+            return self.program.results.build(module.forward(context, *inputs.tensors, *self._tensors))
+
+    def train(self, context: Context, inputs: Inputs) -> torch.Tensor:
+        """Run a program that returns a loss, forward and backward."""
+        with private.without_autocast():
+            if len(context.rows) > 1 and self._interleaved is not None:
+                return self._interleaved(context, *inputs.tensors, *self._tensors)
+            loss = self(context, inputs)
+            loss.backward()
+            return loss.detach()
+
+    @cached_property
+    def _batching(self) -> Batching:
+        batching = find_batching(self.program)
+        places = self.target.places
+        if (
+            self._is_forced
+            and batching.mixing
+            and places[batching.mixing].rank < max(each.rank for each in places.values())
+        ):
+            warnings.warn(
+                f"microbatches={self._count} gains little: {describe(batching.mixing)} can mix samples, so it runs "
+                "on the whole batch and empties the pipeline. The results are exact.",
+                stacklevel=2,
+            )
+        # A lesser phase within one stage has nothing to overlap with.
+        ranks: dict[int, set[int]] = {}
+        for node in batching.divisions:
+            ranks.setdefault(batching.phase(node), set()).add(places[node].rank)
+        idle = {
+            node for node in batching.divisions if len(ranks[batching.phase(node)]) == 1 and not batching.is_main(node)
+        }
+        return find_batching(self.program, idle) if idle else batching
+
+    @cached_property
+    def _batch_size(self) -> str:
+        return source_of(sympy.sympify(self._batching.size))
+
+    @cached_property
+    def _unpipelined(self) -> GraphModule:
+        return emit(self.program, self.target, Batching())
+
+    @cached_property
+    def _pipelined(self) -> GraphModule:
+        return emit(self.program, self.target, self._batching)
+
+    @cached_property
+    def _interleaved(self) -> Interleaved | None:
+        return emit_interleaved(self.program, self.target, self._batching)

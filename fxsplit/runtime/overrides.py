@@ -1,0 +1,106 @@
+"""How calls and conversions of a compiled model reach fxsplit, while its class stays as it was."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from fxsplit.torch_private import CALL, CALL_OVERRIDE, CONVERT
+
+#: The attribute of a compiled model that holds its ``Split``. Pickled models store this name.
+STATE = "_fxsplit"
+
+
+class Handler(Protocol):
+    def call(
+        self, module: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any: ...
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+class Forward:
+    """A compiled model's ``forward``. It passes for a bound method, but unlike one it survives pickling."""
+
+    __name__ = "forward"
+
+    def __init__(self, model: nn.Module) -> None:
+        self.__self__ = model
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _forward(self.__self__, *args, **kwargs)
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """What accelerate wraps in autocast, and binds to the model again."""
+        unbound: Any = functools.wraps(type(self.__self__).forward)(lambda *args, **kwargs: _forward(*args, **kwargs))
+        unbound.__signature__ = inspect.signature(type(self.__self__).forward)
+        # Accelerate follows __wrapped__ to undo its own wrapping, and would undo this too.
+        del unbound.__wrapped__
+        return unbound
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(type(self.__self__).forward.__get__(self.__self__))
+
+
+def _forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    handler = vars(model).get(STATE)
+    if handler is None:
+        return type(model).forward(model, *args, **kwargs)
+    return handler.call(model, handler.forward, args, kwargs)
+
+
+class Convert:
+    """A compiled model's ``_apply``, which is behind ``to``, ``cuda`` and ``half``. It changes dtypes only."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+
+    def __call__(self, function: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> nn.Module:
+        refused: list[torch.device] = []
+
+        def in_place(tensor: torch.Tensor) -> torch.Tensor:
+            sample = function(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
+            if sample.device == tensor.device or tensor.is_meta:
+                return function(tensor)
+            refused.append(sample.device)
+            return tensor.to(sample.dtype)
+
+        getattr(type(self.model), CONVERT)(self.model, in_place, recurse)
+        if refused:
+            warnings.warn(
+                f"The model is split by fxsplit, so it was not moved to {refused[0]}. Its inputs may be on any "
+                f'device. To undo the split, call fxsplit.restore(model, "{refused[0]}").',
+                stacklevel=3,
+            )
+        return self.model
+
+
+class _Call:
+    """Sends ``module(...)`` to the handler."""
+
+    def __init__(self, handler: Handler, module: nn.Module) -> None:
+        self.handler, self.module = handler, module
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.handler.call(self.module, getattr(self.module, CALL), args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of one layer is a plain layer, and must not bring the whole model with it.
+        return type(None), ()
+
+
+def route_calls(module: nn.Module, handler: Handler) -> None:
+    vars(module)[CALL_OVERRIDE] = _Call(handler, module)
+
+
+def unroute_calls(module: nn.Module) -> None:
+    if isinstance(vars(module).get(CALL_OVERRIDE), _Call):
+        del vars(module)[CALL_OVERRIDE]

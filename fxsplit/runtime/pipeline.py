@@ -1,0 +1,154 @@
+"""A pipeline as one differentiable op, so that the user's plain ``loss.backward()`` drives it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from cost_models.schedule import Kind, Slot, timeline
+from fxsplit import torch_private as private
+from fxsplit.runtime.context import Context
+from fxsplit.runtime.step import Step
+from fxsplit.runtime.wiring import Wiring
+
+Gradients = Sequence[torch.Tensor | None]
+
+
+class Pipeline(nn.Module):
+    """Takes and returns tensors of the whole batch, and runs its stages on micro-batches in between."""
+
+    def __init__(self, wiring: Wiring) -> None:
+        super().__init__()
+        self.wiring = wiring
+        self._timelines: dict[tuple[int, Kind], tuple[Slot, ...]] = {}
+
+    def slots(self, context: Context, kind: Kind) -> tuple[Slot, ...]:
+        key = len(context.rows), kind
+        if key not in self._timelines:
+            self._timelines[key] = timeline(self.wiring.costs, *key)
+        return self._timelines[key]
+
+    def forward(self, context: Context, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        if torch.is_grad_enabled() and any(result.requires_grad for result in self.wiring.results):
+            return _Flush.apply(self, context, _anchor(), *inputs)
+        step = Step(self.wiring, context, inputs, training=False)
+        step.feed(inputs)
+        step.run(self.slots(context, "inference"))
+        return [tensor for tensor, _ in step.results()]
+
+    def deferred(self, results: list[torch.Tensor], context: Context, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        """Zeros in place of the results. Their backward runs the whole step, and puts the real ones in ``results``."""
+        return _OneForwardOneBackward.apply(self, context, results, _anchor(), *inputs)
+
+
+def _anchor() -> torch.Tensor:
+    """Keeps the results differentiable if only a tensor inside the pipeline requires a gradient."""
+    return torch.empty(0, requires_grad=True)
+
+
+class _Flush(torch.autograd.Function):
+    """Every forward task now, and every backward task when autograd arrives."""
+
+    @staticmethod
+    def forward(ctx: Any, pipeline: Pipeline, context: Context, anchor: torch.Tensor, *inputs: torch.Tensor) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*inputs)
+        ctx.parameters = _leaves(inputs)
+        ctx.slots = pipeline.slots(context, "flush")
+        ctx.step = step = Step(pipeline.wiring, context, inputs, training=True)
+        step.feed(inputs)
+        step.run(slot for slot in ctx.slots if not slot.backward)
+        results = step.results()
+        ctx.mark_non_differentiable(*(tensor for tensor, differentiable in results if not differentiable))
+        return tuple(tensor for tensor, _ in results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+        step, retain_graph = ctx.step, private.backward_retains_graph()
+        if step is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time. Pass retain_graph=True to the first backward."
+            )
+        ctx.step = step if retain_graph else None
+        if torch.is_grad_enabled():
+            return None, None, None, *_differentiably(step, ctx.slots, ctx.saved_tensors, gradients)
+        with _accumulating_in_place(step, ctx.parameters):
+            step.feed_gradients(gradients)
+            step.run((slot for slot in ctx.slots if slot.backward), retain_graph=retain_graph)
+        return None, None, None, *step.input_gradients()
+
+
+class _OneForwardOneBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        pipeline: Pipeline,
+        context: Context,
+        results: list[torch.Tensor],
+        anchor: torch.Tensor,
+        *inputs: torch.Tensor,
+    ) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.pipeline, ctx.context, ctx.results, ctx.inputs = pipeline, context, results, inputs
+        wanted = pipeline.wiring.results
+        zeros = [
+            torch.zeros((), dtype=each.dtype, device=each.device).expand([*map(context.size, each.shape)])
+            for each in wanted
+        ]
+        ctx.mark_non_differentiable(*(zero for zero, each in zip(zeros, wanted, strict=True) if not each.requires_grad))
+        return tuple(zeros)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+        step = Step(ctx.pipeline.wiring, ctx.context, ctx.inputs, training=True)
+        with _accumulating_in_place(step, _leaves(ctx.inputs)):
+            step.feed(ctx.inputs)
+            step.feed_gradients(gradients)
+            step.run(ctx.pipeline.slots(ctx.context, "1f1b"))
+        ctx.results += [tensor for tensor, _ in step.results()]
+        return None, None, None, None, *step.input_gradients()
+
+
+def _leaves(inputs: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+    return {value: tensor for value, tensor in enumerate(inputs) if tensor.is_leaf and tensor.requires_grad}
+
+
+@contextlib.contextmanager
+def _accumulating_in_place(step: Step, parameters: dict[int, torch.Tensor]) -> Iterator[None]:
+    """Borrow each existing ``.grad`` to add to, and hand it back through autograd.
+
+    Otherwise gradient accumulation would hold a second copy of every gradient until the step ends.
+    """
+    borrowed = {}
+    for value, parameter in parameters.items():
+        gradient = parameter.grad
+        plain = gradient is not None and not gradient.requires_grad and not gradient.is_sparse
+        if plain and value in step.shared and private.only_accumulates(parameter):
+            step.shared[value].grad, parameter.grad = gradient, None
+            borrowed[value] = parameter
+    try:
+        yield
+    except BaseException:
+        for value, parameter in borrowed.items():
+            parameter.grad = step.shared[value].grad
+        raise
+
+
+def _differentiably(
+    step: Step, slots: Sequence[Slot], inputs: Sequence[torch.Tensor], gradients: Gradients
+) -> Gradients:
+    """The gradients for ``create_graph=True``, from a second, unpipelined forward pass."""
+    # One tensor may be several inputs, and each must get only its own part of the gradient.
+    inputs = [tensor.view_as(tensor) for tensor in inputs]
+    results = step.replay((slot for slot in slots if not slot.backward), inputs)
+    roots = [(result, each) for result, each in zip(results, gradients, strict=True) if each is not None]
+    wanted = [tensor for tensor in inputs if tensor.requires_grad]
+    if not (roots and wanted):
+        return [None] * len(inputs)
+    outputs, seeds = zip(*roots, strict=True)
+    found = iter(torch.autograd.grad(outputs, wanted, seeds, create_graph=True, allow_unused=True))
+    return [next(found) if tensor.requires_grad else None for tensor in inputs]

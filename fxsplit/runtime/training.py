@@ -1,0 +1,54 @@
+"""``train_step``: the model and its loss as one program, so that forward and backward can interleave."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fxsplit.capture.inputs import Inputs
+from fxsplit.errors import FxsplitError
+from fxsplit.plans import LastCall
+from fxsplit.runtime.split import Split
+from fxsplit.trees import map_tensors, tensors_in
+
+LossFunction = Callable[..., torch.Tensor]
+
+
+def train_step(
+    split: Split, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any, loss_fn: LossFunction | None
+) -> torch.Tensor:
+    model = split.model
+
+    def loss_of(
+        args: tuple[Any, ...], kwargs: dict[str, Any], target: Any, loss_fn: LossFunction | None
+    ) -> torch.Tensor:
+        return _loss(model(*args, **kwargs), target, loss_fn)
+
+    if not torch.is_grad_enabled():
+        raise FxsplitError("train_step needs gradients. Call it outside torch.no_grad() and inference mode.")
+    inputs = Inputs.of((args, kwargs, target, loss_fn), {})
+    executable = split.prepare(model, loss_of, inputs, one_f_one_b=True)
+    if isinstance(executable, str):
+        output = model(*args, **kwargs)
+        device = next(iter(tensors_in(output)), torch.empty(0)).device
+        loss = _loss(output, map_tensors(lambda tensor: tensor.to(device), target), loss_fn)
+        loss.backward()
+        return loss.detach()
+    context = executable.context(inputs)
+    split.last_call = LastCall("graph", len(context.rows))
+    return executable.train(context, inputs)
+
+
+def _loss(output: Any, target: Any, loss_fn: LossFunction | None) -> torch.Tensor:
+    if loss_fn is not None:
+        loss = loss_fn(output) if target is None else loss_fn(output, target)
+    else:
+        loss = output.get("loss") if isinstance(output, dict) else getattr(output, "loss", output)
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        got = f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
+        raise FxsplitError(
+            f"train_step needs a loss of one number, and got {got}. Pass target= and a loss_fn= that reduces."
+        )
+    return loss

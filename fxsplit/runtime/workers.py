@@ -1,0 +1,110 @@
+"""The threads that run tasks. One thread can keep every accelerator busy, but each CPU worker needs its own."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import functools
+import os
+import threading
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from fxsplit.devices import Device
+
+T = TypeVar("T")
+Task = tuple[Device, Callable[[], None]]
+
+# If two callers' lanes could reach two workers in opposite orders, each would wait for the other.
+_SUBMITTING = threading.Lock()
+
+
+class _AbandonedError(Exception):
+    """Another lane failed, so what this one waits for will never come."""
+
+
+class Board:
+    """Where tasks leave values for each other."""
+
+    def __init__(self) -> None:
+        self.abandoned = False
+        self._posted: dict[Hashable, tuple[Any, int]] = {}
+        self._changed = threading.Condition()
+
+    def post(self, key: Hashable, value: Any, readers: int = 1) -> None:
+        with self._changed:
+            self._posted[key] = value, readers
+            self._changed.notify_all()
+
+    def take(self, key: Hashable) -> Any:
+        """Wait for a value. The board lets go of it once all its readers have it."""
+        with self._changed:
+            while key not in self._posted:
+                if self.abandoned:
+                    raise _AbandonedError
+                self._changed.wait()
+            value, readers = self._posted.pop(key)
+            if readers > 1:
+                self._posted[key] = value, readers - 1
+            return value
+
+    def abandon(self) -> None:
+        with self._changed:
+            self.abandoned = True
+            self._changed.notify_all()
+
+
+def run_tasks(tasks: Iterable[Task], board: Board) -> None:
+    """Run each device's tasks in order. An error or Ctrl-C stops all lanes before it is raised here."""
+    lanes: dict[Device | None, list[Callable[[], None]]] = {}
+    for device, task in tasks:
+        lanes.setdefault(device if device.threads else None, []).append(task)
+    own = lanes.pop(None, [])
+    futures: list[concurrent.futures.Future[None]] = []
+    inference = torch.is_inference_mode_enabled()
+    try:
+        with _SUBMITTING:
+            for worker, lane in lanes.items():
+                futures.append(_thread_of(worker).submit(torch.inference_mode(inference)(_run_lane), lane, board))
+        _run_lane(own, board)
+        for future in futures:
+            future.result()
+    except BaseException:
+        board.abandon()
+        concurrent.futures.wait(futures)
+        raise
+
+
+def run_on(device: Device, function: Callable[..., T], *args: Any) -> T:
+    """Call ``function`` as a task of ``device`` would be."""
+    if device.threads:
+        return _thread_of(device).submit(function, *args).result()
+    with device.current():
+        return function(*args)
+
+
+def _run_lane(tasks: Sequence[Callable[[], None]], board: Board) -> None:
+    try:
+        for task in tasks:
+            if not board.abandoned:
+                task()
+    except _AbandonedError:
+        pass
+    except BaseException:
+        board.abandon()
+        raise
+
+
+@functools.cache
+def _thread_of(device: Device) -> concurrent.futures.ThreadPoolExecutor:
+    thread = concurrent.futures.ThreadPoolExecutor(1, f"fxsplit {device.name}")
+    callers = torch.get_num_threads()
+    # A thread takes up the process-wide count when it first asks for it, and keeps its own from then on.
+    thread.submit(lambda: (torch.get_num_threads(), torch.set_num_threads(device.threads))).result()
+    torch.set_num_threads(callers)
+    return thread
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_thread_of.cache_clear)

@@ -1,0 +1,180 @@
+"""Everything private to torch that fxsplit relies on, so that a new release has one file to break."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.utils._pytree as pytree
+import torch.utils.checkpoint
+from torch import nn
+from torch._dynamo.source import ConstantSource
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    UnsupportedFakeTensorException,
+    UnsupportedOperatorException,
+    unset_fake_temporarily,
+)
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._sympy.printers import PythonPrinter
+
+__all__ = [
+    "SYMPY_INTERP",
+    "FakeTensor",
+    "FakeTensorMode",
+    "OpOverload",
+    "PythonPrinter",
+    "ShapeEnv",
+    "TorchDispatchMode",
+    "pytree",
+    "unset_fake_temporarily",
+]
+
+#: Raised when an op's result, or its shape, depends on values that fake tensors lack.
+NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
+#: Raised when an op or a tensor has no fake form.
+NEEDS_REAL_TENSORS = (UnsupportedFakeTensorException, UnsupportedOperatorException, NotImplementedError)
+
+# ---- the dispatcher ----------------------------------------------------------------------------
+
+_Key: Any = torch._C.DispatchKey
+_AUTOGRAD_KEYS = functools.reduce(
+    torch._C.DispatchKeySet.__or__,
+    map(torch._C.DispatchKeySet, (_Key.AutogradFunctionality, _Key.AutogradOther, _Key.ADInplaceOrView)),
+)
+
+without_function_modes = torch._C.DisableTorchFunction
+without_autocast = torch._C._DisableAutocast
+any_autocast_enabled = torch._C._is_any_autocast_enabled
+push_function_mode = torch._C._push_on_torch_function_stack
+pop_function_mode = torch._C._pop_torch_function_stack
+
+
+def innermost_function_mode() -> Any:
+    depth = torch._C._len_torch_function_stack()
+    return torch._C._get_function_stack_at(depth - 1) if depth else None
+
+
+def below_autograd() -> contextlib.AbstractContextManager[Any]:
+    """Let a dispatch mode see ops such as ``linear`` whole, before autograd decomposes them."""
+    return torch._C._ExcludeDispatchKeyGuard(_AUTOGRAD_KEYS)
+
+
+def remember_dispatch_keys() -> Callable[[], contextlib.AbstractContextManager[Any]]:
+    """Return a context that dispatches as this thread does now."""
+    keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    return lambda: torch._C._ForceDispatchKeyGuard(*keys)
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+@functools.cache
+def autocasts_inside(op: OpOverload, device_type: str) -> bool:
+    """Whether autocast passes over ``op`` itself, but may still act on the ops that it is made of."""
+    suffix = "PrivateUse1" if device_type == torch._C._get_privateuse1_backend_name() else device_type.upper()
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return has_kernel("CompositeImplicitAutograd") and not has_kernel(f"Autocast{suffix}")
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def version(tensor: torch.Tensor) -> int:
+    """A count of the writes to ``tensor``. Inference tensors keep none."""
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def symbolic_size(shape_env: ShapeEnv, name: str, example: int) -> torch.SymInt:
+    source = ConstantSource(name)
+    symbol = shape_env.create_symbol(example, source, dynamic_dim=DimDynamic.DYNAMIC)
+    size = shape_env.create_symintnode(symbol, hint=example, source=source)
+    assert isinstance(size, torch.SymInt)
+    return size
+
+
+# ---- autograd ----------------------------------------------------------------------------------
+
+#: The class of a custom function's ``ctx``, which is also its node in the backward graph.
+CustomFunctionNode = torch.autograd.function.BackwardCFunction
+CheckpointFunction = torch.utils.checkpoint.CheckpointFunction
+CheckpointFrame = torch.utils.checkpoint._CheckpointFrame
+#: The context that a non-reentrant checkpoint runs its function in.
+CheckpointScope = torch.utils.checkpoint._checkpoint_hook
+backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
+
+
+def saved_tensor_hooks() -> Any:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def transforms_active() -> bool:
+    """Whether ``vmap``, forward-mode AD, a tracer or a dispatch mode is watching this call."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch.jit.is_tracing()
+    )
+
+
+def only_accumulates(parameter: torch.Tensor) -> bool:
+    """Whether the running backward will add to ``parameter.grad`` without showing the addend to a hook."""
+    if parameter._backward_hooks:
+        return False
+    try:
+        return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(parameter).node)  # type: ignore[attr-defined]
+    except RuntimeError:  # Under autograd.grad, which asks for this very gradient.
+        return False
+
+
+def gradient_devices(node: Any) -> list[torch.device | None]:
+    """Where each tensor input of a backward node expects its gradient."""
+    return [None if edge is None else edge._input_metadata[index].device for edge, index in node.next_functions]
+
+
+# ---- modules -----------------------------------------------------------------------------------
+
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
+GLOBAL_HOOK_TABLES = tuple(getattr(nn.modules.module, f"_global{table}") for table in HOOK_TABLES)
+#: The method behind ``module(...)``, which runs the hooks and ``forward``.
+CALL = "_call_impl"
+#: An attribute that, when set, ``module(...)`` calls instead. Unlike a hook, copies do not inherit it.
+CALL_OVERRIDE = "_compiled_call_impl"
+#: The method behind ``to``, ``cuda``, ``half`` and the like.
+CONVERT = "_apply"
+
+
+def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    tables = (*GLOBAL_HOOK_TABLES, *(vars(module)[table] for table in HOOK_TABLES))
+    return [hook for table in tables for hook in table.values()]
+
+
+def add_to_each(totals: Sequence[torch.Tensor], addends: Sequence[torch.Tensor]) -> None:
+    torch._foreach_add_(list(totals), list(addends))
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    """Replace an attribute of a class or a Python module for a while."""
+    missing = object()
+    original = vars(owner).get(name, missing)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        if original is missing:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
