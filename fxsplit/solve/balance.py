@@ -19,7 +19,9 @@ from fxsplit.solve.busiest import Busiest
 from fxsplit.solve.graph import Graph, Layout
 from fxsplit.solve.search import TIE, Deadline, Search
 
-WIDTH, BLOCKS = 16, 500
+WIDTH = 16
+#: The sweep sees every cut of a graph up to this size, and blocks of a larger one.
+UNMERGED = 500
 #: In other orders: how many nodes the ILP frees, and the least gain that is worth a move.
 FREE, GAIN = 180, 1e-4
 #: The ILP seldom gains this much, so a start that is further behind is not worth its time.
@@ -34,7 +36,7 @@ def balance(
     ``orders`` is how many more topological orders to try. With ``revisit``, a device may take several
     stages even where no tie or pin needs that.
     """
-    search = Search(graph, objective, deadline, BLOCKS)
+    search = Search(graph, objective, deadline, UNMERGED if len(graph) <= UNMERGED else Search.blocks)
     best = _start(search)
     if orders:
         others = [replace(search, number_of=each) for each in islice(_depth_first_orders(graph), orders)]
@@ -55,7 +57,7 @@ def _start(search: Search) -> Layout | None:
 
 def _along_other_orders(searches: list[Search], best: Layout | None, value: float, revisit: bool) -> Layout | None:
     """Refine each order's own start, then the best of them in every order."""
-    tried = []
+    tried: list[float] = []
     for search, again in [(each, False) for each in searches] + [(each, True) for each in searches[: 2 * revisit]]:
         if best is not None and search.deadline.passed():
             break

@@ -158,7 +158,7 @@ def dag(count: int, edges: Iterable[tuple[int, int]]) -> nx.DiGraph[int]:
 
 def disjoint(groups: Iterable[Iterable[int]]) -> list[list[int]]:
     """Join groups that overlap, and drop those of one member."""
-    joined = nx.Graph(pair for group in groups for pair in pairwise(group))
+    joined: nx.Graph[int] = nx.Graph(pair for group in groups for pair in pairwise(group))
     return sorted(sorted(group) for group in nx.connected_components(joined) if len(group) > 1)
 
 

@@ -23,7 +23,7 @@ TIE = 0.005
 TOLERANCE = 0.008
 #: The most ways to give places to the stages, and the most integer variables, that a proof takes on.
 PROOF_ORDERS, PROOF_VARIABLES = 4, 500
-ZOOM_REACH, ZOOM_WIDTH = 6, 12
+ZOOM_WIDTH = 12
 #: Limits on work, not on time, keep the result the same from run to run.
 REFINE_BRANCHES, PROOF_BRANCHES = 100, 2000
 
@@ -102,9 +102,10 @@ class Search:
     def zoom(self, layout: Layout) -> Layout:
         """Where the sweep saw only blocks, sweep again over ever smaller ones near the cuts."""
         stride, value, devices = len(self.graph) / self.blocks, self.value(layout), self.graph.device_of
+        reach = min(math.ceil(self.blocks / (2 * len(layout.places))), 6)
         while stride > 1 and len(layout.places) > 1 and not self.deadline.passed():
             stride /= 2.5
-            block_of, windows = _around_the_cuts(layout, self._position, ZOOM_REACH, math.ceil(stride))
+            block_of, windows = _around_the_cuts(layout, self._position, reach, math.ceil(stride))
             near, stages = self.graph.merged(block_of), np.arange(len(layout.places))
             within = (windows[:, :1] <= stages) & (stages <= windows[:, 1:])
             runs_on = devices[list(layout.places), None] == devices
@@ -119,7 +120,7 @@ class Search:
         value = self.value(layout)
         if len(layout.places) == 1 or not value or self.deadline.passed():
             return layout
-        reach = min(max(free // (2 * len(layout.places) - 2), 2), 15)
+        reach = min(math.ceil(free / (2 * len(layout.places) - 2)), 15)
         block_of, windows = _around_the_cuts(layout, self._position, reach, stride=1)
         graph, effort = self.graph.merged(block_of), Effort(gain, REFINE_BRANCHES, self.deadline.left_s)
         found = place_cuts(graph, self.objective, layout.places, windows, value * (1 - gain), effort).layout

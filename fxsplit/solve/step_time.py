@@ -104,6 +104,8 @@ class StepTime:
         time = graph.cheapest[:, TIME].sum(1)
         speed = speeds(time)
         devices = least_work(graph, time * speed, stages) / self._best_rate(np.sort(speed)[::-1], stages)
+        if self.limits:
+            devices = max(devices, self._bound_from_memory(graph, time, stages))
         host, serial = (least_work(graph, graph.cheapest[:, row], len(graph)) for row in (HOST, SERIAL))
         return max(devices, host + stages * self.stage_host_s) + serial
 
@@ -117,6 +119,28 @@ class StepTime:
             for each in (time * speed, graph.cheapest[:, HOST], graph.cheapest[:, SERIAL])
         )
         return max(work / rate, host + self.stage_host_s) + serial
+
+    def _bound_from_memory(self, graph: Graph, time: Array, stages: int) -> float:
+        """Work that does not fit on the fast devices falls to slower ones.
+
+        Put a price on each device's memory. No layout holds more than 1 there, so adding the price of what
+        it holds and taking off the price of 1 never raises its cost, whatever the prices.
+        """
+        held = graph.cheapest[:, graph.cheapest[:, : self.limits].sum((0, 2)).argmax()]
+        speed, room = speeds(time), speeds(held)
+
+        def least(weight: Array | float, price: Array) -> float:
+            return least_work(graph, time * weight + held * price, stages) - price.sum()
+
+        # One micro-batch passes through every stage, so the fastest devices fill up first.
+        fastest = np.argsort(-speed)
+        slowest_used = fastest[min(np.count_nonzero(room[fastest].cumsum() < 1), len(speed) - 1)]
+        path = least(1.0, np.maximum(1 / speed[slowest_used] - 1 / speed, 0) * room)
+        # With many, the devices that still have room share what the full ones leave.
+        full = water_level(np.zeros((1, len(speed), 1)), time.sum(0)[None], room[:, None]).item() * speed > room
+        if full.all():
+            return path
+        return max(path, self.microbatches * least(speed * ~full, room * full) / speed[~full].sum())
 
     def _best_rate(self, speed: Array, stages: int) -> float:
         """The most work per micro-batch that a step of one second can hold. ``speed`` is in falling order.
