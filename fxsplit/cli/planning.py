@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,11 +14,10 @@ import fxsplit
 from fxsplit.cli import hub, models
 from fxsplit.cli.failures import failing_as, suggestion
 from fxsplit.cli.inputs import InputSpec, arguments, dtype_called
+from fxsplit.devices import parse_devices
 from fxsplit.errors import FxsplitError
+from fxsplit.options import load_catalogue
 from fxsplit.plans import Plan
-
-#: A model that cannot be planned without values is given real ones, up to this size.
-MAX_REAL_BYTES = 4 << 30
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Flags:
 
 
 def plan_for(target: str, flags: Flags) -> Plan:
-    """Plan on ``meta``, where a model of any size costs nothing, unless the model needs real values."""
+    """Plan on ``meta``, where a model of any size costs nothing, unless building it needs real values."""
     options = _options(flags)
     specs = [InputSpec.parse(text) for text in flags.inputs or ()]
     if specs and (flags.batch or flags.seq):
@@ -65,10 +65,9 @@ def _plan(model: nn.Module, specs: list[InputSpec], flags: Flags, options: dict[
         device = "meta" if any(weight.is_meta for weight in weights) else "cpu"
         floating = weights[0].dtype if weights else torch.get_default_dtype()
         args, kwargs = arguments(specs or _inputs_by_size(model, flags), floating, device)
-        keep_together = [_class_or_name(model, name) for name in _items(flags.keep_together)]
         model.train(not flags.inference)
         with torch.set_grad_enabled(not flags.inference):
-            return fxsplit.plan(model, example_args=args, example_kwargs=kwargs, keep_together=keep_together, **options)
+            return fxsplit.plan(model, example_args=args, example_kwargs=kwargs, **options)
 
 
 def _inputs_by_size(model: nn.Module, flags: Flags) -> list[InputSpec]:
@@ -80,45 +79,35 @@ def _inputs_by_size(model: nn.Module, flags: Flags) -> list[InputSpec]:
 
 
 def _options(flags: Flags) -> dict[str, Any]:
-    options = {
-        "devices": _items(flags.devices),
+    named = ",".join(flags.devices) if flags.devices else None
+    # A wrong name is refused now, not after the model has been built.
+    devices = parse_devices(named, load_catalogue(flags.catalogue))
+    if flags.link and not devices[0].card:
+        raise FxsplitError("--link is for cards from the catalogue. The links between real devices are measured.")
+    limits = flags.max_memory or ()
+    for_all = {device.name: limit for limit in limits if "=" not in limit for device in devices}
+    return {
+        "devices": named,
         "objective": flags.objective,
-        "max_memory": _max_memory(flags),
-        "microbatches": _microbatches(flags.microbatches),
-        "split_at": ",".join(_items(flags.split_at)),
-        "pin": {module: _items([devices]) for module, devices in _pairs("--pin", "MODULE=DEVICE", flags.pin)},
+        "max_memory": for_all | _pairs("--max-memory", "DEVICE=SIZE", [each for each in limits if "=" in each]),
+        "microbatches": flags.microbatches,
+        "split_at": ",".join(flags.split_at) if flags.split_at else None,
+        "pin": _pairs("--pin", "MODULE=DEVICE", flags.pin or ()),
+        "keep_together": ",".join(flags.keep_together or ()),
         "optimizer": _optimizer(flags.optimizer),
+        "recompute": {"auto": "auto", "on": True, "off": False}[flags.recompute],
         "link": flags.link,
         "catalogue": flags.catalogue,
     }
-    recompute = {"auto": "auto", "on": True, "off": False}[flags.recompute]
-    return {name: value for name, value in options.items() if value} | {"recompute": recompute}
 
 
-def _items(texts: Sequence[str] | None) -> list[str]:
-    return [item.strip() for text in texts or () for item in text.split(",") if item.strip()]
-
-
-def _pairs(flag: str, form: str, texts: Sequence[str] | None) -> list[tuple[str, str]]:
-    pairs = [(key.strip(), value.strip()) for key, _, value in (text.partition("=") for text in texts or ())]
-    if not all(key and value for key, value in pairs):
+def _pairs(flag: str, form: str, texts: Sequence[str]) -> dict[str, str]:
+    """Also reads ``a=x,b=y`` as two pairs, and ``a=x,y`` as one."""
+    items = [item for text in texts for item in re.split(r",(?=[^,=]+=)", text)]
+    pairs = {key.strip(): value.strip() for key, _, value in (item.partition("=") for item in items)}
+    if not all(key and value for key, value in pairs.items()):
         raise FxsplitError(f"Write each {flag} as {form}.")
     return pairs
-
-
-def _max_memory(flags: Flags) -> dict[str, str] | str:
-    if len(flags.max_memory or ()) == 1 and "=" not in flags.max_memory[0]:
-        return flags.max_memory[0]
-    return dict(_pairs("--max-memory", "DEVICE=SIZE, or give one SIZE for all", _items(flags.max_memory)))
-
-
-def _microbatches(text: str) -> int | str:
-    text = text.strip().lower()
-    if text == "auto":
-        return text
-    if not (text.isdecimal() and len(text) < 10 and int(text)):
-        raise FxsplitError(f"--microbatches is {text!r}. Give a count of 1 or more, or auto.")
-    return int(text)
 
 
 def _floating_dtype(name: str) -> torch.dtype:
@@ -137,9 +126,3 @@ def _optimizer(name: str) -> type[torch.optim.Optimizer]:
 
 def _is_optimizer(candidate: object) -> bool:
     return isinstance(candidate, type) and torch.optim.Optimizer in candidate.__mro__[1:]
-
-
-def _class_or_name(model: nn.Module, name: str) -> type[nn.Module] | str:
-    if name in dict(model.named_modules(remove_duplicate=False)):
-        return name
-    return next((type(module) for module in model.modules() if type(module).__name__ == name), name)

@@ -26,6 +26,13 @@ def outermost(stages: Sequence[Sequence[str]]) -> list[list[str]]:
     ]
 
 
+def shortened(name: str, width: int) -> str:
+    """Without as many of its outer modules as it takes to fit, where that is enough."""
+    parts = name.split(".")
+    tails = (".." * bool(start) + ".".join(parts[start:]) for start in range(len(parts)))
+    return next((tail for tail in tails if len(tail) <= width), name)
+
+
 def span(names: Iterable[str]) -> str:
     """One module, or the first and the last of several."""
     first, *rest = (name or "(model)" for name in names)

@@ -10,7 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from fxsplit.report import wording
-from fxsplit.report.module_names import span
+from fxsplit.report.module_names import shortened, span
 from fxsplit.report.quantities import duration, size, work
 from fxsplit.report.summary import Summary
 
@@ -40,18 +40,17 @@ def _blocks(summary: Summary, reasons: Sequence[str]) -> Iterator[RenderableType
 
 
 def _stages(summary: Summary) -> Table:
-    rows = [
-        (
-            str(index),
-            stage.device,
-            work(stage.flops),
-            duration(stage.time_s),
-            size(sum(stage.memory_bytes.values())),
-            span(stage.blocks) + (" (recomputed)" if stage.recompute else ""),
-        )
+    headers = ("#", "Stage on", "FLOPs", "Time", "Memory")
+    figures = [
+        (str(index), stage.device, work(stage.flops), duration(stage.time_s), size(sum(stage.memory_bytes.values())))
         for index, stage in enumerate(summary.stages)
     ]
-    return _table("><>>><", ("#", "Stage on", "FLOPs", "Time", "Memory", "Modules"), rows)
+    room = WIDTH - sum(max(map(len, column)) + 2 for column in zip(headers, *figures, strict=True))
+    rows = [
+        (*row, span(shortened(name, room - len(" to")) for name in stage.blocks) + " (recomputed)" * stage.recompute)
+        for row, stage in zip(figures, summary.stages, strict=True)
+    ]
+    return _table("><>>><", (*headers, "Modules"), rows)
 
 
 def _memory(summary: Summary) -> Table:
@@ -77,9 +76,9 @@ def _cuts(summary: Summary) -> Iterator[RenderableType]:
     costliest = sorted(summary.cuts, key=lambda cut: -cut.transfer_s)[:MAX_CUTS]
     rows = []
     for cut in sorted(costliest, key=lambda cut: cut.stage):
-        place = f"{cut.module} ({wording.line(cut)})" if cut.source else cut.module
         moves = (wording.change(summary, outcome) for outcome in (cut.earlier, cut.later))
-        rows += [(str(cut.stage), place, duration(cut.transfer_s), *moves), ("", wording.cargo(cut))]
+        rows.append((str(cut.stage), shortened(cut.module, 48), duration(cut.transfer_s), *moves))
+        rows.append(("", "; ".join(filter(None, (wording.line(cut), wording.cargo(cut))))))
     yield _table("><>>>", ("#", "Cut before", "Transfer", "Earlier", "Later"), rows)
     yield "Earlier, later: the change in step time if the cut moved by one layer."
     if len(summary.cuts) > MAX_CUTS:

@@ -53,7 +53,7 @@ def line(cut: CutSummary) -> str:
 def cargo(cut: CutSummary) -> str:
     """The largest of the tensors that cross a cut, and the size of all."""
     labels = Counter(tensor.label or "a tensor" for tensor in sorted(cut.tensors, key=lambda each: -each.size_bytes))
-    shown = [label if times == 1 else f"{times} x {label}" for label, times in labels.items()]
+    shown = [f"{times} x " * (times > 1) + label.replace(", ", ",") for label, times in labels.items()]
     others = sum(list(labels.values())[2:])
     listing = ", ".join(shown[:2]) + (f" and {others} more" if others else "")
     return f"{size(sum(tensor.size_bytes for tensor in cut.tensors))}: {listing}" if labels else "nothing crosses"
