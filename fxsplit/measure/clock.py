@@ -50,7 +50,8 @@ class Clock:
             if product.device_s[0] >= _ENOUGH_S or 2 * side > self._max_side:
                 break
             side *= 2
-        self._lead_s = product.device_s[0] - product.host_s
+        # A device that is hardly slower than the host cannot be given a backlog.
+        self._lead_s = product.device_s[0] - product.host_s if product.device_s[0] > 2 * product.host_s else 0.0
         product_s = self.time([self._multiply]).device_s[0]
 
         large, small = torch.ones(min(4 * side, self._max_side) * side, device=self._location), self._matrix[0, :1]

@@ -1,0 +1,33 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+# A process has one kind of accelerator, so the tests for real GPUs get a run of their own: `make test-cuda`.
+ON_CUDA = os.environ.get("FXSPLIT_TEST_CUDA") == "1"
+if not ON_CUDA:
+    from tests import simdev
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("cuda") and not (ON_CUDA and torch.cuda.is_available()):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU, and `make test-cuda`"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FXSPLIT_CACHE_DIR", str(tmp_path_factory.mktemp("measurements")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def fresh_devices():
+    if not ON_CUDA:
+        simdev.reset()
+    torch.manual_seed(0)
