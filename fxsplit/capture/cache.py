@@ -22,7 +22,12 @@ Trace = Callable[[Inputs, Sequence[Shapes]], Capture]
 
 @dataclass(eq=False)
 class Entry:
-    """A program, or the reason why there is none, and when that holds. ``built`` is for what is made from it."""
+    """A program, or the reason why there is none, and when that holds.
+
+    Attributes:
+        built: What has been made from the program.
+        redo: The call's writes to Python state, to be made whenever the program runs.
+    """
 
     program: Program | None
     reason: str | None = None
@@ -31,6 +36,7 @@ class Entry:
     fits: Callable[[Shapes], bool] = lambda _: True
     guard: Guard = field(default_factory=Guard)
     built: dict[Any, Any] = field(default_factory=dict)
+    redo: Callable[[], None] | None = None
 
 
 class ProgramCache:
@@ -64,14 +70,16 @@ class ProgramCache:
 
     def add(self, inputs: Inputs, capture: Capture, similar: Sequence[Entry] = ()) -> Entry:
         program = capture.program
-        reason = str(program.doubts[0]) if program.doubts else None
-        guard = capture.watch.guard(ignoring_writes=True)
+        recurs, self._wrote_last = capture.wrote and self._wrote_last, capture.wrote
+        redo = None if recurs or not all(doubt.passing for doubt in program.doubts) else capture.redo
+        reason = str(program.doubts[0]) if program.doubts and not redo else None
+        guard = capture.watch.guard(ignoring_writes=not redo)
         entry = Entry(None if reason else program, reason, inputs.signature(), inputs.shapes, capture.fits, guard)
+        entry.redo = redo
         if reason and not program.rejected and any(other.reason == reason for other in similar):
             entry.fits = lambda _: True
-        # A write that does not recur was a cache being filled.
-        recurs, self._wrote_last = self._wrote_last, capture.wrote
-        if recurs or not capture.wrote:
+        # A refusal for a write that does not recur would outlast its cause.
+        if recurs or redo or not capture.wrote:
             self._remember(entry)
         return entry
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import enum
 import logging
 import operator
@@ -106,7 +107,8 @@ class Watch:
         self._paths = paths
         self._seen: dict[Any, Any] = {}
         self._saved: list[_Saved] = []
-        self._written: set[int] = set()
+        self._written: dict[int, Any] = {}
+        self._temporary: set[int] = set()
         self._tensors: list[torch.Tensor] = []
         self._pending: list[tuple[Any, str]] = []
         for table in GLOBAL_HOOK_TABLES:
@@ -117,6 +119,13 @@ class Watch:
         if not self._first((id(members), name), members):
             return
         owner = self._paths.get(id(module)) or "self"
+        if id(members) not in self._seen and MEMBER_TABLES[0] not in members:
+            self._temporary.add(id(members))
+        if id(members) in self._temporary:
+            # A module that the call itself builds, such as a loss, has no state from before it.
+            self._class_members(type(module), (name,))
+            self._drain()
+            return
         if self._first(id(members), members):
             self._container(members, owner, guarded=False)
             self._slot(partial(type, module), owner, lambda _: None)
@@ -147,10 +156,22 @@ class Watch:
         for index, saved in enumerate(self._saved):
             if not same(now := saved.read(), saved.value):
                 written[_name_of_change(saved, now)] = now
-                self._written.add(index)
+                self._written[index] = now
         for index in self._written:
             self._saved[index].restore(self._saved[index].value)
         return written
+
+    def redo(self) -> Callable[[], None] | None:
+        """A function that makes the undone writes again; None unless they all stored plain values."""
+        writes = [(self._saved[index], value) for index, value in self._written.items()]
+        if not all(_adds_only_values(saved, value) for saved, value in writes):
+            return None
+
+        def write() -> None:
+            for saved, value in writes:
+                saved.restore(value)
+
+        return write
 
     def guard(self, *, ignoring_writes: bool = False) -> Guard:
         ignored = self._written if ignoring_writes else ()
@@ -199,6 +220,12 @@ class Watch:
             case random.Random() if not isinstance(value, random.SystemRandom):
                 self._slot(value.getstate, label, value.setstate)
                 return ()
+            case contextvars.ContextVar():
+                self._slot(partial(value.get, _MISSING), label, value.set)
+                return (value.get(None),)
+            case types.MappingProxyType():
+                self._slot(lambda: tuple(value.items()), label, lambda _: None)
+                return value.values()
             case Iterator() | np.random.Generator() | np.random.RandomState():
                 self._pending.clear()
                 raise UnwatchableError(f"reads {label}, a {type(value).__name__} that changes as it is used")
@@ -328,6 +355,17 @@ def _is_stateless(value: Any) -> bool:
 def _names_in(code: types.CodeType) -> set[str]:
     nested = (_names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
     return set(code.co_names).union(*nested)
+
+
+def _adds_only_values(saved: _Saved, now: Any) -> bool:
+    if not isinstance(saved.container, dict):
+        return _is_value(now)
+    before = dict(saved.value)
+    return all(_is_value(item) or same(item[1], before.get(item[0], _MISSING)) for item in now)
+
+
+def _is_value(value: Any) -> bool:
+    return all(map(_is_value, value)) if isinstance(value, tuple) else isinstance(value, VALUES)
 
 
 def _name_of_change(saved: _Saved, now: Any) -> str:

@@ -41,13 +41,15 @@ def is_tracing() -> bool:
 class Capture:
     """A program, and the means to tell whether it still stands for the model.
 
-    ``wrote`` is set if the call changed Python state, which may have been a cache being filled once.
+    ``wrote`` is set if the call changed Python state, which may have been a flag or a cache that is set once.
+    If only plain values were written, ``redo`` writes them, and the graph is true for one call.
     """
 
     program: Program
     watch: Watch
     fits: Callable[[Shapes], bool]
     wrote: bool
+    redo: Callable[[], None] | None
 
 
 def capture(
@@ -69,7 +71,13 @@ def capture(
         tracer = _Tracer(Recorder(device, {id(tensor): name for name, tensor in named_tensors(model)}, audit), audit)
         tracer.run(function, inputs, sizes)
     written = audit.watch.undo_writes()
-    return Capture(tracer.program(sizes, written), audit.watch, sizes.guard(), bool(written))
+    return Capture(
+        tracer.program(sizes, written),
+        audit.watch,
+        sizes.guard(),
+        bool(written),
+        audit.watch.redo() if written else None,
+    )
 
 
 def named_tensors(model: nn.Module) -> list[tuple[str, torch.Tensor]]:
@@ -196,7 +204,7 @@ class _Tracer:
             node for node in map(self._recorder.find, _reachable_tensors([written, self._kept])) if node in from_inputs
         ]
         doubts = [*audit.doubts, *(self._write_doubt(name, passing=not stored) for name in written)]
-        doubts += functionalize(graph, self._recorder.tensors, prune=not doubts)
+        doubts += functionalize(graph, self._recorder.tensors, prune=all(doubt.passing for doubt in doubts))
         return Program(
             graph=graph,
             tensors={

@@ -19,4 +19,6 @@ __all__ = [
 ]
 
 #: Packages whose globals are only caches and registries, and whose layers keep to their own device.
-TRUSTED_PACKAGES = frozenset({"transformers", "peft", "accelerate", "diffusers", "trl", "bitsandbytes", "einops"})
+TRUSTED_PACKAGES = frozenset(
+    {"transformers", "peft", "accelerate", "diffusers", "trl", "bitsandbytes", "einops", "kernels"}
+)

@@ -13,8 +13,9 @@ from torch.fx import GraphModule
 
 from fxsplit import torch_private as private
 from fxsplit.capture.batching import Batching, find_batching
+from fxsplit.capture.cache import Entry
 from fxsplit.capture.inputs import Inputs
-from fxsplit.capture.program import Program, describe
+from fxsplit.capture.program import describe
 from fxsplit.capture.sizes import evaluate, read_sizes, source_of
 from fxsplit.codegen.emit import Target, emit
 from fxsplit.codegen.interleaved import Interleaved, emit_interleaved
@@ -29,8 +30,10 @@ class Executable:
     """Each form of the program is emitted when it is first needed."""
 
     def __init__(
-        self, program: Program, plan: Plan, options: Options, inputs: Inputs, output_device: torch.device | None
+        self, entry: Entry, plan: Plan, options: Options, inputs: Inputs, output_device: torch.device | None
     ) -> None:
+        program, self._redo = entry.program, entry.redo
+        assert program is not None
         places = partition(program, plan, options.devices, options.keep_together)
         constants = {
             str(node.target): program.tensors[str(node.target)].to(places[next(iter(node.users))].device.location)
@@ -44,8 +47,10 @@ class Executable:
         self._is_forced = options.microbatches is not None
         self._count = options.microbatches or plan.solution.problem.microbatches
 
-    def context(self, inputs: Inputs) -> Context:
-        """The sizes and micro-batches of this call."""
+    def begin(self, inputs: Inputs) -> Context:
+        """Begin a call: make its writes to Python state, and find its sizes and micro-batches."""
+        if self._redo is not None:
+            self._redo()
         sizes = read_sizes(self.program.symbols, *inputs.tensors)
         # Hooks on saved tensors, such as an outer checkpoint's, expect one autograd graph on one thread.
         if self._count == 1 or not self._batching.divisions or private.saved_tensor_hooks() is not None:

@@ -138,7 +138,7 @@ class Split:
         if isinstance(executable, str):
             result = self._run_eagerly(module, function, inputs, executable)
         else:
-            context = executable.context(inputs)
+            context = executable.begin(inputs)
             result = executable(context, inputs)
             self.last_call = LastCall("graph", len(context.rows))
         self.deployment.pending.watch(result)
@@ -161,23 +161,27 @@ class Split:
                 )
             return "is called under a transform, a tracer or a dispatch mode"
         traced = self.deployment.prepare(module, function, inputs, one_f_one_b=one_f_one_b) or traced
-        if traced is not None and not inputs.opaque:
-            self._cache(module, function).add(inputs, traced)
+        entry = self._cache(module, function).add(inputs, traced) if traced and not inputs.opaque else None
         if module is not self.model and not self._is_worth_a_graph(module):
             return ""
-        return self._executable(module, function, inputs, inputs.device)
+        return self._executable(module, function, inputs, inputs.device, entry)
 
     def _executable(
-        self, module: nn.Module, function: Function, inputs: Inputs, output_device: torch.device | None
+        self,
+        module: nn.Module,
+        function: Function,
+        inputs: Inputs,
+        output_device: torch.device | None,
+        entry: Entry | None = None,
     ) -> Executable | str:
         if self.options.mode == "eager":
             return 'was compiled with mode="eager"'
-        entry = self._cache(module, function).lookup(inputs, functools.partial(self._trace, function))
+        entry = entry or self._cache(module, function).lookup(inputs, functools.partial(self._trace, function))
         if entry.program is None or self.plan is None:
             return entry.reason or "has no plan"
         if output_device not in entry.built:
             try:
-                entry.built[output_device] = Executable(entry.program, self.plan, self.options, inputs, output_device)
+                entry.built[output_device] = Executable(entry, self.plan, self.options, inputs, output_device)
             except UnplaceableError as error:
                 entry.built[output_device] = str(error)
         built = entry.built[output_device]
@@ -222,7 +226,7 @@ class Split:
         executable = self._executable(module, function, inputs, None)
         if isinstance(executable, str):
             return None
-        context = executable.context(inputs)
+        context = executable.begin(inputs)
         self._inner_graphs[module] = len(context.rows)
         return (executable(context, inputs),)
 

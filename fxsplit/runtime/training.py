@@ -36,7 +36,7 @@ def train_step(
         loss = _loss(output, map_tensors(lambda tensor: tensor.to(device), target), loss_fn)
         loss.backward()
         return loss.detach()
-    context = executable.context(inputs)
+    context = executable.begin(inputs)
     split.last_call = LastCall("graph", len(context.rows))
     return executable.train(context, inputs)
 
