@@ -21,9 +21,10 @@ from fxsplit.plans import Plan
 from fxsplit.report import Report
 from fxsplit.runtime import training
 from fxsplit.runtime.deployment import check_plan, make_plan, trace_for_planning
-from fxsplit.runtime.placement import move
+from fxsplit.runtime.placement import move, planned_homes, provisional_homes
 from fxsplit.runtime.split import Split, split_of
 from fxsplit.runtime.standalone import standalone
+from fxsplit.weights import Weights
 
 M = TypeVar("M", bound=nn.Module)
 Class = TypeVar("Class", bound=type[nn.Module])
@@ -63,6 +64,7 @@ def compile(
         recompute: Whether to recompute activations in backward; ``"auto"`` does where that makes the plan fit.
         mode: ``"auto"``; ``"graph"`` to raise instead of running eagerly; or ``"eager"``.
         plan: A ``Plan`` or its file, applied without solving.
+        weights: For a model built on ``meta``: a safetensors file or folder, a hub name, or ``{submodule: source}``.
     """
     check_names(options)
     if model is None:
@@ -70,10 +72,15 @@ def compile(
     if isinstance(model, type) and issubclass(model, nn.Module):
         if example_args is not None or example_kwargs is not None:
             raise FxsplitError("A decorated class plans at each instance's first call. Leave out the example inputs.")
+        if options.get("weights") is not None:
+            raise FxsplitError("A decorated class takes no weights. Pass them to fxsplit.compile with an instance.")
         return _decorate(model, options)
 
     # Whatever can fail comes before the first change to the model.
     parsed = parse_options(_checked(model), options)
+    # The source is not kept, so that a copy of the model never reads it again.
+    source = options.pop("weights", None)
+    weights = None if source is None else Weights.open(model, source)
     inputs = _example(model, example_args, example_kwargs)
     planned, traced = parsed.plan, None
     if planned is not None:
@@ -83,6 +90,9 @@ def compile(
         planned = make_plan(model, traced, inputs, parsed)
     if planned is not None and parsed.mode == "graph" and planned.eager:
         raise FxsplitError(f'The model cannot run as a graph: {planned.eager}. Change that, or use mode="auto".')
+    if weights is not None:
+        homes = planned_homes(model, planned, parsed.devices) if planned else provisional_homes(model, parsed)
+        weights.load({name: device.location for name, device in homes.items()})
     if empty := next((name for name, tensor in named_tensors(model) if tensor.is_meta), None):
         raise FxsplitError(f"{empty} is on the meta device and has no values. Pass weights= with a checkpoint.")
 

@@ -18,6 +18,7 @@ from fxsplit.devices import Device, find, listed, parse_devices
 from fxsplit.errors import FxsplitError
 from fxsplit.measure.optimizers import OptimizerCost, optimizer_cost
 from fxsplit.plans import Plan
+from fxsplit.weights import Source
 
 MAX_MICROBATCHES = 1024
 
@@ -38,6 +39,7 @@ class Settings(TypedDict, total=False):
     recompute: bool | Literal["auto"]
     mode: Literal["auto", "graph", "eager"]
     plan: Plan | str | os.PathLike[str] | None
+    weights: Source | None
 
 
 @dataclass(frozen=True)
