@@ -31,7 +31,8 @@ class Transfer(NamedTuple):
 class StageCost:
     """One stage's times for one micro-batch.
 
-    ``host_s`` is what the one Python thread spends issuing its forward and its backward.
+    ``host_s`` is what the one Python thread spends issuing its forward and its backward. It is
+    divided between them as their device time is.
     """
 
     device: int
@@ -51,14 +52,12 @@ class Slot(NamedTuple):
 
 def timeline(stages: Sequence[StageCost], microbatches: int, kind: Kind) -> tuple[Slot, ...]:
     """Every task of a step, in the order that the host issues them: each after all that it needs."""
-    host_share = 1.0 if kind == "inference" else 0.5
-    forward = _forward_jobs(stages, host_share)
     if kind == "1f1b":
         return tuple(_one_forward_one_backward(stages, microbatches).slots)
-    first = _fastest_pass(forward, microbatches, 0.0, 0.0)
+    first = _fastest_pass(_forward_jobs(stages, alone=kind == "inference"), microbatches, 0.0, 0.0)
     if kind == "inference":
         return tuple(first.slots)
-    second = _fastest_pass(_backward_jobs(stages, host_share), microbatches, first.end_s, first.host_s)
+    second = _fastest_pass(_backward_jobs(stages), microbatches, first.end_s, first.host_s)
     return (*first.slots, *second.slots)
 
 
@@ -86,20 +85,29 @@ class _Job:
     feeds: list[tuple[int, float]] = field(default_factory=list)
 
 
-def _forward_jobs(stages: Sequence[StageCost], host_share: float) -> list[_Job]:
-    jobs = [_Job(index, False, s.device, s.forward_s, host_share * s.host_s) for index, s in enumerate(stages)]
+def _forward_host_s(stage: StageCost) -> float:
+    both_s = stage.forward_s + stage.backward_s
+    return stage.host_s * (stage.forward_s / both_s if both_s else 0.5)
+
+
+def _forward_jobs(stages: Sequence[StageCost], alone: bool = False) -> list[_Job]:
+    jobs = [
+        _Job(index, False, stage.device, stage.forward_s, stage.host_s if alone else _forward_host_s(stage))
+        for index, stage in enumerate(stages)
+    ]
     for index, stage in enumerate(stages):
         for source, forward_s, _ in stage.receives:
             jobs[source].feeds.append((index, forward_s))
     return jobs
 
 
-def _backward_jobs(stages: Sequence[StageCost], host_share: float, offset: int = 0) -> list[_Job]:
-    last = offset + len(stages) - 1
-    return [
-        _Job(index, True, s.device, s.backward_s, host_share * s.host_s, [(last - at, t) for at, _, t in s.receives])
-        for index, s in reversed(list(enumerate(stages)))
-    ]
+def _backward_jobs(stages: Sequence[StageCost], offset: int = 0) -> list[_Job]:
+    """From the last stage to the first, for a list in which they begin at ``offset``."""
+    jobs, last = [], offset + len(stages) - 1
+    for index, stage in reversed(list(enumerate(stages))):
+        feeds = [(last - source, backward_s) for source, _, backward_s in stage.receives]
+        jobs.append(_Job(index, True, stage.device, stage.backward_s, stage.host_s - _forward_host_s(stage), feeds))
+    return jobs
 
 
 class _Run:
@@ -170,10 +178,10 @@ def _fastest_pass(jobs: list[_Job], microbatches: int, begin_s: float, host_s: f
 
 
 def _one_forward_one_backward(stages: Sequence[StageCost], microbatches: int) -> _Run:
-    forward, count = _forward_jobs(stages, 0.5), len(stages)
+    forward, count = _forward_jobs(stages), len(stages)
     # The loss may read any stage that feeds no other, so all of those end before any turns round.
     ends = [job for job in forward if not job.feeds]
     for job in ends:
         job.feeds.extend((2 * count - 1 - end.stage, 0.0) for end in ends)
-    run = _Run(forward + _backward_jobs(stages, 0.5, offset=count), microbatches)
+    run = _Run(forward + _backward_jobs(stages, offset=count), microbatches)
     return run.earliest_first(range(2 * count - 1, -1, -1), ahead=in_flight(stages))

@@ -58,7 +58,9 @@ def _start(search: Search) -> Layout | None:
 def _along_other_orders(searches: list[Search], best: Layout | None, value: float, revisit: bool) -> Layout | None:
     """Refine each order's own start, then the best of them in every order."""
     tried: list[float] = []
-    for search, again in [(each, False) for each in searches] + [(each, True) for each in searches[: 2 * revisit]]:
+    # Sweeps that revisit cost the most, so there are two. They come first because a good value prunes the rest.
+    rounds = [(search, True) for search in searches[: 2 * revisit]] + [(search, False) for search in searches]
+    for search, again in rounds:
         if best is not None and search.deadline.passed():
             break
         for start in search.starts(WIDTH, again, cutoff=value * (1 + REACH))[:1]:

@@ -168,7 +168,7 @@ def _stage_cost(
     backward_s = sum(cost.backward_s for cost in costs) if problem.training else 0.0
     host_s = sum(cost.host_s for cost in costs)
     if stage.recompute and problem.training:
-        backward_s, host_s = backward_s + forward_s, 1.5 * host_s
+        backward_s, host_s = backward_s + forward_s, host_s * 4 / 3  # forward is about a third of the work
     host_s += (1 + problem.training) * problem.task_s + copies * problem.transfer_s
     return StageCost(stage.device, forward_s, backward_s, host_s, receives)
 

@@ -156,7 +156,7 @@ class Formulator:
         rows[:, TIME[0]] = forward_s[:, self.device_of]
         rows[:, TIME[1]] = problem.training * backward_s[:, self.device_of] + self.recomputes * rows[:, TIME[0]]
         rows[:, SERIAL] = serial_s[:, self.device_of]
-        rows[:, HOST] = problem.microbatches * (1 + 0.5 * self.recomputes) * host_s[:, self.device_of]
+        rows[:, HOST] = problem.microbatches * (1 + self.recomputes / 3) * host_s[:, self.device_of]
         return rows
 
     def _home_s(self, size_bytes: int, differentiable: bool) -> Array:

@@ -93,8 +93,8 @@ class Search:
         bound = self.objective.bound(self.graph, stages)
         if self.gap(layout, bound) <= TIE or self.value(layout) == np.inf:
             return layout, bound
-        orders = len(list(islice(self._orders(stages, revisit), PROOF_ORDERS + 1)))
-        if orders > PROOF_ORDERS or len(self.graph) * (stages - 1) > PROOF_VARIABLES:
+        beyond_a_proof = islice(self._orders(stages, revisit), PROOF_ORDERS, None)
+        if len(self.graph) * (stages - 1) > PROOF_VARIABLES or any(beyond_a_proof):
             return self.refine(layout), bound
         layout, proven = self.prove(layout, revisit, TOLERANCE)
         return layout, max(bound, proven)

@@ -90,7 +90,7 @@ def test_copies_overlap_with_compute_but_queue_on_their_link():
 
 
 def test_a_slow_host_sets_the_pace():
-    assert length_s(chain([0, 1], host_s=10.0), 4, "flush") == 2 * 4 * 10
+    assert length_s(chain([0, 1], host_s=12.0), 4, "flush") == pytest.approx(2 * 4 * 12)
 
 
 def test_parallel_branches_run_at_once():
