@@ -59,7 +59,8 @@ def test_each_task_comes_once_and_after_all_that_it_needs(kind, stages, microbat
             ]
         assert (stage, part, backward) not in ended_s
         assert all(ended_s[task] + copy_s <= start_s for task, copy_s in needs)
-        assert free_s[cost.device] <= start_s <= end_s - (cost.backward_s if backward else cost.forward_s)
+        assert free_s[cost.device] <= start_s
+        assert start_s + (cost.backward_s if backward else cost.forward_s) <= end_s
         ended_s[stage, part, backward] = free_s[cost.device] = end_s
     assert len(ended_s) == len(stages) * microbatches * (1 if kind == "inference" else 2)
 
