@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,10 +83,20 @@ class Plan:
         yield from plan_file.faults(self.solution)
         if self.objective not in ("time", "memory"):
             yield f"the objective {self.objective!r} is unknown"
-        devices = {device.name for device in self.solution.problem.devices}
+        problem = self.solution.problem
+        devices, homes = {device.name for device in problem.devices}, defaultdict(set)
         for name, weight in self.weights.items():
+            homes[name.rpartition(".")[0]].add(weight.device)
             if weight.device not in devices:
                 yield f"the weight {name!r} is on {weight.device}, which is not one of the plan's devices"
+        # A shared weight stays with its first user, which may be another module.
+        tied = {unit for tie in problem.ties for unit in tie}
+        for stage in self.solution.stages:
+            device = problem.devices[stage.device].name
+            for unit in (problem.units[index] for index in stage.units if index not in tied):
+                cost = unit.costs[stage.device]
+                if cost and cost.memory.weights and device not in homes.get(unit.name, {device}):
+                    yield f"{unit.name!r} runs on {device}, but its weights are on {min(homes[unit.name])}"
 
 
 @dataclass(frozen=True)

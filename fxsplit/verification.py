@@ -79,8 +79,10 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
     """
     if not isinstance(model, nn.Module) or split_of(model) is None:
         raise FxsplitError("verify needs a compiled model. Call fxsplit.compile(model, devices=...) first.")
-    inputs = (args, kwargs)
-    with _keeping_random_state([*model.parameters(), *tensors_in(inputs)]):
+    inputs, with_grad = (args, kwargs), torch.is_grad_enabled()
+    random_state = _keeping_random_state([*model.parameters(), *tensors_in(inputs)])
+    # Copies made in inference mode could not be traced.
+    with random_state, torch.inference_mode(False), torch.set_grad_enabled(with_grad):
         # The split copy shares the weights' memory, because the model may fill its devices.
         split = _twin(model, torch.Tensor.detach)
         whole = api.restore(_twin(model, lambda weight: weight.detach().to("cpu", copy=True)), "cpu")

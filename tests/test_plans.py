@@ -101,6 +101,12 @@ def test_a_damaged_or_newer_plan_is_refused_by_name(tmp_path, old, new, said):
         Plan.load(tmp_path / "mine.json")
 
 
+def test_a_stage_that_was_moved_without_its_weights_is_refused(tmp_path):
+    (tmp_path / "mine.json").write_text(SAMPLE.read_text().replace('"device": "t4:0",', '"device": "cuda:0",'))
+    with pytest.raises(FxsplitError, match="'tête' runs on cuda:0, but its weights are on t4:0"):
+        Plan.load(tmp_path / "mine.json")
+
+
 @pytest.mark.parametrize("data", [b"", b"[]", b"\x80\x04\x95", b"[" * 100_000], ids=["empty", "list", "pickle", "deep"])
 def test_another_kind_of_file_is_refused(tmp_path, data):
     (tmp_path / "mine.json").write_bytes(data)
@@ -127,7 +133,7 @@ def places(node):
         yield from places(node[key])
 
 
-@settings(derandomize=True, max_examples=150, deadline=None, database=None)
+@settings(max_examples=150)
 @given(st.data())
 def test_any_one_change_is_either_refused_or_can_be_explained(tmp_path_factory, data):
     document, path = json.loads(SAMPLE.read_text()), tmp_path_factory.getbasetemp() / "changed.json"

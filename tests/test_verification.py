@@ -6,15 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxsplit
-from tests import simdev
 
 TWO = ["sim:0", "sim:1"]
-
-
-@pytest.fixture(autouse=True)
-def _fresh_devices():
-    simdev.reset()
-    torch.manual_seed(0)
 
 
 class Net(nn.Module):
@@ -103,6 +96,20 @@ def test_weights_are_not_copied_on_their_devices():
         torch.accelerator.reset_peak_memory_stats(1)
         assert fxsplit.verify(model, x)
     assert torch.accelerator.max_memory_allocated(1) < 1.2 * 2 * 4 * 512 * 512
+
+
+def test_inference_mode_checks_the_outputs_alone():
+    model = split(Net().eval())
+    with torch.inference_mode():
+        result = fxsplit.verify(model, torch.randn(8, 16))
+    assert result
+    assert result.gradients is None
+
+
+def test_autocast_applies_to_both_models():
+    model = split(Net())
+    with torch.autocast("sim", dtype=torch.bfloat16):
+        assert fxsplit.verify(model, torch.randn(8, 16, device="sim:0"))
 
 
 def test_a_plain_model_is_refused():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -64,13 +64,22 @@ def _plan(model: nn.Module, specs: list[InputSpec], flags: Flags, options: dict[
         weights = [weight for weight in model.parameters() if weight.is_floating_point()]
         device = "meta" if any(weight.is_meta for weight in weights) else "cpu"
         floating = weights[0].dtype if weights else torch.get_default_dtype()
-        args, kwargs = arguments(specs or _inputs_by_size(model, flags), floating, device)
+        args, kwargs = arguments(_inputs(model, specs, flags), floating, device)
         model.train(not flags.inference)
         with torch.set_grad_enabled(not flags.inference):
-            return fxsplit.plan(model, example_args=args, example_kwargs=kwargs, **options)
+            try:
+                return fxsplit.plan(model, example_args=args, example_kwargs=kwargs, **options)
+            except FxsplitError as error:
+                if specs and re.search(r"\b(Long|long|int64)\b", str(error.__cause__)):
+                    raise FxsplitError(f"{error}\nFor integers, add the dtype, as in --input 8x128:int64.") from error
+                raise
 
 
-def _inputs_by_size(model: nn.Module, flags: Flags) -> list[InputSpec]:
+def _inputs(model: nn.Module, specs: list[InputSpec], flags: Flags) -> list[InputSpec]:
+    if hub.is_hub_model(model) and len(specs) == 1 and not specs[0].name:
+        return [replace(specs[0], name=str(model.main_input_name))]
+    if specs:
+        return specs
     if hub.is_hub_model(model):
         return hub.example_inputs(model, flags.batch, flags.seq, training=not flags.inference)
     if flags.batch and flags.seq:

@@ -9,7 +9,7 @@ from itertools import accumulate, groupby
 from fxsplit.report.alternatives import work_of_s
 from fxsplit.report.module_names import ancestry
 from fxsplit.report.quantities import duration, size
-from fxsplit.report.summary import DeviceSummary
+from fxsplit.report.summary import DeviceSummary, whole_batch_s
 from fxsplit.solve import Solution, evaluate
 
 MAX_DEPTH = 5
@@ -63,16 +63,18 @@ def timeline(solution: Solution) -> list[Box]:
     rows = sorted({stage.device for stage in solution.stages})
     scale = 100 / (evaluation.step_time_s or 1.0)
     boxes = []
-    for stage, part, backward, start_s, end_s in evaluation.slots:
-        device, direction = solution.stages[stage].device, "backward" if backward else "forward"
-        tooltip = f"Stage {stage}, micro-batch {part}, {direction}: {duration(end_s - start_s)}"
+    for at, part, backward, start_s, end_s in evaluation.slots:
+        device, direction = solution.stages[at].device, "backward" if backward else "forward"
+        tooltip = f"Stage {at}, micro-batch {part}, {direction}: {duration(end_s - start_s)}"
         width = scale * (end_s - start_s)
         boxes.append(Box(rows.index(device), scale * start_s, width, tooltip, str(part), device, direction))
-    end_s = max((slot.end_s for slot in evaluation.slots), default=0.0)
-    rest_s = evaluation.step_time_s - end_s
-    if scale * rest_s >= MIN_WIDTH:
-        tooltip = f"Work and copies on the whole batch, wherever in the step they fall: {duration(rest_s)}"
-        boxes += [Box(row, scale * end_s, scale * rest_s, tooltip, style="whole") for row in range(len(rows))]
+    # The model of the step adds up work on the whole batch without saying when it runs, so it is drawn last.
+    start_s = max((slot.end_s for slot in evaluation.slots), default=0.0)
+    for at, (stage, whole_s) in enumerate(zip(solution.stages, whole_batch_s(solution), strict=True)):
+        if scale * whole_s >= MIN_WIDTH:
+            tooltip = f"Stage {at}, on the whole batch: {duration(whole_s)}"
+            boxes.append(Box(rows.index(stage.device), scale * start_s, scale * whole_s, tooltip, "all", style="whole"))
+        start_s += whole_s
     return boxes
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 
 from fxsplit.plans import LastCall, Plan
 from fxsplit.report.alternatives import time_on_s, with_device
 from fxsplit.report.quantities import count, duration, size
-from fxsplit.report.summary import Summary
+from fxsplit.report.summary import Summary, whole_batch_s
 from fxsplit.solve import Solution
 
 #: Differences in step time below this share are noise in the measurements.
@@ -57,6 +58,7 @@ def _bottleneck(summary: Summary) -> str:
         "device": f"{bottleneck.name}, which computes",
         "link": f"the link from {bottleneck.name}, which carries tensors",
         "host": "Python, which issues ops",
+        "whole_batch": "work on the whole batch, during which the devices take turns",
     }[bottleneck.kind]
     share = summary.share(bottleneck.busy_s)
     return f"The bottleneck is {subject} for {duration(bottleneck.busy_s)}, {share:.0%} of the step."
@@ -95,14 +97,14 @@ def _why_left_out(solution: Solution, summary: Summary, device: int) -> str:
 def _samples(plan: Plan, summary: Summary) -> Iterator[str]:
     problem = plan.solution.problem
     if plan.mixing:
-        costs = (problem.units[unit].costs[stage.device] for stage in plan.solution.stages for unit in stage.units)
-        share = summary.share(sum(cost.serial_s for cost in costs if cost))
+        share = summary.share(sum(whole_batch_s(plan.solution)))
         effect = f" {share:.1%} of the step runs on the whole batch." if problem.microbatches > 1 else ""
-        yield f"Samples cannot be kept apart throughout: {plan.mixing.rstrip('.')}.{effect}"
+        yield f"Samples cannot be kept apart throughout: {_brief(plan.mixing)}.{effect}"
     if problem.microbatches == 1 and len(summary.devices) > 1:
-        subject = "A batch of size 1" if plan.batch_size == 1 and not (plan.mixing or plan.eager) else "A whole batch"
-        if plan.batch_size == 1 or len(summary.peak_bytes) > 1:
-            yield f"{subject} passes through the stages in turn, so a split gains memory but no speed."
+        if plan.batch_size == 1 and not plan.mixing:
+            yield "With a batch of size 1, or one that cannot be divided, a split gains memory but no speed."
+        elif len(summary.peak_bytes) > 1:
+            yield "The batch passes through the stages whole, so the split gains memory but no speed."
 
 
 def _recomputation(solution: Solution, summary: Summary) -> Iterator[str]:
@@ -121,9 +123,14 @@ def _recomputation(solution: Solution, summary: Summary) -> Iterator[str]:
 def _execution(plan: Plan, last_call: LastCall | None, summary: Summary) -> Iterator[str]:
     if summary.mode == "eager":
         cause = (last_call and last_call.reason) or plan.eager
-        yield f"The model runs eagerly, not as a graph{': ' + cause.rstrip('.') if cause else ''}."
+        yield f"The model runs eagerly, not as a graph{': ' + _brief(cause) if cause else ''}."
     if last_call and last_call.graphs:
         shown = ", ".join(last_call.graphs[:3]) + (" and others" if len(last_call.graphs) > 3 else "")
         yield f"{count(len(last_call.graphs), 'submodule')} still ran as graphs: {shown}."
     if summary.microbatches != (planned := plan.solution.problem.microbatches):
         yield f"The last call ran {count(summary.microbatches, 'micro-batch')}. These figures are for {planned}."
+
+
+def _brief(cause: str) -> str:
+    """A library's file is named from its package down."""
+    return re.sub(r"[^\s(]*-packages[/\\]", "", cause).rstrip(".")

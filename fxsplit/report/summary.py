@@ -65,7 +65,7 @@ class CutSummary:
 class Bottleneck:
     """Whatever is busy for the longest in a step."""
 
-    kind: Literal["device", "link", "host"]
+    kind: Literal["device", "link", "host", "whole_batch"]
     name: str
     busy_s: float
 
@@ -136,6 +136,15 @@ def summarize(plan: Plan, last_call: LastCall | None) -> Summary:
     )
 
 
+def whole_batch_s(solution: Solution) -> list[float]:
+    """Each stage's time outside the pipeline, while the other stages wait."""
+    units = solution.problem.units
+    return [
+        sum(cost.serial_s for unit in stage.units if (cost := units[unit].costs[stage.device]))
+        for stage in solution.stages
+    ]
+
+
 def _by_kind(memory: Memory) -> dict[str, int]:
     """Parts that add up to the peak: ``temporary`` is what ops or the optimizer need on top of the rest."""
     kinds = {kind: getattr(memory, kind) for kind in ("weights", "gradients", "optimizer", "activations", "cache")}
@@ -202,6 +211,9 @@ def _bottleneck(solution: Solution, evaluation: Evaluation, used: list[DeviceSum
         *(Bottleneck("link", name, busy_s) for name, busy_s in link_s.items()),
         Bottleneck("host", "Python", problem.microbatches * sum(cost.host_s for cost in evaluation.stage_costs)),
     ]
+    if len(used) > 1:
+        in_turn_s = whole_batch_s(solution) if problem.microbatches > 1 else evaluation.stage_time_s
+        candidates.append(Bottleneck("whole_batch", "the whole batch", sum(in_turn_s)))
     return max(candidates, key=lambda candidate: candidate.busy_s)
 
 

@@ -78,7 +78,7 @@ def _cuts(summary: Summary) -> Iterator[RenderableType]:
     for cut in sorted(costliest, key=lambda cut: cut.stage):
         moves = (wording.change(summary, outcome) for outcome in (cut.earlier, cut.later))
         rows.append((str(cut.stage), shortened(cut.module, 48), duration(cut.transfer_s), *moves))
-        rows.append(("", "; ".join(filter(None, (wording.line(cut), wording.cargo(cut))))))
+        rows.append(("", "; ".join(filter(None, (wording.line(cut), wording.cargo(cut, 1))))))
     yield _table("><>>>", ("#", "Cut before", "Transfer", "Earlier", "Later"), rows)
     yield "Earlier, later: the change in step time if the cut moved by one layer."
     if len(summary.cuts) > MAX_CUTS:

@@ -30,7 +30,7 @@ def overview(summary: Summary) -> list[tuple[str, str, str]]:
         ("Step", duration(summary.step_time_s), f"in {layout}, {summary.mode} mode"),
         ("Bubble", f"{summary.bubble:.0%}", "of the devices' time is idle"),
     ]
-    if summary.best_alone and summary.speedup_over_one_device:
+    if summary.best_alone and summary.speedup_over_one_device and list(summary.peak_bytes) != [summary.best_alone.name]:
         rows.append(("Speed-up", f"{summary.speedup_over_one_device:.2f}x", f"over {summary.best_alone.name} alone"))
     if summary.speedup_over_even_split:
         rows.append(("Speed-up", f"{summary.speedup_over_even_split:.2f}x", "over an even split, pipelined alike"))
@@ -50,12 +50,12 @@ def line(cut: CutSummary) -> str:
     return PureWindowsPath(cut.source).name
 
 
-def cargo(cut: CutSummary) -> str:
-    """The largest of the tensors that cross a cut, and the size of all."""
+def cargo(cut: CutSummary, most: int) -> str:
+    """The ``most`` largest kinds of tensor that cross a cut, and the size of all."""
     labels = Counter(tensor.label or "a tensor" for tensor in sorted(cut.tensors, key=lambda each: -each.size_bytes))
     shown = [f"{times} x " * (times > 1) + label.replace(", ", ",") for label, times in labels.items()]
-    others = sum(list(labels.values())[2:])
-    listing = ", ".join(shown[:2]) + (f" and {others} more" if others else "")
+    others = sum(list(labels.values())[most:])
+    listing = ", ".join(shown[:most]) + (f" and {others} more" if others else "")
     return f"{size(sum(tensor.size_bytes for tensor in cut.tensors))}: {listing}" if labels else "nothing crosses"
 
 

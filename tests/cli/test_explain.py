@@ -148,6 +148,7 @@ def test_a_module_in_a_package_takes_named_inputs(explain, tmp_path):
         ("torch.nn:Linear -i 8x2048", "in_features"),
         ("net.py:build", "--input"),
         ("net.py:build -i 8x17", "17"),
+        ("net.py:Tokens -i 8x17", "8x128:int64"),
         ("net.py:build -i 8by17", "8x3x224x224"),
         ("net.py:build -i 0x2048", "empty"),
         ("net.py:build -i 8x2048 --batch 8", "not both"),

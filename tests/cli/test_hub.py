@@ -29,6 +29,11 @@ def test_a_folder_with_only_a_config_gets_inputs_for_its_task(explain, architect
     assert (report["model"], report["inputs"], report["mode"]) == (architecture, inputs, "graph")
 
 
+def test_one_shape_is_the_models_main_input(explain):
+    transformers.BertConfig(**SMALL).save_pretrained("model")
+    assert explain("model", "-i", "2x8", "-d", "t4", "--json").report["inputs"] == ["input_ids: int64[2, 8]"]
+
+
 @pytest.mark.parametrize(
     ("config", "said"),
     [

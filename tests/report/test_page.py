@@ -9,6 +9,7 @@ import pytest
 
 from fxsplit.errors import FxsplitError
 from fxsplit.report import Report
+from fxsplit.solve import Cost
 from tests.report.samples import chain, with_units
 
 MARKUP = '<img src=x onerror="alert(1)">'
@@ -38,6 +39,13 @@ def test_the_page_needs_no_other_file(tmp_path):
     page = (tmp_path / "plan.html").read_text()
     assert page.count('role="img"') == 3
     assert not re.search(r"<script|<link|src=|href=|url\(|@import", page)
+
+
+def test_work_on_the_whole_batch_is_drawn_one_stage_after_the_other():
+    cost = Cost(0.0, serial_s=0.1)
+    page = Report(with_units(chain(), {at: {"costs": (cost, cost)} for at in range(16)}))._repr_html_()
+    boxes = re.findall(r'x="([\d.]+)%" y="(\d+)" width="([\d.]+)%" height="22"\s+class="whole', page)
+    assert boxes == [("0.0", "0", "50.0"), ("50.0", "24", "50.0")]
 
 
 def test_a_page_that_cannot_be_written_is_named(tmp_path):
