@@ -11,6 +11,7 @@ import torch
 import torch.utils._pytree as pytree
 import torch.utils.checkpoint
 from torch import nn
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import (
@@ -52,6 +53,8 @@ _AUTOGRAD_KEYS = functools.reduce(
 )
 
 without_function_modes = torch._C.DisableTorchFunction
+#: Shape rules written in Python. Many of those in C++ would fix a symbolic size to its example.
+symbolic_kernels = enable_python_dispatcher
 without_autocast = torch._C._DisableAutocast
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 push_function_mode = torch._C._push_on_torch_function_stack

@@ -61,6 +61,7 @@ class Recorder:
             self._plain_dispatch = private.remember_dispatch_keys()
         self._autocast: torch.dtype | None = None
         self._paused = False
+        self._is_symbolic = False
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -68,6 +69,7 @@ class Recorder:
             yield
 
     def add_input(self, name: str, like: torch.Tensor, shape: list[Any]) -> torch.Tensor:
+        self._is_symbolic |= any(isinstance(size, torch.SymInt) for size in shape)
         fake = torch.empty_permuted(shape, like.dim_order(), dtype=like.dtype, device=self.device)
         self._bind(fake.requires_grad_(like.requires_grad), self.graph.placeholder(name))
         return fake
@@ -160,7 +162,11 @@ class Recorder:
 
     def _run(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], autocast: torch.dtype | None) -> Any:
         try:
-            with torch.autocast(self.device.type, autocast) if autocast else contextlib.nullcontext():
+            with contextlib.ExitStack() as stack:
+                if autocast:
+                    stack.enter_context(torch.autocast(self.device.type, autocast))
+                if self._is_symbolic and _is_substantial(op):
+                    stack.enter_context(private.symbolic_kernels())
                 return op(*args, **kwargs)
         except private.NEEDS_VALUES:
             self._audit.doubt(f"depends on a tensor's values, in {op.overloadpacket}")
@@ -344,9 +350,13 @@ def _returns_alias(op: OpOverload) -> bool:
 
 
 @functools.cache
+def _is_substantial(op: OpOverload) -> bool:
+    """Whether it is more than a view, a dropout or elementwise work, so that how it is put together matters."""
+    return not (_returns_alias(op) or torch.Tag.pointwise in op.tags or "dropout" in op.__name__)
+
+
 def _may_autocast(op: OpOverload, device_type: str) -> bool:
-    cheap = _returns_alias(op) or torch.Tag.pointwise in op.tags or op is aten.dropout.default
-    return not cheap and private.autocasts_inside(op, device_type)
+    return _is_substantial(op) and private.autocasts_inside(op, device_type)
 
 
 def _share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
