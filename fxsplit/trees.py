@@ -54,6 +54,13 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in flatten(tree)[0] if isinstance(leaf, torch.Tensor)]
 
 
+def reachable_tensors(value: Any, depth: int = 4) -> list[torch.Tensor]:
+    """The tensors in ``value``, and in the attributes of the objects in it."""
+    objects = [leaf for leaf in flatten(value)[0] if hasattr(leaf, "__dict__") and not callable(leaf)]
+    inner = [vars(each) for each in objects if not isinstance(each, torch.Tensor)]
+    return tensors_in(value) + (reachable_tensors(inner, depth - 1) if inner and depth else [])
+
+
 def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     """Apply ``function`` to each tensor. A container in which nothing changes is returned as it is."""
     if isinstance(tree, torch.Tensor):

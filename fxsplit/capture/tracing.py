@@ -26,7 +26,7 @@ from fxsplit.capture.program import Doubt, Program, descendants, info
 from fxsplit.capture.recorder import Recorder
 from fxsplit.capture.sizes import InputSizes, Shapes, formula_of
 from fxsplit.capture.state import VALUES, Watch
-from fxsplit.trees import Structure, flatten, tensors_in
+from fxsplit.trees import Structure, flatten, reachable_tensors
 
 # Tracing patches nn.Module for the whole process, so traces take turns.
 _LOCK = threading.RLock()
@@ -201,7 +201,7 @@ class _Tracer:
         _resolve_sizes(graph)
         from_inputs = descendants(graph, graph.find_nodes(op="placeholder"))
         stored = [
-            node for node in map(self._recorder.find, _reachable_tensors([written, self._kept])) if node in from_inputs
+            node for node in map(self._recorder.find, reachable_tensors([written, self._kept])) if node in from_inputs
         ]
         doubts = [*audit.doubts, *(self._write_doubt(name, passing=not stored) for name in written)]
         doubts += functionalize(graph, self._recorder.tensors, prune=all(doubt.passing for doubt in doubts))
@@ -243,10 +243,3 @@ def _resolve_sizes(graph: Graph) -> None:
         if "tensors" in node.meta:
             parts = node.meta["tensors"]
             node.meta["tensors"] = tuple(replace(each, shape=tuple(map(formula_of, each.shape))) for each in parts)
-
-
-def _reachable_tensors(value: Any, depth: int = 4) -> list[torch.Tensor]:
-    """The tensors in ``value``, and in the attributes of the objects in it."""
-    objects = [leaf for leaf in flatten(value)[0] if hasattr(leaf, "__dict__") and not callable(leaf)]
-    inner = [vars(each) for each in objects if not isinstance(each, torch.Tensor)]
-    return tensors_in(value) + (_reachable_tensors(inner, depth - 1) if inner and depth else [])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fxsplit.integrations.generation import cache_growth, can_generate, split_generation
 from fxsplit.integrations.huggingface import announce, prepare_call, take_over, tracing, withdraw
 from fxsplit.integrations.quantized import OpaqueLayer, move_companions, opaque_layer, stored_bytes
 
@@ -9,9 +10,12 @@ __all__ = [
     "TRUSTED_PACKAGES",
     "OpaqueLayer",
     "announce",
+    "cache_growth",
+    "can_generate",
     "move_companions",
     "opaque_layer",
     "prepare_call",
+    "split_generation",
     "stored_bytes",
     "take_over",
     "tracing",

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -21,11 +21,14 @@ _CACHE_ARGUMENTS = ("use_cache", "cache", "past_key_values")
 
 
 def announce(model: nn.Module) -> None:
-    """Keep ``Trainer`` from moving the model or wrapping it in ``DataParallel``.
+    """Say in ``hf_device_map`` where the layers are now.
 
-    It does neither if ``hf_device_map`` has several devices, whichever they are and whatever the plan uses.
+    ``Trainer`` keeps a model out of ``DataParallel`` only if the map has two devices, so one entry names no layer.
+    The values are never the string "cpu", which would mean that a layer is offloaded.
     """
-    vars(model)["hf_device_map"] = {f"fxsplit:{index}": torch.device("cpu", index) for index in range(2)}
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    layers = {name.rpartition(".")[0] or name: tensor.device for name, tensor in tensors}
+    vars(model)["hf_device_map"] = (layers or {"": torch.device("cpu")}) | {"_fxsplit": torch.device("cpu", 1)}
 
 
 def withdraw(model: nn.Module) -> None:
@@ -43,6 +46,8 @@ def take_over(model: nn.Module) -> None:
             )
     for _, module in hooked:
         sys.modules["accelerate"].hooks.remove_hook_from_module(module)
+        if vars(module).get("forward") == type(module).forward.__get__(module):
+            del module.forward
 
 
 def prepare_call(

@@ -26,17 +26,19 @@ class Demand:
     input_elements: int
     weight_bytes: int
     trainable_bytes: int
+    cache_growth: float = 1.0
 
     @classmethod
     def of_model(cls, model: nn.Module) -> Demand:
         sizes = [(stored_bytes(parameter), parameter.requires_grad) for parameter in model.parameters()]
         return cls(False, 0, sum(size for size, _ in sizes), sum(size for size, trainable in sizes if trainable))
 
-    def with_inputs(self, inputs: Inputs) -> Demand:
+    def with_inputs(self, inputs: Inputs, cache_growth: float = 1.0) -> Demand:
         training = torch.is_grad_enabled() and (
             self.trainable_bytes > 0 or any(each.requires_grad for each in inputs.tensors)
         )
-        return Demand(training, sum(each.numel() for each in inputs.tensors), self.weight_bytes, self.trainable_bytes)
+        elements = sum(each.numel() for each in inputs.tensors)
+        return Demand(training, elements, self.weight_bytes, self.trainable_bytes, cache_growth)
 
     def as_planned(self, plan: Plan) -> Demand:
         """This model's demand on the inputs that ``plan`` was made for."""
@@ -59,7 +61,8 @@ class Allowance:
         planned = self.planned
         if demand.training and not planned.training:
             return False
-        growth = max(demand.input_elements / max(planned.input_elements, 1), 1.0) ** 2
+        larger = demand.input_elements / max(planned.input_elements, 1)
+        growth = max(max(larger, 1.0) ** 2, larger * demand.cache_growth / planned.cache_growth)
         more_weights = max(demand.weight_bytes - planned.weight_bytes, 0)
         # Each newly trainable byte brings a gradient and optimizer state, and more activations to keep.
         more_trained = max(demand.trainable_bytes - planned.trainable_bytes, 0) if demand.training else 0

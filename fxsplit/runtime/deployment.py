@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -62,19 +63,16 @@ def check_plan(plan: Plan, model: nn.Module, options: Options) -> None:
 
 
 class Deployment:
-    """
-    Attributes:
-        cache_growth: How many times longer than the next call's a generated sequence may get.
-    """
-
     def __init__(self, model: nn.Module, options: Options, plan: Plan | None, on_change: Callable[[], None]) -> None:
         self.model, self.options, self.plan = model, options, plan
         self.pending = PendingBackward()
-        self.cache_growth = 1.0
         self._on_change = on_change
         self._is_final = plan is not None
         self._demand = Demand.of_model(model)
         self._allowance = plan and Allowance(plan, self._demand.as_planned(plan))
+        self._generation_allowance: Allowance | None = None
+        # While a module generates: that module until its first call, and how much its cache will grow.
+        self._generation: tuple[nn.Module | None, float] | None = None
         self._members: Guard | None = None
         self._homes: dict[int, str] = {}
         self._map: Map | None = None
@@ -86,18 +84,34 @@ class Deployment:
         changed = self._members is None or not self._members.holds()
         if changed:
             self._demand = Demand.of_model(self.model)
-        demand = self._demand.with_inputs(inputs)
+        generator, cache_growth = self._generation or (None, 1.0)
+        demand = self._demand.with_inputs(inputs, cache_growth)
         traced = None
         if self._needs_plan(module, demand):
             traced = trace_for_planning(self.model, function, inputs, self.options)
             # The real call is about to raise, and nothing can be learnt from it.
             if not traced.program.rejected:
-                self._replan(traced, inputs, demand, one_f_one_b=one_f_one_b, cache_growth=self.cache_growth)
+                self._replan(traced, inputs, demand, one_f_one_b=one_f_one_b, cache_growth=cache_growth)
                 self._is_final = self._is_final or module is self.model
                 changed = True
+        if module is generator:
+            self._generation = None, cache_growth
         if changed:
             self.place()
         return traced
+
+    @contextlib.contextmanager
+    def generating(self, module: nn.Module, cache_growth: float) -> Iterator[None]:
+        """Plan for all the calls inside at the first one of ``module``. Nothing moves while its cache fills."""
+        # Generation asks the model for its device before it calls it.
+        if self._members is None or not self._members.holds():
+            self._demand = Demand.of_model(self.model)
+            self.place()
+        outer, self._generation = self._generation, (module, cache_growth)
+        try:
+            yield
+        finally:
+            self._generation = outer
 
     def place(self) -> None:
         options = self.options
@@ -120,6 +134,9 @@ class Deployment:
         return self._map
 
     def _needs_plan(self, module: nn.Module, demand: Demand) -> bool:
+        if self._generation is not None:
+            allowance = self._generation_allowance
+            return module is self._generation[0] and not (allowance and allowance.covers(demand))
         if module is not self.model:
             # Some trainers call only the backbone, and never the model.
             if self._is_final or 2 * Demand.of_model(module).weight_bytes <= demand.weight_bytes:
@@ -134,7 +151,8 @@ class Deployment:
 
         first_training = demand.training and not (self.plan and self.plan.solution.problem.training)
         may_move = self.options.plan is None and not self.pending
-        if self.plan is None or (may_move and (first_training or not self._is_final)):
+        is_provisional = not self._is_final and not (self._generation and self._allowance)
+        if self.plan is None or (may_move and (first_training or is_provisional)):
             plan = attempt(None)
         else:
             try:
@@ -143,4 +161,10 @@ class Deployment:
                 if not may_move:
                     raise
                 plan = attempt(None)
+        self._generation_allowance = Allowance(plan, demand) if self._generation else None
+        # Generating between training steps must not cost them their micro-batches.
+        if self._generation and self.plan and self.plan.weights == plan.weights:
+            problem = self.plan.solution.problem
+            if problem.training or problem.microbatches > 1:
+                return
         self.plan, self._allowance = plan, Allowance(plan, demand)

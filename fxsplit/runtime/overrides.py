@@ -101,6 +101,11 @@ def route_calls(module: nn.Module, handler: Handler) -> None:
     vars(module)[CALL_OVERRIDE] = _Call(handler, module)
 
 
+def handler_of(module: nn.Module) -> Any:
+    """The split that ``module`` is a part of, if there is one."""
+    return vars(module).get(STATE) or getattr(vars(module).get(CALL_OVERRIDE), "handler", None)
+
+
 def unroute_calls(module: nn.Module) -> None:
     if isinstance(vars(module).get(CALL_OVERRIDE), _Call):
         del vars(module)[CALL_OVERRIDE]

@@ -56,11 +56,8 @@ def move(model: nn.Module, targets: Mapping[str, torch.device]) -> None:
         return
     states = _optimizer_states(list(moving))
     with torch.inference_mode(False), torch.no_grad():
-        # Two full devices cannot swap layers directly.
-        for device in (lambda tensor: CPU if not tensor.is_cpu else None, moving.__getitem__):
-            for tensor in moving:
-                if (target := device(tensor)) is not None:
-                    _move(tensor, target, states.get(tensor, []))
+        for tensor, device in _itinerary(moving):
+            _move(tensor, device, states.get(tensor, []))
         for module in model.modules():
             if isinstance(module, nn.RNNBase):
                 module.flatten_parameters()
@@ -81,6 +78,27 @@ def resident_bytes(model: nn.Module) -> Counter[torch.device]:
     for tensor in held:
         resident[tensor.device] += integrations.stored_bytes(tensor)
     return resident
+
+
+def _itinerary(moving: Mapping[torch.Tensor, torch.device]) -> Iterator[tuple[torch.Tensor, torch.device]]:
+    """Moves in which no device holds more than it does before or after. The host may be too small for them all.
+
+    Two full devices cannot swap layers directly, so a tensor waits on the host when none can move.
+    """
+    room: Counter[torch.device] = Counter()
+    for tensor, target in moving.items():
+        room[target] += tensor.nbytes
+        room[tensor.device] -= tensor.nbytes
+    room, waiting = +room, dict(moving)
+    while waiting:
+        ready = (each for each, target in waiting.items() if target == CPU or room[target] >= each.nbytes)
+        if (next_tensor := next(ready, None)) is not None:
+            device = waiting.pop(next_tensor)
+        else:
+            next_tensor, device = next(each for each in waiting if not each.is_cpu), CPU
+        room[next_tensor.device] += next_tensor.nbytes
+        room[device] -= next_tensor.nbytes
+        yield next_tensor, device
 
 
 def _move(tensor: torch.Tensor, device: torch.device, states: Sequence[tuple[dict[str, Any], bool]]) -> None:

@@ -26,6 +26,7 @@ from fxsplit.runtime import overrides
 from fxsplit.runtime.deployment import Deployment
 from fxsplit.runtime.eager import EagerCall, current_call, results_to
 from fxsplit.runtime.executable import Executable
+from fxsplit.runtime.generation import route_generation, unroute_generation
 
 Function = Callable[..., Any]
 
@@ -64,18 +65,15 @@ class Split:
     # ---- joining and leaving the model -----------------------------------------------------------
 
     def attach(self) -> None:
-        integrations.take_over(self.model)
         self._adopt_modules()
         members = vars(self.model)
         self._replaced = members.get("forward")
         members[overrides.STATE] = self
         members["forward"], members[private.CONVERT] = overrides.Forward(self.model), overrides.Convert(self.model)
-        integrations.announce(self.model)
 
     def detach(self) -> None:
         members = vars(self.model)
-        for module in self._routed:
-            overrides.unroute_calls(module)
+        self._unroute()
         del members[overrides.STATE], members[private.CONVERT]
         # A library may have wrapped forward since. Its wrapper then finds no state, and calls the class's.
         if isinstance(members.get("forward"), overrides.Forward):
@@ -86,16 +84,24 @@ class Split:
 
     def _adopt_modules(self) -> None:
         """Route the calls of the model's present submodules here. Of nested splits, the outermost wins."""
+        integrations.take_over(self.model)
         for module in self.model.modules():
             if (inner := split_of(module)) not in (None, self):
                 inner.detach()
-        for module in self._routed:
-            overrides.unroute_calls(module)
+        self._unroute()
         self._routed = [module for module in self.model.modules() if _holds_tensors(module)]
         for module in self._routed:
             overrides.route_calls(module, self)
+            route_generation(module)
+        integrations.announce(self.model)
         self._caches.clear()
         self.last_graph = None
+
+    def _unroute(self) -> None:
+        for module in (*self._routed, *self.model.modules()):
+            if overrides.handler_of(module) in (self, None):
+                overrides.unroute_calls(module)
+                unroute_generation(module)
 
     def __getstate__(self) -> dict[str, Any]:
         """Graphs and guards are rebuilt after loading."""
@@ -210,7 +216,8 @@ class Split:
             raise FxsplitError(f'The model {reason}, so it cannot run as a graph. Change that, or use mode="auto".')
         self._inner_graphs = {}
         may_graph = self._is_pipelined() and not private.transforms_active()
-        call = EagerCall(self, self.deployment.map(), self._try_inner_graph if may_graph else None)
+        layout = self.deployment.map()
+        call = EagerCall(self, layout, self._try_inner_graph if may_graph else None, may_seal=layout.settles(inputs))
         with call.active():
             result = call.run_python(module, function, inputs.args, inputs.kwargs)
         if inputs.device is not None:

@@ -1,0 +1,46 @@
+"""A compiled model's ``generate``, which tells the planner how long the sequences will get."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from torch import nn
+
+from fxsplit import integrations
+from fxsplit.runtime.overrides import handler_of
+
+
+class Generate:
+    """Stands in for the method. On a copy that is no longer split, it only passes the call on."""
+
+    __name__ = "generate"
+
+    def __init__(self, module: nn.Module) -> None:
+        self.__self__: Any = module
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module, handler = self.__self__, handler_of(self.__self__)
+        if handler is None:
+            return self._method(*args, **kwargs)
+        growth = integrations.cache_growth(module, args, kwargs)
+        with handler.deployment.generating(module, growth), integrations.split_generation(module):
+            return self._method(*args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._method)
+
+    @property
+    def _method(self) -> Any:
+        return type(self.__self__).generate.__get__(self.__self__)
+
+
+def route_generation(module: nn.Module) -> None:
+    if integrations.can_generate(module):
+        vars(module).setdefault("generate", Generate(module))
+
+
+def unroute_generation(module: nn.Module) -> None:
+    if isinstance(vars(module).get("generate"), Generate):
+        del vars(module)["generate"]

@@ -1,0 +1,88 @@
+import copy
+import pickle
+import warnings
+
+import peft
+import pytest
+import torch
+import transformers as T
+
+import fxsplit
+from tests import zoo
+from tests.support import THREE, TWO, WORKERS, assert_same_step, devices_of, report, split
+
+GREEDY = dict(max_new_tokens=5, min_new_tokens=5, do_sample=False, pad_token_id=0, use_cache=True)
+
+
+def assert_same_text(model, reference, prompt, device="cpu", **settings):
+    got = model.generate(input_ids=prompt.to(device), **GREEDY | settings)
+    assert got.device == torch.device(device)
+    assert torch.equal(got.cpu(), reference.generate(input_ids=prompt, **GREEDY | settings))
+
+
+@pytest.mark.parametrize(("build", "first"), [(zoo.gpt2, "sim:0"), (zoo.llama, "sim:2"), (zoo.t5, "cpu")])
+def test_generate_can_be_the_first_call_with_the_prompt_anywhere(build, first):
+    model, reference = split(build().eval(), THREE)
+    with warnings.catch_warnings(action="error"):
+        assert_same_text(model, reference, zoo.tokens(2, 6), first)
+    for device in ("cpu", "sim:1"):
+        assert_same_text(model, reference, zoo.tokens(2, 6), device, num_beams=3)
+    assert_same_text(model, reference, zoo.tokens(2, 6), "sim:1", cache_implementation="static")
+    assert len(devices_of(model)) > 1
+
+
+def test_generating_between_training_steps_keeps_the_pipeline():
+    model, reference = split(zoo.t5(), microbatches=2)
+    batch = zoo.labelled(4, 0)[1]
+    assert_same_step(model, reference, **batch)
+    stages = report(model)["stages"]
+    assert_same_text(model.eval(), reference.eval(), zoo.tokens(2, 6))
+    assert_same_step(model.train(), reference.train(), **batch)
+    assert (report(model)["mode"], report(model)["microbatches"], report(model)["stages"]) == ("graph", 2, stages)
+
+
+def test_a_cache_filled_elsewhere_is_used():
+    model, reference = split(zoo.llama().eval(), THREE)
+    prompt, cache = zoo.tokens(2, 6), T.DynamicCache(config=reference.config)
+    with torch.no_grad():
+        reference(prompt[:, :4], use_cache=True, cache=cache)
+    assert torch.equal(model.generate(prompt, cache=cache, **GREEDY), reference.generate(prompt, **GREEDY))
+
+
+def test_the_plan_has_room_for_the_cache_at_its_final_length():
+    config = T.LlamaConfig(**zoo.SMALL | dict(num_hidden_layers=4), head_dim=256)
+    model = fxsplit.compile(T.LlamaForCausalLM(config).eval(), devices=TWO, objective="memory")
+    for new_tokens in (2, 30):
+        settings = GREEDY | dict(max_new_tokens=new_tokens, min_new_tokens=new_tokens, return_dict_in_generate=True)
+        cache = model.generate(zoo.tokens(8, 2), **settings).cache
+    cache_bytes = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
+    weight_bytes = sum(each.nbytes for each in model.parameters())
+    limits = dict.fromkeys(TWO, (weight_bytes + cache_bytes // 2) // 2)
+    fxsplit.compile(model, devices=TWO, max_memory=limits)
+    model.generate(zoo.tokens(8, 2), **GREEDY)
+    with pytest.raises(fxsplit.DoesNotFitError):
+        model.generate(zoo.tokens(8, 2), **settings)
+
+
+def test_copies_and_restored_models_generate():
+    model, reference = split(zoo.gpt2().eval(), WORKERS)
+    assert_same_text(model, reference, zoo.tokens(2, 6))
+    for each in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), fxsplit.restore(model)):
+        assert_same_text(each, reference, zoo.tokens(2, 6))
+    assert vars(model).keys() == vars(reference).keys()
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], init_lora_weights=False),
+        peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+    ],
+    ids=["lora", "prefix"],
+)
+def test_adapted_models_generate_and_train(config):
+    model, reference = split(peft.get_peft_model(zoo.llama(), config).eval(), THREE)
+    prompt = zoo.tokens(2, 6)
+    assert_same_text(model, reference, prompt)
+    assert_same_step(model.train(), reference.train(), **zoo.labelled(4, 0)[1])
+    assert len(devices_of(model)) > 1
