@@ -46,12 +46,15 @@ class StageFinder:
         """For each site, the first turn of its planned device that is no earlier than any of its operands."""
         ranks: list[int] = []
         rank_of: dict[Node, int] = {}
-        for site in sites:
+        for index, site in enumerate(sites):
             planned = self._planned.get(site.name)
             if planned is None:
                 planned = self._paths[nearest(site.path, self._paths)] if self._paths else 0
             earlier = (each for node in site.nodes for each in (*node.all_input_nodes, *(after or {}).get(node, ())))
             rank = max(planned, *(rank_of.get(each, 0) for each in earlier), 0)
+            # A layer that did not run stays between its neighbours.
+            if index and not (site.nodes and sites[index - 1].nodes):
+                rank = max(rank, ranks[-1])
             while self._stages[rank % len(self._stages)].device != self._stages[planned].device:
                 rank += 1
             ranks.append(rank)

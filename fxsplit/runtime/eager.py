@@ -14,7 +14,7 @@ from torch import nn
 
 from fxsplit import integrations
 from fxsplit import torch_private as private
-from fxsplit.capture.inputs import Inputs, is_transparent
+from fxsplit.capture.inputs import is_transparent
 from fxsplit.capture.libraries import defined_in, is_trusted
 from fxsplit.capture.state import Guard
 from fxsplit.runtime.backward import Resume, resuming_in_backward
@@ -49,20 +49,24 @@ class Map:
         self.devices = list({tensor.device for tensor in model.parameters() if not tensor.is_cpu})
         self.own_modules = [module for module in model.modules() if not is_trusted(type(module).__module__)]
         self._homes = homes
-        self._settled: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._filled_here: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._survey(model)
         tables = [vars(module)[table] for module in self.regions for table in private.HOOK_TABLES]
         self.guard = Guard([*private.GLOBAL_HOOK_TABLES, *tables])
 
-    def settles(self, inputs: Inputs) -> bool:
-        """Whether the objects among ``inputs``, such as a KV cache, hold only what these layers put in them."""
-        for leaf in inputs.leaves:
-            if not is_transparent(leaf) and id(leaf) not in self._settled:
-                if any(tensor.dim() for tensor in reachable_tensors(leaf)):
-                    return False
-                with contextlib.suppress(TypeError):
-                    self._settled[id(leaf)] = leaf
-        return True
+    def is_foreign(self, argument: Any) -> bool:
+        """Whether ``argument`` may hold tensors that are on other devices than their users, and cannot be moved.
+
+        A copy of a list would miss what a module adds. An object that came empty, such as a new KV cache,
+        holds only what these layers put in it.
+        """
+        if argument is None or type(argument) is tuple or is_transparent(argument) or id(argument) in self._filled_here:
+            return False
+        if isinstance(argument, list | dict) or any(tensor.dim() for tensor in reachable_tensors(argument)):
+            return not isinstance(argument, nn.utils.rnn.PackedSequence)
+        with contextlib.suppress(TypeError):
+            self._filled_here[id(argument)] = argument
+        return False
 
     def _survey(self, module: nn.Module) -> dict[Any, torch.device]:
         tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
@@ -88,8 +92,8 @@ def current_call(owner: object) -> EagerCall | None:
 class EagerCall:
     """One call from outside, during which the model's submodules report to ``run_module``."""
 
-    def __init__(self, owner: object, map: Map, try_graph: TryGraph | None, *, may_seal: bool) -> None:
-        self.owner, self._map, self._try_graph, self._may_seal = owner, map, try_graph, may_seal
+    def __init__(self, owner: object, map: Map, try_graph: TryGraph | None) -> None:
+        self.owner, self._map, self._try_graph = owner, map, try_graph
         self._mode = Colocate()
         #: Set inside a sealed module, whose submodules need no attention.
         self.sealed = False
@@ -119,10 +123,11 @@ class EagerCall:
         self, module: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         region = self._map.regions.get(module)
+        takes_foreign = any(map(self._map.is_foreign, (*args, *kwargs.values())))
         if region is None or region.device is None:
             return function(*args, **kwargs)
         self._mode.latest = region.device
-        if not (region.sealed and self._may_seal) or _holds_tensors_in_mutable(args, kwargs):
+        if not region.sealed or takes_foreign:
             return function(*args, **kwargs)
         # The mode costs a few microseconds on every op, and a sealed module does not need it.
         with self._unattended():
@@ -169,13 +174,8 @@ class EagerCall:
 
     def _resumer(self) -> Resume | None:
         """How to re-enter this point of the call in backward."""
-        owner, map, try_graph, may_seal = self.owner, self._map, self._try_graph, self._may_seal
-        return None if self.sealed else lambda: EagerCall(owner, map, try_graph, may_seal=may_seal).active()
-
-
-def _holds_tensors_in_mutable(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether moving the arguments would mean copying a container that the module might add to."""
-    return any(isinstance(value, list | dict) for value in (*args, *kwargs.values()))
+        owner, map, try_graph = self.owner, self._map, self._try_graph
+        return None if self.sealed else lambda: EagerCall(owner, map, try_graph).active()
 
 
 def results_to(device: torch.device | None, results: Any) -> Any:

@@ -216,8 +216,7 @@ class Split:
             raise FxsplitError(f'The model {reason}, so it cannot run as a graph. Change that, or use mode="auto".')
         self._inner_graphs = {}
         may_graph = self._is_pipelined() and not private.transforms_active()
-        layout = self.deployment.map()
-        call = EagerCall(self, layout, self._try_inner_graph if may_graph else None, may_seal=layout.settles(inputs))
+        call = EagerCall(self, self.deployment.map(), self._try_inner_graph if may_graph else None)
         with call.active():
             result = call.run_python(module, function, inputs.args, inputs.kwargs)
         if inputs.device is not None:
