@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import math
 import os
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -18,6 +19,8 @@ from fxsplit.files import write_atomically
 
 #: Two calibrations this close are of the same kind of device, in the same condition.
 _TOLERANCE = 0.08
+#: The same, for devices that can only be timed with the host's clock.
+_NOISY_TOLERANCE = 0.3
 _MAX_TIMINGS = 20_000
 _MAX_KINDS = 32
 
@@ -36,33 +39,35 @@ class Kind:
 
     label: str
     roofline: Roofline
+    is_exact: bool = True
     timings: dict[str, Timing] = field(default_factory=dict)
 
-    def matches(self, label: str, roofline: Roofline) -> bool:
+    def matches(self, other: Kind) -> bool:
+        tolerance = _TOLERANCE if self.is_exact or other.is_exact else _NOISY_TOLERANCE
         # A calibration of memory traffic varies several times more than one of arithmetic.
         return (
-            label == self.label
-            and abs(self.roofline.flops_per_s / roofline.flops_per_s - 1) <= _TOLERANCE
-            and abs(self.roofline.bytes_per_s / roofline.bytes_per_s - 1) <= 4 * _TOLERANCE
+            self.label == other.label
+            and abs(math.log(self.roofline.flops_per_s / other.roofline.flops_per_s)) <= tolerance
+            and abs(math.log(self.roofline.bytes_per_s / other.roofline.bytes_per_s)) <= 4 * tolerance
         )
 
 
 _FORMAT = TypeAdapter(Kind)
 
 
-def load_kind(label: str, roofline: Roofline) -> Kind:
+def load_kind(calibrated: Kind) -> Kind:
     """What is known of devices like this one. A damaged file is deleted, and one for another speed passed over."""
-    for path in _files(label):
-        if (kind := _read(path)) and kind.matches(label, roofline):
+    for path in _files(calibrated.label):
+        if (kind := _read(path)) and kind.matches(calibrated):
             return kind
-    return Kind(label, roofline)
+    return calibrated
 
 
 def save_kind(kind: Kind) -> None:
     """Add to what other processes have saved. A cache that cannot be written only costs time."""
     path = _folder() / f"{_digest(kind.label)}-{_digest(astuple(kind.roofline))}.json"
     timings = (saved.timings if (saved := _read(path)) else {}) | kind.timings
-    latest = Kind(kind.label, kind.roofline, dict(list(timings.items())[-_MAX_TIMINGS:]))
+    latest = replace(kind, timings=dict(list(timings.items())[-_MAX_TIMINGS:]))
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, _FORMAT.dump_json(latest).decode())
@@ -88,7 +93,10 @@ def _files(label: str) -> list[Path]:
 def _read(path: Path) -> Kind | None:
     with contextlib.suppress(OSError):
         try:
-            return _FORMAT.validate_json(path.read_bytes())
+            kind = _FORMAT.validate_json(path.read_bytes())
+            if all(0 < figure < math.inf for figure in astuple(kind.roofline)):
+                return kind
         except ValidationError:
-            path.unlink()
+            pass
+        path.unlink()
     return None

@@ -41,6 +41,11 @@ class Clock:
         self._matrix = torch.empty(0)
         self._lead_s = 0.0
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether readings are free of the host's time, and so of its noise."""
+        return self._lead_s > 0
+
     def calibrate(self) -> Roofline:
         """The device's speed at arithmetic and at memory traffic, and its cost for any kernel."""
         side = min(128, self._max_side)
@@ -62,11 +67,13 @@ class Clock:
     def time(self, steps: Steps) -> Reading:
         """The best of a few runs of ``steps``. The first run pays for kernel selection, and is not counted."""
         best = self._run(steps, 0.0)
-        for run in range(1 if self._asynchronous else 5):
+        for run in range(5):
             began = time.perf_counter()
             again = self._run(steps, best.host_s)
             best = Reading(tuple(map(min, best.device_s, again.device_s)), min(best.host_s, again.host_s))
-            if run and time.perf_counter() - began > 10 * _ENOUGH_S:
+            # Events behind a backlog are exact at once. The host's clock is not.
+            is_long = time.perf_counter() - began > 10 * _ENOUGH_S
+            if (is_long or run > 0) if self.is_exact else (is_long and run > 0):
                 break
         return Reading(tuple(max(each, 1e-9) for each in best.device_s), best.host_s)
 
@@ -85,7 +92,7 @@ class Clock:
             return Reading(tuple(end - start for start, end in pairwise(moments)))
 
         # With earlier work still queued, events see the device's time and none of the host's.
-        if expected_host_s and self._lead_s > 0:
+        if expected_host_s and self.is_exact:
             for _ in range(min(math.ceil((2 * expected_host_s + 1e-4) / self._lead_s), _MAX_BACKLOG)):
                 self._multiply()
         stream = torch.accelerator.current_stream(self._location)

@@ -102,7 +102,7 @@ def _costs(step: Step, profile: DeviceProfile, counts: Sequence[int]) -> dict[in
     costs = {
         count: [
             replace(
-                _times(step, site, profile.timings[count]),
+                _times(step, site, profile.timings[count], count),
                 memory=held + _passing(step, site, plain, count),
                 recomputing=held + _passing(step, site, recomputing, count),
             )
@@ -113,12 +113,12 @@ def _costs(step: Step, profile: DeviceProfile, counts: Sequence[int]) -> dict[in
     return {count: _extrapolate(step, each) if step.program.error else each for count, each in costs.items()}
 
 
-def _times(step: Step, site: Site, timings: Mapping[Node, Timing]) -> solve.Cost:
+def _times(step: Step, site: Site, timings: Mapping[Node, Timing], count: int) -> solve.Cost:
     forward_s = backward_s = serial_s = host_s = 0.0
     for node in site.nodes:
         timing = timings.get(node, Timing())
         again_s = timing.forward_s if step.program.training and origin(node).checkpoint is not None else 0.0
-        if step.batching.is_main(node):
+        if count == 1 or step.batching.is_main(node):
             forward_s, backward_s = forward_s + timing.forward_s, backward_s + timing.backward_s + again_s
             host_s += timing.host_s * (1.5 if again_s else 1.0)
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -45,12 +46,19 @@ def measure(
     kinds = dict(zip(timers, devices, strict=True))
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        profiles = {}
+        measured = {}
         for timer, device in kinds.items():
             task = progress.add_task(f"fxsplit: measuring {device.name}", total=len(distinct))
-            measured = timer.time(distinct, lambda task=task: progress.advance(task))  # type: ignore[misc]
-            profiles[timer] = _profile(program, batching, device, timer, cases, measured)
+            measured[timer] = timer.time(distinct, functools.partial(progress.advance, task))
             progress.update(task, completed=len(distinct))
+    # One thread issues the work of all accelerators, so what differs between its readings is noise.
+    host_s: dict[Case, float] = {}
+    for case, timing in (pair for timings in measured.values() for pair in timings.items() if pair[1].host_s):
+        host_s[case] = min(timing.host_s, host_s.get(case, math.inf))
+    profiles = {}
+    for timer, device in kinds.items():
+        timings = {case: each._replace(host_s=each.host_s and host_s[case]) for case, each in measured[timer].items()}
+        profiles[timer] = _profile(program, batching, device, timer, cases, timings)
     return [profiles[timer] for timer in timers]
 
 

@@ -54,12 +54,13 @@ def _same_hardware(a: Device, b: Device) -> bool:
 
 def _calibrate(device: Device, earlier: Sequence[Timer]) -> Timer:
     with _probing(device):
-        roofline = run_on(device, lambda: Clock(device).calibrate())
+        clock = Clock(device)
+        kind = Kind(device.label, run_on(device, clock.calibrate), clock.is_exact)
     for timer in earlier:
-        if isinstance(timer, _Stopwatch) and timer.kind.matches(device.label, roofline):
+        if isinstance(timer, _Stopwatch) and timer.kind.matches(kind):
             timer.device = max(timer.device, device, key=Device.free_bytes)
             return timer
-    return _Stopwatch(device, load_kind(device.label, roofline))
+    return _Stopwatch(device, load_kind(kind))
 
 
 class _Estimator:
