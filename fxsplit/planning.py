@@ -25,7 +25,7 @@ from fxsplit.paths import is_within, nearest
 from fxsplit.plans import Plan, Weight
 
 #: The share of a device's free memory left for fragmentation.
-_RESERVE = 0.05
+RESERVE = 0.05
 _MAX_AUTOMATIC_MICROBATCHES = 32
 
 
@@ -52,7 +52,7 @@ def plan_for(
     model: nn.Module, program: Program, options: Options, situation: Situation, keep: Plan | None = None
 ) -> Plan:
     """With ``keep``, its cuts stay, and only the number of micro-batches and what is recomputed are chosen anew."""
-    step = _step(model, program, options, situation)
+    step = step_of(model, program, options, situation)
     counts = _counts(step.batching, options)
     profiles = measure(program, step.batching, options.devices, sorted({1, *counts}))
     problems = formulate(step, _cluster(options, situation), profiles, counts)
@@ -87,7 +87,7 @@ def _reason(program: Program, options: Options) -> str | None:
     return next((f"the model {doubt}" for doubt in program.doubts if not doubt.passing), None)
 
 
-def _step(model: nn.Module, program: Program, options: Options, situation: Situation) -> Step:
+def step_of(model: nn.Module, program: Program, options: Options, situation: Situation) -> Step:
     sites, weights = _with_all_weights(model, program, find_sites(program, options.keep_together))
     return Step(
         program=program,
@@ -178,7 +178,7 @@ def _cluster(options: Options, situation: Situation) -> Cluster:
         capacity = (
             min(options.max_memory[device.name], usable)
             if device.name in options.max_memory
-            else usable * (1 - _RESERVE)
+            else usable * (1 - RESERVE)
         )
         if index == home:
             capacity -= situation.optimized_input_bytes * (1 + options.optimizer.state + options.optimizer.update)
@@ -191,7 +191,7 @@ def _stages_by_hand(step: Step, options: Options) -> tuple[solve.Stage, ...] | N
         return None
     starts = [0]
     for cut in options.split_at:
-        starts.append(_first_site(cut, step, options))
+        starts.append(first_site(cut, step, options))
         if starts[-1] < starts[-2]:
             raise FxsplitError(f"split_at names {cut} after a module that runs later. List the cuts in running order.")
     spans = zip(starts, [*starts[1:], len(step.sites)], strict=True)
@@ -205,7 +205,7 @@ def _stages_by_hand(step: Step, options: Options) -> tuple[solve.Stage, ...] | N
     return tuple(stage for stage in stages if stage.units)
 
 
-def _first_site(cut: str, step: Step, options: Options) -> int:
+def first_site(cut: str, step: Step, options: Options) -> int:
     calls = [call for call in step.program.calls if call.path == cut]
     for call in step.program.calls:
         if call.module in options.keep_together and call.path != cut and is_within(cut, call.path):

@@ -32,7 +32,7 @@ def label(node: Node) -> Labelled:
     """The labelled operands of ``node``; none if it mixes everything."""
     if isinstance(node.target, OpaqueLayer):
         return _all_but_last(node.all_input_nodes[0], 1)
-    if node.target is require_grad:
+    if node.target is require_grad or node.meta.get("elementwise"):
         return _elementwise(node, {})
     if not isinstance(node.target, OpOverload) or node.target.namespace != "aten":
         return []

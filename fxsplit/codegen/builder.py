@@ -76,7 +76,7 @@ class Builder:
         if isinstance(target, OpaqueLayer):
             self.attributes[node.name] = _Opaque(target, autocast)
             copy = self.graph.call_module(node.name, args)
-        elif self._replayable and _is_random(node):
+        elif self._replayable and is_random(node):
             copy = self.graph.call_method("draw", (self.context, node.name, autocast, target, *args), kwargs)
         elif autocast is not None:
             copy = self.graph.call_method("autocast", (self.context, autocast, target, *args), kwargs)
@@ -137,7 +137,7 @@ def boundary(nodes: Sequence[Node]) -> tuple[list[Node], list[Node]]:
     return list(inputs), [node for node in nodes if any(user not in inside for user in node.users)]
 
 
-def _is_random(node: Node) -> bool:
+def is_random(node: Node) -> bool:
     if not isinstance(node.target, OpOverload) or torch.Tag.nondeterministic_seeded not in node.target.tags:
         return False
     named = arguments(node)

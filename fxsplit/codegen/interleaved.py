@@ -57,7 +57,7 @@ class Interleaved:
 def emit_interleaved(program: Program, target: Target, batching: Batching) -> Interleaved | None:
     """None if the loss cannot be divided exactly."""
     before, pipelined, after = ([node for node in program.ops if batching.phase(node) == phase] for phase in range(3))
-    if len(before) + len(pipelined) + len(after) < len(program.ops) or not _is_linear(program, pipelined, after):
+    if len(before) + len(pipelined) + len(after) < len(program.ops) or not is_linear(program, pipelined, after):
         return None
     graph = Graph()
     head = Emitter(program, target, batching, graph, graph.placeholder("context"))
@@ -76,7 +76,7 @@ def emit_interleaved(program: Program, target: Target, batching: Batching) -> In
     return Interleaved(head.builder.finish((inputs, passed_on)), pipeline, tail.builder.finish(tail.results()))
 
 
-def _is_linear(program: Program, pipelined: Sequence[Node], tail: Sequence[Node]) -> bool:
+def is_linear(program: Program, pipelined: Sequence[Node], tail: Sequence[Node]) -> bool:
     unknown = descendants(program.graph, pipelined)
     losses = program.output.all_input_nodes
     if len(losses) != 1 or losses[0] not in tail or not info(losses[0]).requires_grad:

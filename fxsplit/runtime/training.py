@@ -24,7 +24,7 @@ def train_step(
     def loss_of(
         args: tuple[Any, ...], kwargs: dict[str, Any], target: Any, loss_fn: LossFunction | None
     ) -> torch.Tensor:
-        return _loss(model(*args, **kwargs), target, loss_fn)
+        return loss_from(model(*args, **kwargs), target, loss_fn)
 
     if not torch.is_grad_enabled():
         raise FxsplitError("train_step needs gradients. Call it outside torch.no_grad() and inference mode.")
@@ -33,7 +33,7 @@ def train_step(
     if isinstance(executable, str):
         output = model(*args, **kwargs)
         device = next(iter(tensors_in(output)), torch.empty(0)).device
-        loss = _loss(output, map_tensors(lambda tensor: tensor.to(device), target), loss_fn)
+        loss = loss_from(output, map_tensors(lambda tensor: tensor.to(device), target), loss_fn)
         loss.backward()
         return loss.detach()
     context = executable.begin(inputs)
@@ -41,7 +41,7 @@ def train_step(
     return executable.train(context, inputs)
 
 
-def _loss(output: Any, target: Any, loss_fn: LossFunction | None) -> torch.Tensor:
+def loss_from(output: Any, target: Any, loss_fn: LossFunction | None) -> torch.Tensor:
     if loss_fn is not None:
         loss = loss_fn(output) if target is None else loss_fn(output, target)
     else:
