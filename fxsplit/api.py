@@ -81,7 +81,7 @@ def compile(
     # The source is not kept, so that a copy of the model never reads it again.
     source = options.pop("weights", None)
     weights = None if source is None else Weights.open(model, source)
-    inputs = _example(model, example_args, example_kwargs)
+    inputs = example_inputs(model, example_args, example_kwargs)
     planned, traced = parsed.plan, None
     if planned is not None:
         check_plan(planned, model, parsed)
@@ -124,12 +124,13 @@ def plan(
         catalogue: A TOML file of more cards and links.
     """
     parsed = parse_options(_checked(model), options, load_catalogue(catalogue), link)
-    inputs = _example(model, example_args, example_kwargs)
+    inputs = example_inputs(model, example_args, example_kwargs)
     if inputs is None:
         raise FxsplitError("A plan is for inputs of a certain size. Pass example_args or example_kwargs.")
     return make_plan(model, _trace(model, inputs, parsed), inputs, parsed)
 
 
+@functools.singledispatch
 def explain(model: nn.Module | Plan, /) -> Report:
     """Where a compiled model or a plan is cut, and why. Print the report, show it in a notebook, or use ``to_dict()``."""
     if isinstance(model, Plan):
@@ -149,6 +150,7 @@ def graph_module(model: nn.Module, /) -> GraphModule:
     return standalone(*split.last_graph, split.forward, functools.partial(integrations.prepare_call, model))
 
 
+@functools.singledispatch
 def train_step(
     model: nn.Module,
     /,
@@ -164,6 +166,7 @@ def train_step(
     return training.train_step(_split(model), args, kwargs, target, loss_fn)
 
 
+@functools.singledispatch
 def clip_grad_norm_(model: nn.Module, /, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
     """``torch.nn.utils.clip_grad_norm_`` over all of a model's stages. Returns the norm before clipping."""
     return nn.utils.clip_grad_norm_(_checked(model).parameters(), max_norm, norm_type)
@@ -205,7 +208,7 @@ def _split(model: nn.Module) -> Split:
     return splits[0]
 
 
-def _example(model: nn.Module, args: Any, kwargs: Any) -> Inputs | None:
+def example_inputs(model: nn.Module, args: Any, kwargs: Any) -> Inputs | None:
     if args is None and kwargs is None:
         return None
     if not isinstance(kwargs, Mapping | None):

@@ -75,7 +75,7 @@ def parse_options(
     devices = parse_devices(_devices_of(plan) if plan and named is None else named, catalogue)
     return Options(
         devices=devices,
-        objective=_choice("objective", settings.get("objective", "time"), ("time", "memory")),
+        objective=choice("objective", settings.get("objective", "time"), ("time", "memory")),
         max_memory=_max_memory(_mapping("max_memory", settings.get("max_memory")), devices),
         microbatches=_microbatches(settings.get("microbatches", "auto")),
         split_at=_split_at(model, settings.get("split_at"), devices),
@@ -84,8 +84,8 @@ def parse_options(
             each for item in listed(settings.get("keep_together") or ()) for each in _kept(model, item)
         ),
         optimizer=optimizer_cost(settings.get("optimizer", torch.optim.AdamW)),
-        recompute=_choice("recompute", settings.get("recompute", "auto"), ("auto", True, False)),
-        mode=_choice("mode", settings.get("mode", "auto"), ("auto", "graph", "eager")),
+        recompute=choice("recompute", settings.get("recompute", "auto"), ("auto", True, False)),
+        mode=choice("mode", settings.get("mode", "auto"), ("auto", "graph", "eager")),
         plan=plan,
         catalogue=catalogue,
         link=link,
@@ -99,10 +99,10 @@ def load_catalogue(extra: str | os.PathLike[str] | None) -> Catalogue:
         raise FxsplitError(str(error)) from None
 
 
-def _choice(option: str, value: Any, choices: tuple[Any, ...]) -> Any:
-    for choice in choices:
-        if str(value).strip().lower() == str(choice).lower():
-            return choice
+def choice(option: str, value: Any, choices: tuple[Any, ...]) -> Any:
+    for each in choices:
+        if str(value).strip().lower() == str(each).lower():
+            return each
     raise FxsplitError(f"{option} must be {' or '.join(map(repr, choices))}; got {value!r}.")
 
 
@@ -155,7 +155,7 @@ def _microbatches(value: Any) -> int | None:
 def _split_at(model: nn.Module, value: Any, devices: Sequence[Device]) -> tuple[str, ...] | None:
     if value is None:
         return None
-    cuts = [_path(model, cut, "split_at") for cut in listed(value)]
+    cuts = [module_path(model, cut, "split_at") for cut in listed(value)]
     if len(cuts) >= len(devices):
         raise FxsplitError(
             f"split_at={value!r} makes {len(cuts) + 1} stages for {len(devices)} devices. Drop a cut or add a device."
@@ -174,7 +174,7 @@ def _pin(model: nn.Module, pins: Mapping[Any, Any], devices: Sequence[Device]) -
         allowed = frozenset(device.name for name in listed(names) for device in find(name, devices, "pin"))
         if not allowed:
             raise FxsplitError(f"pin gives {module} no device.")
-        parsed[_path(model, module, "pin", parameters=True)] = allowed
+        parsed[module_path(model, module, "pin", parameters=True)] = allowed
     return parsed
 
 
@@ -185,10 +185,10 @@ def _kept(model: nn.Module, item: Any) -> list[nn.Module]:
             raise FxsplitError(f"keep_together names the class {item.__name__}, but the model has no such module.")
         return found
     by_class = [module for module in model.modules() if type(module).__name__ == item]
-    return by_class or [model.get_submodule(_path(model, item, "keep_together"))]
+    return by_class or [model.get_submodule(module_path(model, item, "keep_together"))]
 
 
-def _path(model: nn.Module, name: Any, option: str, *, parameters: bool = False) -> str:
+def module_path(model: nn.Module, name: Any, option: str, *, parameters: bool = False) -> str:
     """The path that plans use for a module given by path, as an object, or by its index in a Sequential."""
     paths = {module: path for path, module in model.named_modules()}
     text = name.strip() if isinstance(name, str) else str(name)

@@ -19,24 +19,28 @@ MAX_CUTS = 7
 
 
 def as_text(summary: Summary, reasons: Sequence[str]) -> str:
+    return render(_blocks(summary, reasons))
+
+
+def render(blocks: Iterable[RenderableType]) -> str:
     page = io.StringIO()
     console = Console(file=page, width=WIDTH, color_system=None, force_jupyter=False, legacy_windows=False)
-    for block in _blocks(summary, reasons):
+    for block in blocks:
         console.print(block)
     return "\n".join(line.rstrip() for line in page.getvalue().splitlines())
 
 
 def _blocks(summary: Summary, reasons: Sequence[str]) -> Iterator[RenderableType]:
-    yield _plain(wording.heading(summary))
+    yield plain(wording.heading(summary))
     if summary.inputs:
-        yield _plain(f"Inputs: {', '.join(summary.inputs[:6])}{', ...' if len(summary.inputs) > 6 else ''}")
-    yield from (_plain(wording.basis(summary)), "")
-    yield from (_table("<><", None, wording.overview(summary)), "")
+        yield plain(f"Inputs: {', '.join(summary.inputs[:6])}{', ...' if len(summary.inputs) > 6 else ''}")
+    yield from (plain(wording.basis(summary)), "")
+    yield from (table("<><", None, wording.overview(summary)), "")
     yield from (_stages(summary), "", _memory(summary), "")
     if summary.cuts:
         yield from (*_cuts(summary), "")
     yield "Why"
-    yield _table("<<", None, [("-", reason) for reason in reasons], gap=1)
+    yield table("<<", None, [("-", reason) for reason in reasons], gap=1)
 
 
 def _stages(summary: Summary) -> Table:
@@ -50,7 +54,7 @@ def _stages(summary: Summary) -> Table:
         (*row, span(shortened(name, room - len(" to")) for name in stage.blocks) + " (recomputed)" * stage.recompute)
         for row, stage in zip(figures, summary.stages, strict=True)
     ]
-    return _table("><>>><", (*headers, "Modules"), rows)
+    return table("><>>><", (*headers, "Modules"), rows)
 
 
 def _memory(summary: Summary) -> Table:
@@ -69,7 +73,7 @@ def _memory(summary: Summary) -> Table:
     ]
     short = {"gradients": "grads", "optimizer": "optim", "temporary": "temp"}
     headers = (f"Memory, {unit}", *(short.get(kind, kind) for kind in kinds), "peak", "capacity")
-    return _table("<" + ">" * (len(kinds) + 2), headers, rows)
+    return table("<" + ">" * (len(kinds) + 2), headers, rows)
 
 
 def _cuts(summary: Summary) -> Iterator[RenderableType]:
@@ -79,24 +83,24 @@ def _cuts(summary: Summary) -> Iterator[RenderableType]:
         moves = (wording.change(summary, outcome) for outcome in (cut.earlier, cut.later))
         rows.append((str(cut.stage), shortened(cut.module, 48), duration(cut.transfer_s), *moves))
         rows.append(("", "; ".join(filter(None, (wording.line(cut), wording.cargo(cut, 1))))))
-    yield _table("><>>>", ("#", "Cut before", "Transfer", "Earlier", "Later"), rows)
+    yield table("><>>>", ("#", "Cut before", "Transfer", "Earlier", "Later"), rows)
     yield "Earlier, later: the change in step time if the cut moved by one layer."
     if len(summary.cuts) > MAX_CUTS:
         yield f"These are the {MAX_CUTS} costliest of {len(summary.cuts)} cuts; the HTML and JSON have all."
 
 
-def _table(alignment: str, headers: Sequence[str] | None, rows: Iterable[Sequence[str]], gap: int = 2) -> Table:
+def table(alignment: str, headers: Sequence[str] | None, rows: Iterable[Sequence[str]], gap: int = 2) -> Table:
     """``alignment`` has ``<`` for each column of words, which may wrap, and ``>`` for each of figures."""
     columns = [
         Column(header, justify="left" if side == "<" else "right", no_wrap=side == ">", overflow="fold")
         for side, header in zip(alignment, headers or [""] * len(alignment), strict=True)
     ]
-    table = Table(*columns, box=None, show_header=bool(headers), padding=(0, gap, 0, 0), pad_edge=False)
+    grid = Table(*columns, box=None, show_header=bool(headers), padding=(0, gap, 0, 0), pad_edge=False)
     for row in rows:
-        table.add_row(*map(_plain, row))
-    return table
+        grid.add_row(*map(plain, row))
+    return grid
 
 
-def _plain(words: str) -> Text:
+def plain(words: str) -> Text:
     """Names come from the user's files, so neither markup nor terminal escapes in them may take effect."""
     return Text("".join(char if char.isprintable() else ascii(char)[1:-1] for char in " ".join(words.split())))
