@@ -14,6 +14,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
+from fxsplit import integrations
 from fxsplit import torch_private as private
 from fxsplit.capture import guesses, losses
 from fxsplit.capture.audit import Audit
@@ -190,6 +191,8 @@ class Recorder:
         inputs = _tensors(list(named.values()))
         if not written and op is not aten.contiguous.default and any(result is tensor for tensor in inputs):
             return  # Dropout in eval mode, or a cast to the same dtype.
+        if not inputs and isinstance(result, torch.dtype | bool):
+            return  # A question about dtypes.
         nodes = dict(zip(map(id, inputs), _nodes(list(bind(op, operands, keywords).values())), strict=True))
         results = _tensors(result)
         shared = (tensor for tensor in inputs for each in results if _share_memory(tensor, each))
@@ -238,7 +241,8 @@ class Recorder:
             return tensor
         self._audit.watch.tensor(tensor)
         name = self._names.get(id(tensor), f"_tensor{len(self.tensors)}")
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) or integrations.is_packed(tensor)
+        if not is_plain or tensor.layout != torch.strided:
             self._audit.doubt(f"uses {name}, a {type(tensor).__name__} with layout {tensor.layout}")
         with self._plain_dispatch():
             strides = tensor.stride() if tensor.layout == torch.strided else torch.empty(tensor.shape).stride()

@@ -150,12 +150,12 @@ class Watch:
         if self._first(id(tensor), tensor):
             self._tensors.append(tensor)
 
-    def undo_writes(self) -> dict[str, Any]:
+    def undo_writes(self) -> dict[str, list[Any]]:
         """Put back whatever the call changed. Return what it had written, by name."""
-        written: dict[str, Any] = {}
+        written: dict[str, list[Any]] = {}
         for index, saved in enumerate(self._saved):
             if not same(now := saved.read(), saved.value):
-                written[_name_of_change(saved, now)] = now
+                written.setdefault(_name_of_change(saved, now), []).append(now)
                 self._written[index] = now
         for index in self._written:
             self._saved[index].restore(self._saved[index].value)

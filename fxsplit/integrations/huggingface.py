@@ -37,7 +37,9 @@ def withdraw(model: nn.Module) -> None:
 
 def take_over(model: nn.Module) -> None:
     """Remove the hooks of accelerate's ``device_map``."""
-    hooked = [(path, module) for path, module in model.named_modules() if "_hf_hook" in vars(module)]
+    hooked = [
+        (path, module) for path, module in model.named_modules() if {"_hf_hook", "_old_forward"} <= vars(module).keys()
+    ]
     for path, module in hooked:
         if any(getattr(hook, "offload", False) for hook in getattr(module._hf_hook, "hooks", [module._hf_hook])):
             raise FxsplitError(

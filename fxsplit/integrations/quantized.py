@@ -30,7 +30,12 @@ class OpaqueLayer:
 
     def stand_in(self, input: torch.Tensor, *tensors: torch.Tensor) -> torch.Tensor:
         """Something with the same result shape and about the same cost, for tracing and timing."""
-        return F.linear(input, input.new_zeros(self.out_features, self.in_features)).to(input.dtype)
+        kind, shape = input.device.type, (self.out_features, self.in_features)
+        is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        dtype = torch.get_autocast_dtype(kind) if is_cast else input.dtype
+        # The unpacked weight takes memory while the layer runs, but is not kept for backward.
+        unpacked = input.new_zeros(shape, dtype=dtype)
+        return F.linear(input, unpacked[0].clone().expand(shape)).to(input.dtype)
 
 
 def opaque_layer(module: nn.Module) -> OpaqueLayer | None:
@@ -42,12 +47,15 @@ def opaque_layer(module: nn.Module) -> OpaqueLayer | None:
     return OpaqueLayer(module, module.in_features, module.out_features)
 
 
-def move_companions(tensor: torch.Tensor, device: torch.device) -> None:
+def is_packed(tensor: torch.Tensor) -> bool:
+    return getattr(tensor, "quant_state", None) is not None
+
+
+def move_companions(tensor: Any, device: torch.device) -> None:
     """Send what belongs to a packed weight, such as its scales, along with it."""
-    if (state := getattr(tensor, "quant_state", None)) is not None:
-        state.to(device)
+    if is_packed(tensor):
+        tensor.quant_state.to(device)
 
 
-def stored_bytes(tensor: torch.Tensor) -> int:
-    state = getattr(tensor, "quant_state", None)
-    return tensor.numel() * tensor.element_size() + (0 if state is None else state.absmax.nbytes)
+def stored_bytes(tensor: Any) -> int:
+    return tensor.numel() * tensor.element_size() + (tensor.quant_state.absmax.nbytes if is_packed(tensor) else 0)

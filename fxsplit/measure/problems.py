@@ -146,7 +146,15 @@ def _passing(step: Step, site: Site, activations: Activations, count: int) -> Me
     share = min(step.in_flight or count, count) / count
     kept = sum(activations.kept[node] * (share if step.batching.is_main(node) else 1) for node in site.nodes)
     transient = max((activations.transient_bytes(node, count) for node in site.nodes), default=0)
-    return Memory(activations=int(kept), transient=transient)
+    # Each step copies a layer's keys and values, and attention may repeat them for every head.
+    cached = (_largest_copy(node) for node in site.nodes if node in step.program.cache_bytes and step.cache_growth > 1)
+    return Memory(activations=int(kept), transient=transient + int(2 * step.cache_growth * max(cached, default=0)))
+
+
+def _largest_copy(node: Node) -> int:
+    """The size of ``node``'s tensor, or of the largest that is made from it alone."""
+    users = (user for user in node.users if "tensor" in user.meta and user.all_input_nodes == [node])
+    return max([info(node).size_bytes, *map(_largest_copy, users)])
 
 
 def _extrapolate(step: Step, costs: list[solve.Cost]) -> list[solve.Cost]:

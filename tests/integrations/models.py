@@ -1,0 +1,22 @@
+"""Adapted and quantized versions of the small Llama."""
+
+import tempfile
+
+import peft
+import torch
+import transformers as T
+
+from tests import zoo
+
+
+def adapted(model):
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    return peft.get_peft_model(model, lora)
+
+
+def quantized_llama():
+    settings = dict(bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=torch.float32)
+    config = T.BitsAndBytesConfig(load_in_4bit=True, **settings)
+    with tempfile.TemporaryDirectory() as folder:
+        zoo.llama().save_pretrained(folder)
+        return T.LlamaForCausalLM.from_pretrained(folder, quantization_config=config, device_map="cpu").train()

@@ -1,0 +1,104 @@
+import copy
+
+import datasets
+import peft
+import pytest
+import tokenizers
+import torch
+import transformers as T
+import trl
+
+from tests import zoo
+from tests.integrations.models import adapted, quantized_llama
+from tests.support import TWO, WORKERS, assert_close, devices_of, report, split
+
+QUIET = dict(report_to=[], disable_tqdm=True, dataloader_pin_memory=False)
+STEPS = dict(max_steps=2, per_device_train_batch_size=4, learning_rate=1e-2, adam_epsilon=1e-3, save_strategy="no")
+
+
+def classified_rows():
+    return [dict(input_ids=zoo.tokens(1, 6)[0], labels=index % 2, unused="text") for index in range(16)]
+
+
+def text_rows(lengths=(8,)):
+    rows = [zoo.tokens(1, lengths[index % len(lengths)])[0].tolist() for index in range(8)]
+    return datasets.Dataset.from_list([dict(input_ids=row, labels=row) for row in rows])
+
+
+def trainer_for(model, folder, rows, **settings):
+    return T.Trainer(model, T.TrainingArguments(folder, **QUIET | STEPS | settings), train_dataset=rows)
+
+
+def assert_same_updates(model, reference, start, tolerance):
+    changes = [
+        torch.cat([(p.detach().cpu() - q).flatten() for p, q in zip(each.parameters(), start.parameters(), strict=True) if p.requires_grad])
+        for each in (model, reference)
+    ]
+    assert changes[1].norm() > 1e-3
+    assert_close(*changes, "the updates", tolerance=tolerance)
+
+
+def test_trainer_trains_evaluates_saves_and_resumes(tmp_path):
+    rows, start = classified_rows(), zoo.bert_classifier()
+
+    def train(model, folder, resume=None):
+        settings = dict(max_steps=3, gradient_accumulation_steps=2, save_strategy="steps", save_steps=2)
+        trainer = trainer_for(model, tmp_path / folder, rows, **settings)
+        trainer.train(resume_from_checkpoint=resume)
+        return trainer.evaluate(rows)["eval_loss"]
+
+    want = train(reference := copy.deepcopy(start), "plain")
+    for folder, resume in (("split", None), ("resumed", str(tmp_path / "split/checkpoint-2"))):
+        model, _ = split(copy.deepcopy(start), microbatches=2)
+        assert train(model, folder, resume) == pytest.approx(want, rel=1e-3)
+        assert (devices_of(model), report(model)["microbatches"]) == (set(TWO), 2)
+    assert_same_updates(type(start).from_pretrained(tmp_path / "resumed/checkpoint-3"), reference, start, 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("devices", "settings"),
+    [(TWO, dict(bf16=True)), (["sim:1"], {}), (WORKERS, dict(use_cpu=True))],
+    ids=["bf16", "one device", "cpu workers"],
+)
+def test_trainer_leaves_the_model_where_it_is(devices, settings, tmp_path, monkeypatch):
+    if devices is WORKERS:
+        monkeypatch.delenv("ACCELERATE_TORCH_DEVICE")
+    monkeypatch.setattr(T.training_args, "is_torch_bf16_gpu_available", lambda: True)
+    rows, start = classified_rows(), zoo.bert_classifier()
+    model, reference = split(copy.deepcopy(start), devices, microbatches=2)
+    trainer_for(reference, tmp_path, rows, **settings).train()
+    trainer = trainer_for(model, tmp_path, rows, **settings)
+    trainer.train()
+    assert trainer.is_model_parallel
+    assert devices_of(model) == ({"cpu"} if devices is WORKERS else set(devices))
+    assert (report(model)["mode"], report(model)["microbatches"]) == ("graph", 2)
+    assert_same_updates(model, reference, start, 0.1 if "bf16" in settings else 1e-2)
+
+
+@pytest.mark.parametrize("build", [zoo.llama, quantized_llama], ids=["lora", "qlora"])
+def test_checkpointed_adapters_are_pipelined_under_trainer(build, tmp_path):
+    rows, start = text_rows(), adapted(build())
+    model, reference = split(copy.deepcopy(start), microbatches=2)
+    for each in (reference, model):
+        trainer_for(each, tmp_path, rows, gradient_checkpointing=True).train()
+    assert (devices_of(model), report(model)["mode"], report(model)["microbatches"]) == (set(TWO), "graph", 2)
+    assert_same_updates(model, reference, start, 1e-2)
+
+
+@pytest.mark.parametrize("job", ["full", "lora before", "lora by the trainer", "qlora"])
+def test_sft_trainer_is_pipelined_with_its_defaults(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(T.training_args, "is_torch_bf16_gpu_available", lambda: True)
+    words = tokenizers.models.WordLevel({str(index): index for index in range(zoo.VOCAB)}, "0")
+    tokenizer = T.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words), pad_token="0", eos_token="2")
+    rows, start = text_rows(lengths=(8, 5, 7)), quantized_llama() if job == "qlora" else zoo.llama()
+    model, reference = split(adapted(start) if job in ("lora before", "qlora") else start, microbatches=2)
+    losses = []
+    for each in (reference, model):
+        torch.manual_seed(1)
+        lora = peft.LoraConfig(task_type="CAUSAL_LM") if job == "lora by the trainer" else None
+        settings = trl.SFTConfig(tmp_path, **QUIET | STEPS, logging_steps=1)
+        trainer = trl.SFTTrainer(each, settings, train_dataset=rows, processing_class=tokenizer, peft_config=lora)
+        trainer.train()
+        losses.append([entry[key] for entry in trainer.state.log_history[:2] for key in ("loss", "grad_norm")])
+    assert losses[1] == pytest.approx(losses[0], rel=3e-2)
+    assert (devices_of(model), report(model)["microbatches"]) == (set(TWO), 2)
