@@ -18,13 +18,13 @@ from fxsplit.devices import parse_devices
 from fxsplit.errors import FxsplitError
 from fxsplit.options import Options, Settings, check_names, load_catalogue, parse_options
 from fxsplit.plans import Plan
+from fxsplit.remote.weights import open_weights
 from fxsplit.report import Report
 from fxsplit.runtime import training
 from fxsplit.runtime.deployment import check_plan, make_plan, trace_for_planning
 from fxsplit.runtime.placement import move, planned_homes, provisional_homes
 from fxsplit.runtime.split import Split, split_of
 from fxsplit.runtime.standalone import standalone
-from fxsplit.weights import Weights
 
 M = TypeVar("M", bound=nn.Module)
 Class = TypeVar("Class", bound=type[nn.Module])
@@ -80,7 +80,7 @@ def compile(
     parsed = parse_options(_checked(model), options)
     # The source is not kept, so that a copy of the model never reads it again.
     source = options.pop("weights", None)
-    weights = None if source is None else Weights.open(model, source)
+    weights = None if source is None else open_weights(model, source, parsed)
     inputs = example_inputs(model, example_args, example_kwargs)
     planned, traced = parsed.plan, None
     if planned is not None:
@@ -169,14 +169,16 @@ def train_step(
 @functools.singledispatch
 def clip_grad_norm_(model: nn.Module, /, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
     """``torch.nn.utils.clip_grad_norm_`` over all of a model's stages. Returns the norm before clipping."""
-    return nn.utils.clip_grad_norm_(_checked(model).parameters(), max_norm, norm_type)
+    norm = nn.utils.clip_grad_norm_(_checked(model).parameters(), max_norm, norm_type)
+    # A norm that is on another machine comes here.
+    return norm.cpu() if norm.is_cpu else norm
 
 
 def restore(model: M, /, device: str | torch.device = "cpu") -> M:
     """Make a compiled model plain again, with all of it on ``device``."""
     (target, *others) = parse_devices(device)
-    if others:
-        raise FxsplitError(f"restore takes one device; got {device!r}.")
+    if others or target.remote:
+        raise FxsplitError(f"restore takes one device of this machine; got {device!r}.")
     _split(model).detach()
     move(model, {name: target.location for name, _ in named_tensors(model)})
     return model

@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import psutil
@@ -14,6 +14,8 @@ import torch
 
 from cost_models.catalogue import Card, Catalogue, CatalogueError
 from fxsplit.errors import FxsplitError
+from fxsplit.remote.address import is_remote, parse_address
+from fxsplit.remote.stream import Stream, open_stream
 
 MAX_DEVICES = 64
 CPU = torch.device("cpu")
@@ -31,12 +33,14 @@ class Device:
         location: Where its tensors live. CPU workers all share the host's memory.
         threads: A CPU worker's share of the cores; 0 for an accelerator.
         card: Set for hardware from the catalogue, which is planned for but not present.
+        remote: Set for a device of another machine. Here it is like a CPU worker with a location of its own.
     """
 
     name: str
     location: torch.device
     threads: int = 0
     card: Card | None = None
+    remote: Stream | None = field(default=None, compare=False)
 
     @property
     def is_accelerator(self) -> bool:
@@ -53,6 +57,8 @@ class Device:
     def free_bytes(self) -> int:
         if self.card is not None:
             return self.card.memory_bytes
+        if self.remote is not None:
+            return self.remote.ask("free_bytes")
         if self.location.type in ("cpu", "mps"):
             return int(psutil.virtual_memory().available)
         cached = torch.accelerator.memory_reserved(self.location) - torch.accelerator.memory_allocated(self.location)
@@ -67,8 +73,12 @@ def parse_devices(named: Any, catalogue: Catalogue | None = None) -> tuple[Devic
     """Devices from a list or a comma-separated string. With a ``catalogue``, they may be cards that are not here."""
     items = _visible() if named is None else listed(named)
     devices: list[Device] = []
+    addresses = [parse_address(item) for item in items[: MAX_DEVICES + 1] if is_remote(item)]
     for item in items:
-        if catalogue is not None and not _is_torch_device(item):
+        if is_remote(item):
+            stream = open_stream(parse_address(item), addresses)
+            devices.append(Device(str(stream.address), stream.location, threads=1, remote=stream))
+        elif catalogue is not None and not _is_torch_device(item):
             devices += _from_catalogue(str(item), catalogue, devices)
         else:
             devices.append(_present(item))
@@ -81,7 +91,7 @@ def parse_devices(named: Any, catalogue: Catalogue | None = None) -> tuple[Devic
         raise FxsplitError(f"devices names {repeated} twice. List each once: the planner may give it several stages.")
     if len({device.card is None for device in devices}) > 1:
         raise FxsplitError(f"devices mixes real and catalogue hardware: {', '.join(names)}. Use one or the other.")
-    workers = sum(device.threads for device in devices)
+    workers = sum(device.threads for device in devices if not device.remote)
     share = max(1, min(torch.get_num_threads(), os.cpu_count() or 1) // max(workers, 1))
     return tuple(replace(device, threads=share) if device.threads else device for device in devices)
 
@@ -115,6 +125,8 @@ def _visible() -> list[Any]:
 
 
 def _spelling(name: Any) -> str:
+    if is_remote(name):
+        return str(parse_address(name))
     if isinstance(name, int) or str(name).strip().isdigit():
         accelerator = torch.accelerator.current_accelerator()
         return f"{accelerator.type if accelerator else 'cuda'}:{int(name)}"

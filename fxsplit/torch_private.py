@@ -150,6 +150,8 @@ def gradient_devices(node: Any) -> list[torch.device | None]:
 
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
+#: All that a module's ``state_dict`` is made from.
+STATE_TABLES = (*MEMBER_TABLES, "_non_persistent_buffers_set")
 GLOBAL_HOOK_TABLES = tuple(getattr(nn.modules.module, f"_global{table}") for table in HOOK_TABLES)
 #: The method behind ``module(...)``, which runs the hooks and ``forward``.
 CALL = "_call_impl"
@@ -181,3 +183,31 @@ def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
             delattr(owner, name)
         else:
             setattr(owner, name, original)
+
+
+# ---- tensors whose values are elsewhere --------------------------------------------------------
+
+no_torch_function = torch._C._disabled_torch_function_impl
+copy_on_write = torch._lazy_clone
+
+
+def hollow_tensor(
+    kind: Any, shape: Sequence[int], dtype: torch.dtype, stride: Sequence[int] | None, device: torch.device
+) -> Any:
+    """A tensor without memory, whose ops go to ``kind.__torch_dispatch__``."""
+    return torch.Tensor._make_wrapper_subclass(kind, shape, stride, dtype=dtype, device=device)
+
+
+def swap_contents(tensor: torch.Tensor, other: torch.Tensor, kind: type[torch.Tensor]) -> None:
+    """``torch.utils.swap_tensors`` that keeps ``tensor``'s attributes and hooks, and allows references to it."""
+    hooks = {name: getattr(tensor, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
+    tensor.__class__, other.__class__ = kind, type(tensor)
+    torch._C._swap_tensor_impl(tensor, other)
+    for name, table in hooks.items():
+        if table is not None:
+            setattr(tensor, name, table)
+
+
+def remove_state_dict_hooks(module: nn.Module, unwanted: Sequence[Callable[..., Any]]) -> None:
+    for key in [key for key, hook in module._state_dict_hooks.items() if hook in unwanted]:
+        del module._state_dict_hooks[key]

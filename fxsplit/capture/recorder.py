@@ -20,6 +20,7 @@ from fxsplit.capture import guesses, losses
 from fxsplit.capture.audit import Audit
 from fxsplit.capture.program import TensorInfo, bind, info
 from fxsplit.capture.sizes import example_of
+from fxsplit.remote.tensor import PLAIN_TYPES
 from fxsplit.torch_private import FakeTensor, OpOverload
 
 aten = torch.ops.aten
@@ -241,7 +242,7 @@ class Recorder:
             return tensor
         self._audit.watch.tensor(tensor)
         name = self._names.get(id(tensor), f"_tensor{len(self.tensors)}")
-        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) or integrations.is_packed(tensor)
+        is_plain = type(tensor) in PLAIN_TYPES or integrations.is_packed(tensor)
         if not is_plain or tensor.layout != torch.strided:
             self._audit.doubt(f"uses {name}, a {type(tensor).__name__} with layout {tensor.layout}")
         with self._plain_dispatch():

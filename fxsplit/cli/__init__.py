@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import typer
 
-from fxsplit.cli import explain
+from fxsplit.cli import explain, serve
 from fxsplit.errors import FxsplitError
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(explain.explain)
+app.command()(serve.serve)
 
 
 @app.callback()

@@ -18,6 +18,7 @@ from fxsplit.capture.samples import Division, call_of
 from fxsplit.capture.sizes import source_of
 from fxsplit.codegen.partition import Place
 from fxsplit.integrations import OpaqueLayer
+from fxsplit.remote.stage import RemoteStage
 from fxsplit.runtime.context import recompute
 from fxsplit.torch_private import OpOverload
 
@@ -57,6 +58,16 @@ class Builder:
                     self.add_op(node)
             else:
                 self._add_region(list(run), place)
+
+    def add_remote(self, nodes: Sequence[Node]) -> None:
+        """Copy ``nodes``, which are all on one device of another machine, as one call."""
+        inputs, outputs = boundary(nodes)
+        inner = start_function(inputs, self._places, {}, replayable=True)
+        inner.add(nodes)
+        graph, name = inner.finish(tuple(inner.copies[node] for node in outputs)), f"remote_{nodes[0].name}"
+        self.attributes[name] = RemoteStage(graph, nodes, inputs, outputs, self._places, {})
+        operands = [self._fetch(node, self._places[nodes[0]]) for node in inputs]
+        self.unpack(self.graph.call_module(name, (self.context, *operands)), outputs)
 
     def add_op(self, node: Node, *, again: bool = False) -> None:
         place = self._places[node]

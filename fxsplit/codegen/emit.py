@@ -17,6 +17,7 @@ from fxsplit.capture.program import Program
 from fxsplit.codegen.builder import Builder
 from fxsplit.codegen.partition import Place
 from fxsplit.codegen.stages import build_pipeline
+from fxsplit.devices import CPU
 from fxsplit.runtime.transfers import transfer
 
 
@@ -85,7 +86,8 @@ class Emitter:
         phase, places = self._batching.phase, self._target.places
         for number, run in groupby(sorted(nodes, key=lambda node: (phase(node), places[node].rank)), phase):
             if number % 2 == 0:
-                self.builder.add(list(run))
+                for remote, part in groupby(run, lambda node: places[node].device.remote):
+                    (self.builder.add_remote if remote else self.builder.add)(list(part))
             else:
                 results, arguments = self.add_pipeline(f"pipeline_{number}", list(run))
                 self.builder.unpack(self.builder.graph.call_module(f"pipeline_{number}", arguments), results)
@@ -113,12 +115,17 @@ class Emitter:
     def results(self) -> tuple[Any, ...]:
         leaves: Any = self._program.output.args[0]
         return tuple(
-            self.at(leaf, self._target.output_device) if isinstance(leaf, Node) else self.builder.size(leaf)
+            self.at(leaf, self._wanted_on(leaf)) if isinstance(leaf, Node) else self.builder.size(leaf)
             for leaf in leaves
         )
+
+    def _wanted_on(self, result: Node) -> torch.device:
+        """The user's Python gets no result that is on another machine."""
+        device = self._target.output_device or self.locations[result]
+        return CPU if device.type == "cpu" else device
 
     def _gathered_on(self, node: Node) -> torch.device:
         """Where the micro-batches of a pipeline's result are put together: at its first user."""
         places, phase = self._target.places, self._batching.phase
         users = [user for user in node.users if user in places and phase(user) != phase(node)]
-        return places[users[0]].device.location if users else self._target.output_device or places[node].device.location
+        return places[users[0]].device.location if users else self._wanted_on(node)

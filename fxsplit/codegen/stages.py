@@ -18,6 +18,7 @@ from fxsplit.capture.sizes import source_of
 from fxsplit.codegen.builder import boundary, start_function
 from fxsplit.codegen.partition import Place
 from fxsplit.devices import Device
+from fxsplit.remote.stage import RemoteStage
 from fxsplit.runtime.pipeline import Pipeline
 from fxsplit.runtime.wiring import Axis, Result, Stage, Wiring
 
@@ -77,12 +78,15 @@ def _graph(
     outputs: Sequence[Node],
     places: Mapping[Node, Place],
     batching: Batching,
-) -> torch.fx.GraphModule:
+) -> torch.nn.Module:
     builder = start_function(
         [node for node, _ in inputs], places, batching.divisions, replayable=bool(places[run[0]].device.threads)
     )
     builder.add(run)
-    return builder.finish(tuple(builder.copies[node] for node in outputs))
+    graph = builder.finish(tuple(builder.copies[node] for node in outputs))
+    if places[run[0]].device.remote:
+        return RemoteStage(graph, run, [node for node, _ in inputs], outputs, places, batching.divisions)
+    return graph
 
 
 def _source(size: Size) -> str:

@@ -11,6 +11,7 @@ from cost_models.catalogue import Catalogue, CatalogueError
 from cost_models.link import SHARED_MEMORY, Link
 from fxsplit.devices import Device
 from fxsplit.errors import FxsplitError
+from fxsplit.remote.probes import link_between
 from fxsplit.runtime.transfers import send
 
 _SMALL_BYTES = 256
@@ -35,6 +36,8 @@ def _link(source: Device, target: Device, catalogue: Catalogue | None, name: str
             raise FxsplitError(str(error)) from None
     if source.location == target.location:
         return SHARED_MEMORY
+    if source.remote or target.remote:
+        return link_between(source, target)
     limit_bytes = min(_MAX_BYTES, source.free_bytes() // 4, target.free_bytes() // 4)
     small = large = _SMALL_BYTES, _copy_s(source, target, _SMALL_BYTES)
     while large is small or (large[1] - small[1] < _ENOUGH_S and 8 * large[0] <= limit_bytes):

@@ -17,6 +17,7 @@ from fxsplit.measure.cache import Kind, Timing, load_kind, save_kind
 from fxsplit.measure.cases import Case
 from fxsplit.measure.clock import Clock
 from fxsplit.measure.footprint import Footprint, footprint
+from fxsplit.remote.probes import RemoteTimer
 from fxsplit.runtime.workers import run_on
 
 #: An op that would take longer is scaled up from a smaller batch.
@@ -53,6 +54,8 @@ def _same_hardware(a: Device, b: Device) -> bool:
 
 
 def _calibrate(device: Device, earlier: Sequence[Timer]) -> Timer:
+    if device.remote:
+        return RemoteTimer(device.remote)
     with _probing(device):
         clock = Clock(device)
         kind = Kind(device.label, run_on(device, clock.calibrate), clock.is_exact)

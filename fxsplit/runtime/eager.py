@@ -17,6 +17,7 @@ from fxsplit import torch_private as private
 from fxsplit.capture.inputs import is_transparent
 from fxsplit.capture.libraries import defined_in, is_trusted
 from fxsplit.capture.state import Guard
+from fxsplit.remote.stream import stream_at
 from fxsplit.runtime.backward import Resume, resuming_in_backward
 from fxsplit.runtime.operands import Colocate
 from fxsplit.trees import map_tensors, reachable_tensors
@@ -34,11 +35,13 @@ class Region:
     Attributes:
         device: The one device that has them all; None if there are none, or if they span several.
         sealed: Whether it is all library code, which touches no tensors but its arguments and its own.
+        remote: Whether some are on another machine, where only a graph runs well. Its ``device`` is then None.
     """
 
     device: torch.device | None
     spans: bool
     sealed: bool
+    remote: bool
 
 
 class Map:
@@ -80,7 +83,9 @@ class Map:
             and not any(isinstance(value, torch.Tensor) for value in vars(module).values())
         )
         devices = set(spread.values())
-        self.regions[module] = Region(devices.pop() if len(devices) == 1 else None, len(spread) > 1, sealed)
+        remote = any(map(stream_at, devices))
+        device = devices.pop() if len(devices) == 1 and not remote else None
+        self.regions[module] = Region(device, len(spread) > 1, sealed, remote)
         return spread
 
 
@@ -112,7 +117,7 @@ class EagerCall:
     ) -> Any:
         args, kwargs = integrations.prepare_call(module, args, kwargs)
         region = self._map.regions.get(module)
-        if region is not None and region.spans and self._try_graph is not None:
+        if region is not None and (region.spans or region.remote) and self._try_graph is not None:
             with self._unattended():
                 result = self._try_graph(module, function, args, kwargs)
             if result is not None:

@@ -67,10 +67,13 @@ class Convert:
         refused: list[torch.device] = []
 
         def in_place(tensor: torch.Tensor) -> torch.Tensor:
-            sample = function(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
-            if sample.device == tensor.device or tensor.is_meta:
+            empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+            sample = function(empty)
+            # A tensor on another machine has a device that no tensor here can have.
+            if sample.device == empty.device == tensor.device or tensor.is_meta:
                 return function(tensor)
-            refused.append(sample.device)
+            if sample.device != empty.device:
+                refused.append(sample.device)
             return tensor.to(sample.dtype)
 
         getattr(type(self.model), CONVERT)(self.model, in_place, recurse)

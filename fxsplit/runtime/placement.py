@@ -17,6 +17,7 @@ from fxsplit.devices import CPU, Device
 from fxsplit.options import Options
 from fxsplit.paths import is_within, nearest
 from fxsplit.plans import Plan
+from fxsplit.remote.placement import relocate
 from fxsplit.trees import tensors_in
 
 #: A device for each parameter and buffer, by path.
@@ -56,7 +57,8 @@ def move(model: nn.Module, targets: Mapping[str, torch.device]) -> None:
         return
     states = _optimizer_states(list(moving))
     with torch.inference_mode(False), torch.no_grad():
-        for tensor, device in _itinerary(moving):
+        relocate(model, moving, states)
+        for tensor, device in _itinerary({each: target for each, target in moving.items() if each.device != target}):
             _move(tensor, device, states.get(tensor, []))
         for module in model.modules():
             if isinstance(module, nn.RNNBase):

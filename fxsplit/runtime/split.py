@@ -22,6 +22,7 @@ from fxsplit.devices import trace_device
 from fxsplit.errors import FxsplitError
 from fxsplit.options import Options, Settings, parse_options
 from fxsplit.plans import LastCall, Plan
+from fxsplit.remote.refusals import check_may_run_eagerly
 from fxsplit.runtime import overrides
 from fxsplit.runtime.deployment import Deployment
 from fxsplit.runtime.eager import EagerCall, current_call, results_to
@@ -208,14 +209,15 @@ class Split:
 
     def _is_worth_a_graph(self, module: nn.Module) -> bool:
         region = self.deployment.map().regions.get(module)
-        return self._is_pipelined() and region is not None and region.spans
+        return region is not None and (region.remote or (self._is_pipelined() and region.spans))
 
     def _run_eagerly(self, module: nn.Module, function: Function, inputs: Inputs, reason: str) -> Any:
         is_root = module is self.model
         if is_root and self.options.mode == "graph":
             raise FxsplitError(f'The model {reason}, so it cannot run as a graph. Change that, or use mode="auto".')
+        check_may_run_eagerly(self.model, module, self.options, reason)
         self._inner_graphs = {}
-        may_graph = self._is_pipelined() and not private.transforms_active()
+        may_graph = (self._is_pipelined() or self._is_worth_a_graph(module)) and not private.transforms_active()
         call = EagerCall(self, self.deployment.map(), self._try_inner_graph if may_graph else None)
         with call.active():
             result = call.run_python(module, function, inputs.args, inputs.kwargs)
@@ -229,8 +231,11 @@ class Split:
         self, module: nn.Module, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Any] | None:
         inputs = Inputs.of(args, kwargs)
+        if not self._is_worth_a_graph(module):
+            return None
         executable = self._executable(module, function, inputs, None)
         if isinstance(executable, str):
+            check_may_run_eagerly(self.model, module, self.options, executable)
             return None
         context = executable.begin(inputs)
         self._inner_graphs[module] = len(context.rows)

@@ -8,10 +8,14 @@ from dataclasses import dataclass
 
 import torch
 
+from fxsplit.remote import transfers as remote
+
 
 def transfer(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
     """Copy ``tensor`` to ``device``, differentiably. This is the target of a graph's transfer nodes."""
     device = torch.device(device)
+    if remote.is_remote_copy(tensor, device):
+        return remote.transfer(tensor, device)
     # The host must wait for a copy to its own memory, and for one from memory that it could overwrite first.
     waits = device.type == "cpu" or (tensor.is_cpu and tensor.is_pinned())
     return tensor.to(device, non_blocking=not waits)
@@ -38,8 +42,10 @@ class Parcel:
         return self.tensor
 
 
-def send(tensor: torch.Tensor, device: torch.device) -> Parcel:
+def send(tensor: torch.Tensor, device: torch.device) -> Parcel | remote.Delivery:
     """Start copying ``tensor``, after the work that is queued on its device now. No gradient flows back."""
+    if remote.is_remote_copy(tensor, device):
+        return remote.send(tensor, device)
     source = tensor.device
     if source == device or "mps" in (source.type, device.type):
         return Parcel(tensor.to(device))

@@ -42,7 +42,7 @@ class Stage:
     """``graph`` takes a context and the values ``inputs``, and returns the values ``outputs``."""
 
     device: Device
-    graph: GraphModule
+    graph: torch.nn.Module
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
 

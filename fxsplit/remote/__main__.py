@@ -1,0 +1,41 @@
+"""What ssh runs on the host. It greets the client with a server, and ends when the client does."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+
+from fxsplit.remote.greeting import PACKAGES, PREFIX, Greeting, installed_versions, running_server
+
+
+def main() -> None:
+    threading.Thread(target=_exit_with_client, daemon=True).start()
+    if greeting := running_server():
+        _greet(greeting)
+        while greeting.is_running():
+            time.sleep(1)
+        print("fxsplit serve has stopped.", file=sys.stderr, flush=True)
+    elif len(versions := installed_versions()) < len(PACKAGES):
+        _greet(Greeting(versions))
+    else:
+        from fxsplit.remote.server import serve
+
+        serve(_greet)
+    os._exit(1)
+
+
+def _greet(greeting: Greeting) -> None:
+    print(f"\n{PREFIX}{greeting.dumps()}", flush=True)
+
+
+def _exit_with_client() -> None:
+    while os.read(sys.stdin.fileno(), 1024):
+        pass
+    # An orderly exit would wait for threads that may be busy for minutes.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

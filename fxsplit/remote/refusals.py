@@ -1,0 +1,30 @@
+"""A host has none of the user's code, so a module runs there as a graph or not at all."""
+
+from __future__ import annotations
+
+from torch import nn
+
+from fxsplit.errors import FxsplitError
+from fxsplit.options import Options
+from fxsplit.paths import is_within
+from fxsplit.remote.tensor import RemoteTensor
+
+
+def check_may_run_eagerly(model: nn.Module, module: nn.Module, options: Options, reason: str) -> None:
+    """Python here may call remote submodules one by one, but not if it was itself meant to run on the host."""
+    if not any(device.remote for device in options.devices):
+        return
+    tensors = (*module.parameters(), *module.buffers())
+    stream = next((each.handle.stream for each in tensors if isinstance(each, RemoteTensor)), None)
+    if stream is None:
+        return
+    path = next(path for path, each in model.named_modules() if each is module)
+    remote = {device.name for device in options.devices if device.remote}
+    pin = max((pinned for pinned in options.pin if is_within(path, pinned)), key=len, default=None)
+    is_pinned = pin is not None and options.pin[pin] <= remote
+    is_all_there = all(isinstance(each, RemoteTensor) for each in tensors)
+    if (is_pinned and is_all_there) or next(module.children(), None) is None or options.mode == "eager":
+        raise FxsplitError(
+            f"{path or 'The model'} cannot run on {stream.address}: it {reason}, so it cannot be captured as a graph. "
+            "Move that code out of it, or pin it to a device of this machine and only its inner layers to the host."
+        )

@@ -1,0 +1,57 @@
+"""Copies with another machine at either end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fxsplit.remote.stream import stream_at
+from fxsplit.remote.tensor import RemoteTensor, download, upload
+
+
+@dataclass
+class Delivery:
+    """A tensor that may still be on its way. Unlike its sender, whoever opens it can afford to wait."""
+
+    wait: Callable[[], torch.Tensor]
+    tensor: torch.Tensor | None = None
+
+    def open(self) -> torch.Tensor:
+        if self.tensor is None:
+            self.tensor = self.wait()
+        return self.tensor
+
+
+def is_remote_copy(tensor: torch.Tensor, device: torch.device) -> bool:
+    return isinstance(tensor, RemoteTensor) or stream_at(device) is not None
+
+
+def send(tensor: torch.Tensor, device: torch.device) -> Delivery:
+    target = stream_at(device)
+    if target and not (isinstance(tensor, RemoteTensor) and tensor.handle.stream.connection is not target.connection):
+        there = upload(tensor, target)
+        return Delivery(lambda: there)
+    assert isinstance(tensor, RemoteTensor)
+    arrival = download(tensor)
+    return Delivery(lambda: upload(arrival(), target) if target else arrival().to(device))
+
+
+def transfer(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return tensor if tensor.device == device else _Transfer.apply(tensor, device)
+
+
+class _Transfer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.source = tensor.device
+        return send(tensor, device).open()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
+        if gradient is None:
+            return None, None
+        return transfer(gradient, ctx.source) if is_remote_copy(gradient, ctx.source) else gradient.to(ctx.source), None

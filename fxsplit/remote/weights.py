@@ -1,0 +1,92 @@
+"""``weights=`` for a model that spans machines: each machine reads the tensors that it will hold."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Mapping
+
+import torch
+from rich.console import Console
+from rich.text import Text
+from torch import nn
+
+from fxsplit.capture.tracing import named_tensors
+from fxsplit.checkpoints import Checkpoint, Location
+from fxsplit.devices import Device
+from fxsplit.errors import FxsplitError
+from fxsplit.options import Options
+from fxsplit.paths import is_within
+from fxsplit.remote import store
+from fxsplit.remote.placement import adopt, become, with_progress
+from fxsplit.remote.stream import Handle, Stream, stream_at
+from fxsplit.remote.tensor import Form, RemoteTensor, check, upload
+from fxsplit.weights import Source, Weights
+
+#: How much a host reads before it reports back.
+_STRIDE_BYTES = 64 << 20
+
+
+def open_weights(model: nn.Module, source: Source, options: Options) -> Weights:
+    """Headers are read here, unless all that a checkpoint has to fill must go to other machines."""
+    if not any(device.remote for device in options.devices):
+        return Weights.open(model, source)
+
+    def open_checkpoint(location: Location) -> Checkpoint:
+        paths = [path for path, each in source.items() if each == location] if isinstance(source, Mapping) else [""]
+        inside = {name: each for name, each in named_tensors(model) if any(is_within(name, path) for path in paths)}
+        empty = [name for name, each in inside.items() if each.is_meta] or inside
+        streams = [device.remote for name in empty for device in _allowed(name, options)]
+        stream = streams[0] if streams and all(streams) else None
+        return _open_on(stream, os.fspath(location))[1] if stream else Checkpoint.open(location)
+
+    return _Spread.open(model, source, open_checkpoint)
+
+
+class _Spread(Weights):
+    def load(self, targets: Mapping[str, torch.device]) -> None:
+        tensors = dict(named_tensors(self.model))
+        streams = {name: stream for name in targets if name in self and (stream := stream_at(targets[name]))}
+        open_on = functools.cache(_open_on)
+        filled: dict[str, torch.Tensor] = {}
+        unreported_bytes = 0
+        with torch.inference_mode(False), torch.no_grad():
+            for name in with_progress({name: tensors[name].nbytes for name in streams}, "loading weights"):
+                stream = streams[name]
+                if name in self.rebuilt:
+                    filled[name] = upload(self.read(name), stream)
+                else:
+                    filled[name] = self._read_there(name, tensors[name], *open_on(stream, self.stored[name][0].source))
+                unreported_bytes += tensors[name].nbytes
+                if unreported_bytes > _STRIDE_BYTES:
+                    check([filled[name]])
+                    unreported_bytes = 0
+            check(filled.values())
+            super().load({name: location for name, location in targets.items() if name not in streams})
+            for name, values in filled.items():
+                become(tensors[name], values)
+        adopt(self.model)
+
+    def _read_there(self, name: str, like: torch.Tensor, opened: Handle, theirs: Checkpoint) -> torch.Tensor:
+        (ours, recipe), stream = self.stored[name], opened.stream
+
+        def read(key: str) -> torch.Tensor:
+            stored = ours.tensors[key]
+            if key not in theirs.tensors or theirs.tensors[key].shape != stored.shape:
+                raise FxsplitError(f"The copy of {ours.source} on {stream.address.host} differs in {key}.")
+            dtype = stored.dtype if recipe.convert else like.dtype
+            return RemoteTensor(stream.apply(store.read, key, dtype, held=[opened]), Form(stored.shape, dtype))
+
+        return recipe.make(read).to(like.dtype).contiguous()
+
+
+def _allowed(name: str, options: Options) -> list[Device]:
+    pin = max((pinned for pinned in options.pin if is_within(name, pinned)), key=len, default=None)
+    return [device for device in options.devices if pin is None or device.name in options.pin[pin]]
+
+
+def _open_on(stream: Stream, source: str) -> tuple[Handle, Checkpoint]:
+    # A hub name may first have to be downloaded there.
+    with Console(stderr=True).status(Text(f"fxsplit: opening {source} on {stream.address.host}")):
+        opened = stream.apply(store.open_checkpoint, source)
+        return opened, stream.fetch(opened)[0]()

@@ -1,0 +1,203 @@
+"""The Dask actor: one client's tensors on one device of the host, and the commands that work on them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import pickle
+import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.fx import GraphModule
+from torch.fx.node import map_aggregate
+
+from fxsplit import torch_private as private
+from fxsplit.devices import Device, parse_devices
+from fxsplit.errors import FxsplitError
+from fxsplit.remote import store
+from fxsplit.remote.commands import Command, Failure, Packed, PortableGraph, Ref, dumps
+from fxsplit.runtime.context import Context, drawing_from
+from fxsplit.trees import tensors_in
+
+#: Tensors on their way from one device of this host to another.
+_HANDOVERS: dict[str, Future[torch.Tensor | Failure]] = {}
+
+
+class _FailedError(Exception):
+    """An operand is a ``Failure``."""
+
+
+@dataclass(frozen=True)
+class _Tape:
+    inputs: Sequence[torch.Tensor]
+    outputs: Sequence[GradientEdge | None]
+
+
+class Worker:
+    """Runs numbered batches of commands in order, on a thread of its own."""
+
+    _device: Device
+
+    def __init__(self) -> None:
+        self._values: dict[int, Any] = {}
+        self._failures: dict[int, Failure] = {}
+        self._sharing = 1
+        self._next = 0
+        self._turn = asyncio.Condition()
+        self._thread = ThreadPoolExecutor(1, "fxsplit worker")
+
+    async def run(self, number: int, batch: bytes, wanted: Sequence[int]) -> bytes:
+        """Run a batch once those before it have run, and return the values ``wanted``."""
+        async with self._turn:
+            await self._turn.wait_for(lambda: self._next == number)
+            reply = self._thread.submit(self._run, batch, wanted)
+            self._next += 1
+            self._turn.notify_all()
+        return await asyncio.wrap_future(reply)
+
+    async def echo(self, payload: bytes, reply_bytes: int, delay_s: float) -> bytes:
+        await asyncio.sleep(delay_s)
+        return os.urandom(reply_bytes)
+
+    def _run(self, batch: bytes, wanted: Sequence[int]) -> bytes:
+        with torch.no_grad():
+            for command in pickle.loads(batch):
+                self._execute(command)
+        return dumps({key: self._answer(key) for key in wanted})
+
+    def _execute(self, command: Command) -> None:
+        try:
+            results = getattr(self, command.action)(*map_aggregate(command.args, self._resolve))
+            self._values.update(zip(command.results, results or (), strict=False))
+        except Exception as error:
+            self._failures.update(dict.fromkeys((*command.results, *command.writes), _failure(error)))
+
+    def _resolve(self, value: Any) -> Any:
+        if isinstance(value, Ref):
+            if value.key in self._failures:
+                raise _FailedError(self._failures[value.key])
+            return self._values[value.key]
+        if isinstance(value, Packed):
+            return value.unpack(self._device.location)
+        return self._device.location if isinstance(value, torch.device) else value
+
+    def _answer(self, key: int) -> Any:
+        try:
+            value = self._resolve(Ref(key))
+            return Packed.of(value) if isinstance(value, torch.Tensor) else value
+        except Exception as error:
+            return _failure(error)
+
+    # ---- commands: each returns a sequence of results ----------------------------------------------
+
+    def open(self, names: Sequence[str], index: int) -> Sequence[Any]:
+        """Become device ``index`` of ``names``, which are all that the client uses here and may share the cores."""
+        devices = parse_devices(list(names))
+        self._device = device = devices[index]
+        self._sharing = sum(each.location == device.location for each in devices)
+        if device.threads:
+            torch.get_num_threads()
+            torch.set_num_threads(device.threads)
+        else:
+            torch.accelerator.set_device_index(device.location)
+        return [str(device.location)]
+
+    def free_bytes(self) -> Sequence[int]:
+        return [(self._device.free_bytes() + store.kept_bytes(self._device.location)) // self._sharing]
+
+    def apply(self, function: Callable[..., Any], call: bytes, *held: Any) -> Sequence[Any]:
+        """Call one of fxsplit's functions with this device."""
+        return [function(self._device, *held, *pickle.loads(call))]
+
+    def keep(self, *values: Any) -> Sequence[Any]:
+        return values
+
+    def free(self, key: int) -> None:
+        self._values.pop(key, None)
+        self._failures.pop(key, None)
+
+    def check(self, *values: Any) -> Sequence[None]:
+        """Fail if any of ``values`` has."""
+        if self._device.is_accelerator:
+            torch.accelerator.synchronize(self._device.location)
+        return [None]
+
+    def mend(self, key: int) -> None:
+        """Forget a failure of a tensor that is about to be overwritten."""
+        if key in self._values:
+            self._failures.pop(key, None)
+
+    def op(self, op: Any, args: Any, kwargs: Any, seed: int | None) -> Sequence[torch.Tensor]:
+        with self._seeded(seed):
+            result = op(*args, **kwargs)
+        return [result] if isinstance(result, torch.Tensor) else tensors_in(result)
+
+    def give(self, ticket: str, key: int, location: str) -> None:
+        handover = _HANDOVERS.setdefault(ticket, Future())
+        try:
+            handover.set_result(self._resolve(Ref(key)).to(location, copy=True))
+        except Exception as error:
+            handover.set_result(_failure(error))
+
+    def take(self, ticket: str) -> Sequence[torch.Tensor]:
+        value = _HANDOVERS.setdefault(ticket, Future()).result()
+        del _HANDOVERS[ticket]
+        if isinstance(value, Failure):
+            raise _FailedError(value)
+        return [value]
+
+    def build(self, pickled: bytes) -> Sequence[GraphModule]:
+        graph: PortableGraph = pickle.loads(pickled)
+        return [graph.build(self._device.location)]
+
+    def forward(
+        self,
+        graph: GraphModule,
+        context: Context,
+        inputs: Sequence[torch.Tensor],
+        differentiable: Sequence[int],
+        dtypes: Sequence[torch.dtype],
+    ) -> Sequence[Any]:
+        """The tape, and then the outputs, laid out as the client takes them to be."""
+        inputs = list(inputs)
+        for index in differentiable:
+            inputs[index] = inputs[index].detach().requires_grad_()
+        # On a CPU the context makes each draw from the seed itself.
+        with torch.set_grad_enabled(bool(differentiable)), self._seeded(None if self._device.threads else context.seed):
+            outputs = [each.to(dtype) for each, dtype in zip(graph.forward(context, *inputs), dtypes, strict=True)]
+            tape = _Tape(inputs, [get_gradient_edge(each) if each.requires_grad else None for each in outputs])
+        return [tape if differentiable else None, *(each.detach().contiguous() for each in outputs)]
+
+    def backward(
+        self, tape: _Tape, gradients: Sequence[torch.Tensor | None], wanted: Sequence[int], retain_graph: bool
+    ) -> Sequence[torch.Tensor]:
+        roots = [(edge, each) for edge, each in zip(tape.outputs, gradients, strict=True) if edge and each is not None]
+        edges, seeds = zip(*roots, strict=True)
+        inputs = [tape.inputs[index] for index in wanted]
+        found = torch.autograd.grad(edges, inputs, seeds, retain_graph=retain_graph, materialize_grads=True)
+        # Autograd may return one tensor for several inputs, and the client will add to each in place.
+        results, storages = [], set(map(private.storage_id, seeds))
+        for gradient in (each.to_dense().contiguous() for each in found):
+            results.append(gradient.clone() if private.storage_id(gradient) in storages else gradient)
+            storages.add(private.storage_id(gradient))
+        return results
+
+    def _seeded(self, seed: int | None) -> contextlib.AbstractContextManager[None]:
+        if seed is None:
+            return contextlib.nullcontext()
+        location = self._device.location
+        return drawing_from({location: torch.Generator(location).manual_seed(seed % 2**63).get_state()})
+
+
+def _failure(error: Exception) -> Failure:
+    if isinstance(error, _FailedError):
+        return error.args[0]
+    if isinstance(error, FxsplitError):
+        return Failure(str(error))
+    return Failure(f"{type(error).__name__}: {error}\n\nOn the host:\n{''.join(traceback.format_exception(error))}")
