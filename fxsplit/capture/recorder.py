@@ -192,7 +192,7 @@ class Recorder:
         inputs = _tensors(list(named.values()))
         if not written and op is not aten.contiguous.default and any(result is tensor for tensor in inputs):
             return  # Dropout in eval mode, or a cast to the same dtype.
-        if not inputs and isinstance(result, torch.dtype | bool):
+        if not inputs and isinstance(result, torch.dtype | int):
             return  # A question about dtypes.
         nodes = dict(zip(map(id, inputs), _nodes(list(bind(op, operands, keywords).values())), strict=True))
         results = _tensors(result)
