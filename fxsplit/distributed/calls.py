@@ -1,0 +1,187 @@
+"""Turns a call into this rank's engine, in step with the other ranks."""
+
+from __future__ import annotations
+
+import warnings
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from fxsplit.capture.batching import Batching, find_batching
+from fxsplit.capture.cache import Entry, ProgramCache
+from fxsplit.capture.inputs import Inputs
+from fxsplit.capture.program import Program
+from fxsplit.capture.sites import find_sites
+from fxsplit.capture.sizes import Shapes, read_sizes
+from fxsplit.capture.tracing import Capture, capture
+from fxsplit.codegen.builder import is_random
+from fxsplit.distributed.engine import Engine, RankContext, Stage
+from fxsplit.distributed.planning import MeshPlan, check_program, refusal
+from fxsplit.distributed.stages import Dependencies, Staging, assign_stages, written_tensors
+from fxsplit.distributed.tensor_shards import shard
+from fxsplit.distributed.world import World
+from fxsplit.errors import FxsplitError
+from fxsplit.options import Options
+
+#: Each engine keeps buffers for all that it receives in a step.
+_MAX_ENGINES = 3
+_SAMPLED_ELEMENTS = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Compiled:
+    """A program, ready for this rank.
+
+    Attributes:
+        sharded: The ops whose results differ between the ranks of ``tp``.
+        trained: The parameters that get a gradient, on any rank.
+        written: The buffers that it changes.
+    """
+
+    program: Program
+    stage: Stage
+    sharded: set[str]
+    trained: list[str]
+    written: list[str]
+    is_random: bool
+
+
+class Calls:
+    """The programs of a model, and the engines for their latest sizes."""
+
+    def __init__(self, model: nn.Module, plan: MeshPlan, options: Options, world: World, mesh: DeviceMesh) -> None:
+        self._model, self._plan, self._options, self._world, self._mesh = model, plan, options, world, mesh
+        self._caches: dict[str, ProgramCache] = {}
+        self._engines: dict[tuple[Compiled, Shapes], Engine] = {}
+
+    def begin(
+        self, function: Callable[..., Any], inputs: Inputs, check: Callable[[Compiled], None]
+    ) -> tuple[Compiled, Engine, RankContext]:
+        """Every call starts with one small exchange, so that a fault on any rank raises on all."""
+        try:
+            compiled, batch = self._compile(function, inputs), _fingerprint(inputs)
+            check(compiled)
+        except Exception as error:
+            self._world.gather_numbers(1, 0, 0, 0, 0)
+            self._world.share_failure(error)
+            raise
+        key = compiled, inputs.shapes
+        seed = int(torch.randint(1 << 62, (), device="cpu")) if compiled.is_random else 0
+        work = zlib.crc32(str((function.__name__, compiled.trained, compiled.written)).encode())
+        rows = self._world.gather_numbers(0, key not in self._engines, seed, batch, work)
+        failed, is_new, seeds, batches, works = zip(*rows, strict=True)
+        if any(failed):
+            self._world.share_failure(None)
+        replicas = self._mesh.mesh.transpose(0, 1).flatten(1).tolist()
+        _check_agreement(replicas, batches, works)
+        dp_rank = self._mesh.get_local_rank("dp")
+        context = self._context(compiled, inputs, hash((seeds[replicas[dp_rank][0]], dp_rank)))
+        engine = self._engines.pop(key, None)
+        if engine is None or any(is_new[rank] for rank in replicas[dp_rank]):
+            engine = Engine(compiled.stage, context)
+        self._engines = dict([*self._engines.items(), (key, engine)][-_MAX_ENGINES:])
+        return compiled, engine, context
+
+    def _compile(self, function: Callable[..., Any], inputs: Inputs) -> Compiled:
+        def trace(inputs: Inputs, earlier: Sequence[Shapes]) -> Capture:
+            return capture(self._model, function, inputs, self._world.device, earlier=earlier)
+
+        entry: Entry = self._caches.setdefault(function.__name__, ProgramCache()).lookup(inputs, trace)
+        if entry.program is None:
+            raise refusal(entry.reason)
+        if Compiled not in entry.built:
+            entry.built[Compiled] = self._build(entry.program)
+        if entry.redo:
+            entry.redo()
+        return entry.built[Compiled]
+
+    def _build(self, program: Program) -> Compiled:
+        plan, pipeline = self._plan, self._mesh["pp"]
+        check_program(program, plan.holders)
+        program, sharded = shard(program, plan.dims, self._mesh["tp"])
+        dependencies, sites = Dependencies(program), find_sites(program, self._options.keep_together)
+        stage_of = assign_stages(sites, dependencies, plan.stages, plan.holders)
+        staging = Staging(
+            program, dependencies, self._batching(program, dependencies), sites, stage_of, plan.mesh.pp - 1
+        )
+        _check_holders(staging, plan)
+        stage = Stage(staging, pipeline, self._options.devices[0], recompute=plan.choice.recompute)
+        trained = [
+            str(node.target) for node in program.graph.nodes if node.op == "get_attr" and node in stage.differentiated
+        ]
+        return Compiled(program, stage, sharded, trained, written_tensors(program), any(map(is_random, program.ops)))
+
+    def _batching(self, program: Program, dependencies: Dependencies) -> Batching:
+        if self._count == 1:
+            return Batching()
+        batching = find_batching(program)
+        if (obstacle := dependencies.obstacle(batching)) is None:
+            return batching
+        warnings.warn(
+            f"The batch passes through the stages whole, not in {self._count} micro-batches: {obstacle} can mix "
+            "samples. The results are exact.",
+            stacklevel=2,
+        )
+        return Batching()
+
+    @property
+    def _count(self) -> int:
+        return self._options.microbatches or self._plan.choice.microbatches
+
+    def _context(self, compiled: Compiled, inputs: Inputs, seed: int) -> RankContext:
+        context = RankContext(
+            read_sizes(compiled.program.symbols, *inputs.tensors),
+            seed=seed,
+            device=self._world.device,
+            sharded=compiled.sharded,
+            shard=self._mesh.get_local_rank("tp"),
+        )
+        batching = compiled.stage.staging.batching
+        samples = context.value(batching.size) if batching.divisions else 1
+        count = min(self._count, samples)
+        context.rows = tuple(samples // count + (part < samples % count) for part in range(count))
+        return context
+
+
+def _fingerprint(inputs: Inputs) -> int:
+    """Of the shapes and some elements of each input. Reading all would take as long as a small step."""
+    crc = zlib.crc32(str(inputs.shapes).encode())
+    for tensor in inputs.tensors:
+        sample = tensor.detach().flatten()[:: tensor.numel() // _SAMPLED_ELEMENTS | 1]
+        crc = zlib.crc32(sample.cpu().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data, crc)
+    return crc
+
+
+def _check_agreement(replicas: Sequence[Sequence[int]], batches: Sequence[int], works: Sequence[int]) -> None:
+    if other := next((rank for rank, work in enumerate(works) if work != works[0]), None):
+        raise FxsplitError(
+            f"Ranks 0 and {other} made different calls, or their calls train different parameters. "
+            "Every rank must make the same calls, in the same order and mode."
+        )
+    for dp_rank, (first, *others) in enumerate(replicas):
+        if other := next((rank for rank in others if batches[rank] != batches[first]), None):
+            raise FxsplitError(
+                f"Ranks {first} and {other} both have dp_rank {dp_rank}, but were given different batches. Divide the "
+                "data by model.dp_rank and model.dp_size, and seed any random augmentation by model.dp_rank."
+            )
+
+
+def _check_holders(staging: Staging, plan: MeshPlan) -> None:
+    for stage in range(plan.mesh.pp):
+        for name in sorted(staging.tensors(stage) & plan.holders.keys()):
+            if stage not in plan.holders[name]:
+                raise FxsplitError(
+                    f"This call needs {name} in stage {stage}, and the plan has it in stage {plan.holders[name][0]}. "
+                    "Compile with example inputs that take the same path through the model, in the same mode."
+                )
+    for name in written_tensors(staging.program):
+        if len(plan.holders[name]) > 1:
+            raise FxsplitError(
+                f"The model changes the buffer {name}, which several stages use. "
+                "Name the module that holds all its uses in keep_together=, or use pp=1."
+            )

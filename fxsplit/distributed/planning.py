@@ -1,0 +1,247 @@
+"""The planning passes for a job, in order: from a model to the plan that every rank follows."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import nn
+
+from cost_models.link import SHARED_MEMORY
+from fxsplit import solve
+from fxsplit import torch_private as private
+from fxsplit.capture.batching import Batching
+from fxsplit.capture.inputs import Inputs
+from fxsplit.capture.program import Program, info
+from fxsplit.capture.tracing import capture, named_tensors
+from fxsplit.distributed.chain import Traits, Workload
+from fxsplit.distributed.choice import Choice, Freedom, choose
+from fxsplit.distributed.layers import as_layers, traits_of
+from fxsplit.distributed.mesh import Cluster, Mesh, all_meshes
+from fxsplit.distributed.options import MeshOptions
+from fxsplit.distributed.retired import is_retired
+from fxsplit.distributed.stages import Dependencies, Staging, written_tensors
+from fxsplit.distributed.tensor_groups import Group, find_groups, sharded_dims
+from fxsplit.errors import FxsplitError
+from fxsplit.integrations import OpaqueLayer
+from fxsplit.measure import problems
+from fxsplit.measure.profile import measure
+from fxsplit.paths import is_within
+from fxsplit.planning import Situation, first_site, step_of
+from fxsplit.plans import Plan
+
+_MAX_AUTOMATIC_MICROBATCHES = 64
+
+
+@dataclass(frozen=True, repr=False)
+class MeshPlan:
+    """
+    Attributes:
+        choices: The best way to use each of the best meshes. The first is the one that runs.
+        pipeline: Its stages, each on one device that stands for the stage's ranks.
+        stages: The stage of each site, by name.
+        holders: The stages that have each parameter and buffer.
+        dims: The dimension that ``tp`` divides, for each weight that it does.
+        groups: The layers that ``tp`` divides together.
+    """
+
+    choices: tuple[Choice, ...]
+    pipeline: Plan
+    stages: Mapping[str, int]
+    holders: Mapping[str, tuple[int, ...]]
+    dims: Mapping[str, int]
+    groups: tuple[tuple[str, ...], ...]
+
+    @property
+    def choice(self) -> Choice:
+        return self.choices[0]
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.choice.mesh
+
+    def __repr__(self) -> str:
+        return f"<Plan for {self.pipeline.model}: {self.mesh}, microbatches={self.choice.microbatches}>"
+
+
+class Study:
+    """All that one rank can find out alone: the model's graph, the meshes that suit it, and its costs here."""
+
+    def __init__(self, model: nn.Module, inputs: Inputs, options: MeshOptions, world_size: int) -> None:
+        self._model, self._options = model, options
+        self._program = program = _trace(model, inputs, options.own.devices[0].location)
+        self._dependencies = Dependencies(program)
+        step = step_of(model, program, options.own, Situation())
+        self._obstacle = self._dependencies.obstacle(step.batching)
+        self._step = replace(step, batching=Batching()) if self._obstacle else step
+        self._layers, self._layer_of = as_layers(self._step)
+        self._groups = _groups(program, options)
+        self._freedom = self._find_freedom(world_size)
+        self.problems, self._traits = self._measure()
+
+    @property
+    def time_s(self) -> float:
+        """For a step of the whole model on this rank."""
+        costs = [cost for problem in self.problems.values() for unit in problem.units if (cost := unit.costs[0])]
+        return sum(cost.forward_s + cost.backward_s for cost in costs)
+
+    def plan(self, measured: Sequence[Mapping[int, solve.Problem]], cluster: Cluster) -> MeshPlan:
+        """``measured`` has the ``problems`` of each kind of rank."""
+        choices, solution = choose(Workload(measured, self._traits, cluster), self._freedom)
+        stage_of_layer = {layer: index for index, stage in enumerate(solution.stages) for layer in stage.units}
+        stages = [stage_of_layer[layer] for layer in self._layer_of]
+        groups = self._groups if choices[0].mesh.tp > 1 else []
+        return MeshPlan(
+            choices=tuple(choices),
+            pipeline=Plan(
+                model=type(self._model).__name__,
+                inputs=tuple(f"{node.target}: {info(node)}" for node in self._program.inputs),
+                objective="time",
+                weights={},
+                solution=solution,
+                batch_size=self._step.batching.example,
+                mixing=self._obstacle,
+            ),
+            stages={site.name: stage for site, stage in zip(self._step.sites, stages, strict=True)},
+            holders=self._holders(stages),
+            dims=sharded_dims(groups),
+            groups=tuple(tuple(group.layers) for group in groups),
+        )
+
+    def _measure(self) -> tuple[dict[int, solve.Problem], Traits]:
+        step, forced = self._layers, self._options.own.microbatches
+        most = min(step.batching.example if step.batching.divisions else 1, forced or _MAX_AUTOMATIC_MICROBATCHES)
+        counts = [most] if forced else sorted({most, *(2**power for power in range(most.bit_length()))})
+        alone = problems.Cluster((solve.Device("", 0),), ((SHARED_MEMORY,),), None)
+        with torch.inference_mode(False), torch.enable_grad(), private.without_autocast():
+            profiles = measure(step.program, step.batching, self._options.own.devices, sorted({1, *counts}))
+        stated = problems.formulate(step, alone, profiles, counts)
+        return dict(zip(counts, stated, strict=True)), traits_of(step, self._groups, profiles[0])
+
+    def _find_freedom(self, world_size: int) -> Freedom:
+        options, bounds = self._options, self._bounds_by_hand()
+        asked = [options.mesh] if options.mesh else list(all_meshes(world_size))
+        objections = {tp: _objection_to_tp(self._groups, tp) for tp in {mesh.tp for mesh in asked}}
+        faults = {mesh: objections[mesh.tp] or self._objection_to_pp(mesh.pp, bounds) for mesh in asked}
+        if all(faults.values()):
+            raise FxsplitError(faults[asked[0]])
+        recompute = self._program.training and options.own.recompute
+        return Freedom(
+            meshes=[mesh for mesh in asked if not faults[mesh]],
+            sharded=_sharding(self._model, options.data_parallel),
+            recompute=[False, True] if recompute == "auto" else [bool(recompute)],
+            bounds=bounds,
+        )
+
+    def _objection_to_pp(self, pp: int, bounds: Sequence[int] | None) -> str | None:
+        if pp > len(self._layers.sites):
+            return f"pp={pp} needs as many layers with parameters, and the model has {len(self._layers.sites)}."
+        if bounds and pp != len(bounds) - 1:
+            return f"split_at makes {len(bounds) - 1} stages, which does not divide the number of ranks."
+        return None
+
+    def _bounds_by_hand(self) -> list[int] | None:
+        if (cuts := self._options.own.split_at) is None:
+            return None
+        bounds = [0]
+        for cut in cuts:
+            # A cut inside a layer moves to its end.
+            site = first_site(cut, self._step, self._options.own)
+            bounds.append(self._layer_of[site - 1] + 1 if site else 0)
+            if not bounds[-2] < bounds[-1] < len(self._layers.sites):
+                raise FxsplitError(f"The cut at {cut} leaves a stage without parameters, or is out of running order.")
+        return [*bounds, len(self._layers.sites)]
+
+    def _holders(self, stages: Sequence[int]) -> dict[str, tuple[int, ...]]:
+        """Every stage that may read a tensor: a later call may be pipelined or not."""
+        step, last = self._step, max(stages)
+        stage_of = {node: stage for site, stage in zip(step.sites, stages, strict=True) for node in site.nodes}
+        stagings = [
+            Staging(self._program, self._dependencies, batching, step.sites, stage_of, last)
+            for batching in (step.batching, Batching())
+        ]
+        read = [{name for each in stagings for name in each.tensors(stage)} for stage in range(last + 1)]
+        return {
+            name: tuple(stage for stage, names in enumerate(read) if name in names) or (own,)
+            for held, own in zip(step.weights, stages, strict=True)
+            for name in held
+        }
+
+
+def refusal(reason: object) -> FxsplitError:
+    return FxsplitError(
+        f"The model {reason}, so a graph of it would not give the same results, and ranks run only graphs. "
+        "Change that, or use fxsplit.compile in one process, which can run the model's own Python."
+    )
+
+
+def check_program(program: Program, held: Collection[str]) -> None:
+    """Refuse what one process can run as a graph, but several cannot. ``held`` are the model's own tensors."""
+    for name, tensor in program.tensors.items():
+        if name not in held and (tensor.requires_grad or is_retired(tensor) or name in written_tensors(program)):
+            raise FxsplitError(
+                f"The call trains or changes a tensor of shape {list(tensor.shape)} that it does not reach through the "
+                "model. Make it a parameter or buffer of the model, and use it in forward."
+            )
+    if node := next((node for node in program.inputs if program.training and info(node).requires_grad), None):
+        raise FxsplitError(f"The input {node.target} requires a gradient, which ranks do not return. Detach it.")
+    if node := next((node for node in program.ops if isinstance(node.target, OpaqueLayer)), None):
+        raise FxsplitError(
+            f"fxsplit.distributed cannot run quantized layers, such as {node.name}. Use fxsplit.compile."
+        )
+
+
+def _trace(model: nn.Module, inputs: Inputs, device: torch.device) -> Program:
+    traced = capture(model, lambda *args, **kwargs: model(*args, **kwargs), inputs, device)
+    program = traced.program
+    if program.rejected:
+        raise FxsplitError(f"The model rejects the example inputs: it {program.doubts[0]}") from program.error
+    if program.doubts and not (traced.redo and all(doubt.passing for doubt in program.doubts)):
+        raise refusal(program.doubts[0])
+    check_program(program, {name for name, _ in named_tensors(model)})
+    return program
+
+
+def _groups(program: Program, options: MeshOptions) -> list[Group]:
+    paths = options.tensor_parallel
+    if paths is None:
+        return find_groups(program)
+    groups = find_groups(program, lambda name: any(is_within(name, path) for path in paths))
+    divided = sharded_dims(groups)
+    for path in paths:
+        if not any(is_within(name, path) for name in divided):
+            possible = "; ".join(map(str, find_groups(program)[:4])) or "none"
+            raise FxsplitError(
+                f"tensor_parallel names {path}, which cannot be divided with the other layers named. Name all of "
+                f"some linear layers with only elementwise work or attention between them. Found: {possible}."
+            )
+    return groups
+
+
+def _objection_to_tp(groups: Sequence[Group], tp: int) -> str | None:
+    if tp > 1 and not groups:
+        return (
+            f"tp={tp} has nothing to divide: the model has no pair of linear layers with only elementwise work "
+            "between them, and no attention with separate projections. Give those ranks to pp or dp."
+        )
+    if group := next((group for group in groups if tp > 1 and group.divide(tp) is None), None):
+        parts = group.most_parts()
+        what = f"the width {parts}" if parts == group.width else f"the {parts} heads"
+        return (
+            f"tp={tp} does not divide {what} of {group}. Use a tp that divides {parts}, or name only other layers "
+            "in tensor_parallel=."
+        )
+    return None
+
+
+def _sharding(model: nn.Module, asked: str) -> list[bool]:
+    """Whether ``dp`` may shard the weights, or replicate them, or either."""
+    scalar = next((name for name, each in model.named_parameters() if not each.dim()), None)
+    is_mixed = len({each.dtype for each in model.parameters()}) > 1
+    if asked == "sharded" and (scalar or is_mixed):
+        fault = f"{scalar}, a scalar" if scalar else "parameters of several dtypes"
+        raise FxsplitError(f'fully_shard cannot shard {fault}. Use data_parallel="replicated".')
+    if asked == "auto":
+        return [False] if scalar or is_mixed else [True, False]
+    return [asked == "sharded"]

@@ -1,0 +1,46 @@
+"""The parameters that a model had before it was compiled. Nothing trains them, so an optimizer of them must not run."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from fxsplit.errors import FxsplitError
+
+_MARK = "_fxsplit_retired"
+
+
+def retire(model: nn.Module) -> None:
+    """Leave the model with tensors on the meta device, which is all that tracing needs, and free its memory."""
+    _watch_optimizers()
+    shells: dict[torch.Tensor, torch.Tensor] = {}
+    for module in model.modules():
+        options: Any = {"recurse": False, "remove_duplicate": False}
+        for name, tensor in (*module.named_parameters(**options), *module.named_buffers(**options)):
+            if tensor not in shells:
+                shells[tensor] = torch.empty_like(tensor, device="meta")
+                if isinstance(tensor, nn.Parameter):
+                    shells[tensor] = nn.Parameter(shells[tensor], tensor.requires_grad)
+                    vars(tensor)[_MARK] = vars(shells[tensor])[_MARK] = True
+            setattr(module, name, shells[tensor])
+
+
+def is_retired(tensor: torch.Tensor) -> bool:
+    return _MARK in vars(tensor)
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(refuse_retired)
+
+
+def refuse_retired(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if any(is_retired(each) for group in optimizer.param_groups for each in group["params"]):
+        raise FxsplitError(
+            f"This {type(optimizer).__name__} has the parameters from before fxsplit.distributed.compile, and would "
+            "train nothing. Build the optimizer after compile, from parameters() of the model that compile returns."
+        )

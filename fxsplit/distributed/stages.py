@@ -1,0 +1,183 @@
+"""Divides a program among the ranks of a pipeline, and emits one rank's share.
+
+prelude   what follows from the weights alone or the inputs alone: once a step, on each rank that needs it
+body      the rest, one micro-batch at a time, from rank to rank
+tail      what mixes the samples at the end, such as a loss's mean: once a step, on the last rank
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from fxsplit.capture.batching import Batching
+from fxsplit.capture.blocks import find_blocks
+from fxsplit.capture.mutation import write_groups
+from fxsplit.capture.program import Program, base_of, describe, infos, origin, writes
+from fxsplit.capture.sites import Site, recompute_regions
+from fxsplit.codegen.builder import boundary, start_function
+from fxsplit.codegen.partition import Place
+from fxsplit.devices import Device
+
+
+class Dependencies:
+    """Which ops must run before which, and which of them are ``heavy``: they need both weights and inputs."""
+
+    def __init__(self, program: Program) -> None:
+        self.before: dict[Node, set[Node]] = {}
+        from_weights, from_inputs = set(filter(program.is_parameter, program.graph.nodes)), set(program.inputs)
+        for block in find_blocks(program):
+            before = {*block.nodes, *block.after, *(each for node in block.nodes for each in node.all_input_nodes)}
+            self.before |= dict.fromkeys(block.nodes, before)
+            for reached in (from_weights, from_inputs):
+                reached.update(() if reached.isdisjoint(before) else block.nodes)
+        self.heavy = from_weights & from_inputs
+
+    def light_before(self, nodes: Iterable[Node]) -> set[Node]:
+        """Those of ``nodes`` that are not heavy, and all that must run before them."""
+        found, pending = set(), list(nodes)
+        while pending:
+            if (node := pending.pop()) not in found and node not in self.heavy:
+                found.add(node)
+                pending += self.before.get(node, ())
+        return found
+
+    def obstacle(self, batching: Batching) -> str | None:
+        """Why the program must run on the whole batch. The engine has no way to pause a pipeline half-way."""
+        undivided = (node for node in self.before if node in self.heavy and batching.phase(node) == 0)
+        if batching.example > 1 and (node := batching.mixing or next(undivided, None)):
+            return describe(node)
+        return None
+
+
+@dataclass(frozen=True)
+class Function:
+    """Ops that are called with a context and ``inputs``."""
+
+    graph: GraphModule
+    inputs: Sequence[Node]
+    outputs: Sequence[Node]
+
+    def __call__(self, context: Any, values: Mapping[Node, Any]) -> dict[Node, Any]:
+        results = self.graph.forward(context, *(values[node] for node in self.inputs))
+        return dict(zip(self.outputs, results, strict=True))
+
+
+@dataclass(frozen=True)
+class Staging:
+    """A program's ops by stage. With an empty ``batching``, all that is heavy is in the body."""
+
+    program: Program
+    dependencies: Dependencies
+    batching: Batching
+    sites: Sequence[Site]
+    stage_of: Mapping[Node, int]
+    last: int
+
+    @cached_property
+    def pipelined(self) -> list[Node]:
+        heavy = [node for node in self.program.ops if node in self.dependencies.heavy]
+        return [node for node in heavy if not self.batching.divisions or self.batching.phase(node) == 1]
+
+    @cached_property
+    def tail(self) -> list[Node]:
+        rest = self.dependencies.heavy - set(self.pipelined)
+        return [node for node in self.program.ops if node in rest]
+
+    def body(self, stage: int) -> list[Node]:
+        return [node for node in self.pipelined if self.stage_of[node] == stage]
+
+    def leaving(self, stage: int) -> list[Node]:
+        """What a stage sends to the next, for it or for a later one. The last stage's goes to the tail."""
+        stage_of = {node: self.stage_of[node] for node in self.pipelined}
+        return [
+            node
+            for node, own in stage_of.items()
+            if own <= stage and any(stage_of.get(user, self.last + 1) > stage for user in node.users)
+        ]
+
+    def needs(self, stage: int) -> set[Node]:
+        """A stage's prelude, with the inputs and the tensors that it or the rest of the stage reads."""
+        before = self.dependencies.before
+        heavy = [*self.body(stage), *(self.tail if stage == self.last else ())]
+        effects = [node for node, own in self.stage_of.items() if own == stage and _has_effect(node)]
+        returned = self.program.output.all_input_nodes if stage == self.last else ()
+        return self.dependencies.light_before([*(each for node in heavy for each in before[node]), *effects, *returned])
+
+    def tensors(self, stage: int) -> set[str]:
+        return {str(node.target) for node in self.needs(stage) if node.op == "get_attr"}
+
+    def emit(self, stage: int, device: Device, *, recompute: bool) -> tuple[Function, Function, Function]:
+        """The stage's prelude, body and tail."""
+        places = self._places(stage, device, recompute)
+
+        def function(nodes: Sequence[Node], outputs: Sequence[Node], divisions: Mapping[Node, Any]) -> Function:
+            inputs = list(dict.fromkeys([*boundary(nodes)[0], *(set(outputs) - set(nodes))]))
+            builder = start_function(inputs, places, divisions, replayable=True)
+            builder.add(nodes)
+            return Function(builder.finish(tuple(builder.copies[node] for node in outputs)), inputs, outputs)
+
+        needed = self.needs(stage)
+        prelude = [node for node in self.program.ops if node in needed]
+        body = function(self.body(stage), self.leaving(stage), self.batching.divisions)
+        tail = function(*((self.tail, self.program.output.all_input_nodes) if stage == self.last else ([], [])), {})
+        wanted = [node for node in dict.fromkeys([*body.inputs, *tail.inputs]) if node in needed]
+        return function(prelude, wanted, {}), body, tail
+
+    def _places(self, stage: int, device: Device, recompute: bool) -> dict[Node, Place]:
+        regions: dict[Node, Any] = {}
+        if self.program.training:
+            groups = write_groups(self.program.graph)
+            # Running a write again would apply it twice, unless it is to a buffer that nothing else reads.
+            unrepeatable = {node for group, readers in groups if len(group) > 1 or readers for node in group}
+            planned = recompute_regions(self.program, self.sites) if recompute else {}
+            for node in self.pipelined:
+                regions[node] = origin(node).checkpoint
+                if regions[node] is None and node in planned and node not in unrepeatable:
+                    regions[node] = -1 - planned[node]
+        return {node: Place(stage, device, regions.get(node)) for node in self.program.ops}
+
+
+def assign_stages(
+    sites: Sequence[Site],
+    dependencies: Dependencies,
+    planned: Mapping[str, int],
+    holders: Mapping[str, Collection[int]],
+) -> dict[Node, int]:
+    """The plan's stage for each site. One that the plan does not know goes where its operands and weights are."""
+    stage_of: dict[Node, int] = {}
+    for site in sites:
+        before = {each for node in site.nodes for each in dependencies.before[node]}
+        stage = max((stage_of.get(node, 0) for node in before & dependencies.heavy), default=0)
+        held = (holders.get(str(node.target), ()) for node in before if node.op == "get_attr")
+        earliest = (min((each for each in stages if each >= stage), default=0) for stages in held)
+        stage = max(stage, planned[site.name] if site.name in planned else max(earliest, default=0))
+        stage_of |= dict.fromkeys(site.nodes, stage)
+    return stage_of
+
+
+def written_tensors(program: Program) -> list[str]:
+    bases = (base_of(target) for node in program.ops for target in writes(node))
+    return list(dict.fromkeys(str(base.target) for base in bases if base.op == "get_attr"))
+
+
+def differentiated(program: Program) -> set[Node]:
+    """The nodes that the gradient of the program's results reaches."""
+    found = {program.output}
+    for node in reversed(program.graph.nodes):
+        # A write gives the tensor written to, and its views, a history that the trace does not show as an edge.
+        if (writes(node) or not found.isdisjoint(node.users)) and _may_require_grad(node):
+            found.add(node)
+    return found
+
+
+def _may_require_grad(node: Node) -> bool:
+    return any(each.requires_grad for each in infos(node))
+
+
+def _has_effect(node: Node) -> bool:
+    return not infos(node) or any(base_of(target).op == "get_attr" for target in writes(node))
