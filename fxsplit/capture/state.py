@@ -37,8 +37,7 @@ _INERT = (
     *VALUES,
     *(np.generic, np.dtype, np.ufunc, slice, property, re.Pattern, weakref.ref, os.PathLike, logging.Logger),
     *(torch.memory_format, torch.finfo, torch.iinfo, torch.Tensor, types.ModuleType, types.CodeType),
-    *(types.MethodDescriptorType, types.MemberDescriptorType, types.GetSetDescriptorType),
-    *(types.WrapperDescriptorType, types.MethodWrapperType),
+    types.MethodWrapperType,
 )
 _METADATA = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 
@@ -349,7 +348,12 @@ def _contents(cell: types.CellType) -> Any:
 
 
 def _is_stateless(value: Any) -> bool:
-    return type(value) is object or type(value).__module__.startswith(("torch", "typing", "operator", "_thread"))
+    kind = type(value)
+    return (
+        kind is object
+        or hasattr(kind, "__get__")
+        or kind.__module__.startswith(("torch", "typing", "operator", "_thread"))
+    )
 
 
 def _names_in(code: types.CodeType) -> set[str]:

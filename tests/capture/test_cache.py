@@ -1,0 +1,53 @@
+import random
+
+import pytest
+import torch
+from torch import nn
+
+import fxsplit.runtime.split
+import fxsplit.solve
+from tests import zoo
+from tests.support import assert_same_step, report, split
+
+
+def counted(monkeypatch, owner, name):
+    calls, original = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **kwargs: calls.append(1) or original(*args, **kwargs))
+    return calls
+
+
+@pytest.mark.parametrize("build", [zoo.bert_masked_lm, zoo.llama])
+def test_dynamic_padding_needs_one_more_capture_and_no_new_plan(build, monkeypatch):
+    captures, solves = (
+        counted(monkeypatch, fxsplit.runtime.split, "capture"),
+        counted(monkeypatch, fxsplit.solve, "solve"),
+    )
+    model, reference = split(build(), microbatches=2)
+    for growth in random.Random(0).sample(range(-2, 14), 8):
+        assert_same_step(model, reference, **zoo.labelled(4, growth)[1])
+    assert (len(captures), len(solves), report(model)["microbatches"]) == (1, 1, 2)
+
+
+class Annealed(nn.Sequential):
+    temperature, step = 1.0, 0
+
+    def forward(self, x):
+        return super().forward(x) / self.temperature
+
+
+def test_a_value_that_keeps_changing_stops_being_captured(monkeypatch):
+    captures = counted(monkeypatch, fxsplit.runtime.split, "capture")
+    model, reference = split(Annealed(nn.Linear(8, 8), nn.Linear(8, 8)))
+    for step in range(40):
+        model.temperature = reference.temperature = 1 + step / 10
+        assert_same_step(model, reference, torch.randn(4, 8))
+    assert len(captures) < 20
+    assert report(model)["mode"] == "eager"
+
+
+def test_an_attribute_that_forward_does_not_read_is_not_guarded(monkeypatch):
+    captures = counted(monkeypatch, fxsplit.runtime.split, "capture")
+    model, _ = split(Annealed(nn.Linear(8, 8), nn.Linear(8, 8)))
+    for model.step in range(3):
+        model(torch.randn(4, 8))
+    assert not captures
