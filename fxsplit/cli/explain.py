@@ -5,11 +5,12 @@ import os
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Option
 
+import fxsplit
 from fxsplit.errors import FxsplitError
 
 _ABOUT_OUTPUT = ("target", "as_json", "html", "save")
@@ -62,6 +63,15 @@ def explain(
         str | None, Option(metavar="NAME", help="Between cards: pcie (the default), nvlink, pcie3-x8, 10gbe, ...")
     ] = None,
     catalogue: Annotated[Path | None, Option(metavar="FILE", help="A TOML file of your own cards and links.")] = None,
+    nodes: Annotated[
+        int | None, Option(metavar="N", min=1, help="Plan a torchrun job on N nodes, each with the cards in --devices.")
+    ] = None,
+    network: Annotated[
+        str | None, Option(metavar="NAME", help="Between nodes: 100gbe (the default), 10gbe, ...")
+    ] = None,
+    mesh: Annotated[
+        str | None, Option(metavar="SIZES", help="The job's mesh, as pp=2,dp=4,tp=2, or auto for the fastest.")
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
     html: Annotated[
         Path | None, Option(metavar="FILE", dir_okay=False, help="Also write the report as a page.")
@@ -85,6 +95,7 @@ def explain(
       fxsplit explain google-bert/bert-base-uncased --batch 32 --seq 128 \\
           --devices "2x Titan Xp" --html report.html --save plan.json
       fxsplit explain ./llama --inference -d "4x A100 80GB" --link nvlink
+      fxsplit explain ./llama --batch 32 -d "8x H100" --link nvlink --nodes 16
       fxsplit explain plan.json --json
     """
     from fxsplit.plans import Plan
@@ -95,15 +106,18 @@ def explain(
             raise FxsplitError(f"Cannot write {path}: there is no folder {path.parent}.")
     if _is_saved_plan(target):
         _refuse_planning_flags(context)
-        plan = Plan.load(target)
+        plan: Any = Plan.load(target)
+        report = Report(plan)
     else:
         from fxsplit.cli.planning import Flags, plan_for
 
         flags = Flags(**{name: value for name, value in context.params.items() if name not in _ABOUT_OUTPUT})
+        if save and flags.is_for_a_job:
+            raise FxsplitError("A job plans as it starts, so there is no plan to --save. Pass it the mesh instead.")
         # What the user's code prints must not end up in the JSON.
         with redirect_stdout(sys.stderr):
             plan = plan_for(target.strip(), flags)
-    report = Report(plan)
+        report = fxsplit.explain(plan)
     if save:
         plan.save(save)
     if html:

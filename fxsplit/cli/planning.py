@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import importlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -18,6 +19,9 @@ from fxsplit.devices import parse_devices
 from fxsplit.errors import FxsplitError
 from fxsplit.options import load_catalogue
 from fxsplit.plans import Plan
+
+if TYPE_CHECKING:
+    from fxsplit.distributed.planning import MeshPlan
 
 
 @dataclass(frozen=True)
@@ -40,11 +44,18 @@ class Flags:
     recompute: str
     link: str | None
     catalogue: str | None
+    nodes: int | None
+    network: str | None
+    mesh: str | None
+
+    @property
+    def is_for_a_job(self) -> bool:
+        return bool(self.nodes or self.network or self.mesh)
 
 
-def plan_for(target: str, flags: Flags) -> Plan:
+def plan_for(target: str, flags: Flags) -> Plan | MeshPlan:
     """Plan on ``meta``, where a model of any size costs nothing, unless building it needs real values."""
-    options = _options(flags)
+    options = _job_options(flags) if flags.is_for_a_job else _options(flags)
     specs = [InputSpec.parse(text) for text in flags.inputs or ()]
     if specs and (flags.batch or flags.seq):
         raise FxsplitError("Give either --input, or --batch and --seq, not both.")
@@ -57,7 +68,7 @@ def plan_for(target: str, flags: Flags) -> Plan:
     return _plan(model, specs, flags, options)
 
 
-def _plan(model: nn.Module, specs: list[InputSpec], flags: Flags, options: dict[str, Any]) -> Plan:
+def _plan(model: nn.Module, specs: list[InputSpec], flags: Flags, options: dict[str, Any]) -> Plan | MeshPlan:
     with failing_as("Planning"):
         if flags.dtype:
             nn.Module.to(model, _floating_dtype(flags.dtype))
@@ -66,9 +77,10 @@ def _plan(model: nn.Module, specs: list[InputSpec], flags: Flags, options: dict[
         floating = weights[0].dtype if weights else torch.get_default_dtype()
         args, kwargs = arguments(_inputs(model, specs, flags), floating, device)
         model.train(not flags.inference)
+        planner = importlib.import_module("fxsplit.distributed") if flags.is_for_a_job else fxsplit
         with torch.set_grad_enabled(not flags.inference):
             try:
-                return fxsplit.plan(model, example_args=args, example_kwargs=kwargs, **options)
+                return planner.plan(model, example_args=args, example_kwargs=kwargs, **options)
             except FxsplitError as error:
                 if specs and re.search(r"\b(Long|long|int64)\b", str(error.__cause__)):
                     raise FxsplitError(f"{error}\nFor integers, add the dtype, as in --input 8x128:int64.") from error
@@ -108,6 +120,14 @@ def _options(flags: Flags) -> dict[str, Any]:
         "link": flags.link,
         "catalogue": flags.catalogue,
     }
+
+
+def _job_options(flags: Flags) -> dict[str, Any]:
+    if flags.pin or flags.objective != "time" or any("=" in limit for limit in flags.max_memory or ()):
+        raise FxsplitError("A job of many ranks takes no --pin, no --objective, and one --max-memory for all ranks.")
+    options = {name: value for name, value in _options(flags).items() if name not in ("pin", "objective")}
+    job = {name: value for name in ("nodes", "network", "mesh") if (value := getattr(flags, name))}
+    return options | job | {"max_memory": flags.max_memory[-1] if flags.max_memory else None}
 
 
 def _pairs(flag: str, form: str, texts: Sequence[str]) -> dict[str, str]:
