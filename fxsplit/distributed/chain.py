@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import pairwise
@@ -59,6 +59,13 @@ class Workload:
                 change[[value.producer + 1, max(value.consumers) + 1]] += value.size_bytes, -value.size_bytes
         return change.cumsum()
 
+    @cached_property
+    def cut_points(self) -> list[Array]:
+        """For each layer, the nearest cut at or before it: among those where least crosses, and among all."""
+        crossing, layers = self.entering_bytes, np.arange(len(self.entering_bytes))
+        narrow = crossing <= np.quantile(crossing, 0.2) * 1.01
+        return [np.maximum.accumulate(layers * narrow), layers]
+
     def _weakest(self, numbers: range) -> tuple[frozenset[int], int]:
         """The kinds among some ranks, and the least memory."""
         ranks = [self.cluster.ranks[number] for number in numbers]
@@ -89,15 +96,21 @@ class Chain:
     recompute: bool
 
     def balance(self, room: float = 1.0) -> list[int] | None:
-        """The bounds with the shortest longest stage in ``room`` times the memory; None if none fit."""
+        """Bounds with a short step, in ``room`` times the memory; None if none fit."""
         fitting = cache(lambda stage, start: self._fitting(stage, start, room))
+        found = (self._balance(points, fitting) for points in self.workload.cut_points)
+        return min(filter(None, found), key=self.rough_step_s, default=None)
+
+    def _balance(self, points: Array, fitting: Callable[[int, int], int]) -> list[int] | None:
+        """Bisect on the time of the longest stage."""
         layers = len(self.workload.example.units)
 
         def cut(limit_s: float) -> list[int] | None:
             bounds = [0]
             for stage, done_s in enumerate(self._done_s):
                 in_time = int(done_s.searchsorted(done_s[bounds[-1]] + limit_s, "right")) - 1
-                bounds.append(min(in_time, fitting(stage, bounds[-1]), layers - (self.mesh.pp - 1 - stage)))
+                end = min(in_time, fitting(stage, bounds[-1]), layers - (self.mesh.pp - 1 - stage))
+                bounds.append(int(points[end]))
                 if bounds[-1] <= bounds[-2]:
                     return None
             return bounds if bounds[-1] == layers else None

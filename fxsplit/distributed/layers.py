@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 from torch.fx import Node
 
+from fxsplit import solve
 from fxsplit.capture.program import base_of, info, infos
 from fxsplit.capture.sites import Site
 from fxsplit.distributed.chain import Traits
@@ -38,6 +39,19 @@ def as_layers(step: Step) -> tuple[Step, list[int]]:
         allowed=[frozenset({0})] * len(members),
     )
     return joined, layer_of
+
+
+def crossing_values(step: Step, heavy: Collection[Node]) -> tuple[solve.Value, ...]:
+    """Only what is ``heavy`` travels. Each rank has the inputs, and makes its own masks."""
+    layer_of = {node: index for index, site in enumerate(step.sites) for node in site.nodes}
+    values = []
+    for node in filter(heavy.__contains__, step.program.ops):
+        consumers = {layer_of.get(user, len(step.sites) - 1) for user in node.users} - {layer_of[node]}
+        if consumers and "tensor" in node.meta:
+            tensor, producer = info(node), layer_of[node]
+            value = solve.Value(producer, tuple(sorted(consumers)), tensor.size_bytes, label=str(tensor))
+            values.append(replace(value, differentiable=tensor.requires_grad))
+    return tuple(values)
 
 
 def traits_of(step: Step, groups: Sequence[Group], profile: DeviceProfile) -> Traits:

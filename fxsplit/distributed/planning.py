@@ -17,7 +17,7 @@ from fxsplit.capture.program import Program, info
 from fxsplit.capture.tracing import capture, named_tensors
 from fxsplit.distributed.chain import Traits, Workload
 from fxsplit.distributed.choice import Choice, Freedom, choose
-from fxsplit.distributed.layers import as_layers, traits_of
+from fxsplit.distributed.layers import as_layers, crossing_values, traits_of
 from fxsplit.distributed.mesh import Cluster, Mesh, all_meshes
 from fxsplit.distributed.options import MeshOptions
 from fxsplit.distributed.retired import is_retired
@@ -116,7 +116,8 @@ class Study:
         alone = problems.Cluster((solve.Device("", 0),), ((SHARED_MEMORY,),), None)
         with torch.inference_mode(False), torch.enable_grad(), private.without_autocast():
             profiles = measure(step.program, step.batching, self._options.own.devices, sorted({1, *counts}))
-        stated = problems.formulate(step, alone, profiles, counts)
+        values = crossing_values(step, self._dependencies.heavy)
+        stated = [replace(each, values=values) for each in problems.formulate(step, alone, profiles, counts)]
         return dict(zip(counts, stated, strict=True)), traits_of(step, self._groups, profiles[0])
 
     def _find_freedom(self, world_size: int) -> Freedom:

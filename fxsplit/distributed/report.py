@@ -66,7 +66,7 @@ class MeshReport(Report):
         if plan.groups:
             more = f", and {count(len(plan.groups) - 2, 'more group')}" if len(plan.groups) > 2 else ""
             blocks.append(plain(f"tp divides {'; '.join(', '.join(group) for group in plan.groups[:2])}{more}."))
-        return render([*blocks, "Below, one device stands for each rank of a stage."])
+        return render([*blocks, "Below, a device is one rank of a stage, and stage 0's time includes Gradients."])
 
 
 def _data_parallel(choice: Choice) -> str:
