@@ -24,7 +24,8 @@ def serve() -> None:
     if running := greeting.running_server():
         raise FxsplitError(f"fxsplit serve is already running here, as process {running.pid}.")
 
-    from fxsplit.remote import server
+    # The worker imports torch, which the first client would otherwise wait for.
+    from fxsplit.remote import server, worker  # noqa: F401
 
     def announce(ready: greeting.Greeting) -> None:
         try:

@@ -51,12 +51,18 @@ class Failure:
 
 
 class Command(NamedTuple):
-    """A call of the worker's method ``action``. Its values are kept under the keys ``results``."""
+    """A call of the worker's method ``action``. Its values are kept under the keys ``results``.
+
+    Attributes:
+        writes: The keys of what it changes.
+        base: The key of the tensor that its results are views of.
+    """
 
     action: str
     args: tuple[Any, ...]
     results: tuple[int, ...] = ()
     writes: tuple[int, ...] = ()
+    base: int | None = None
 
 
 @dataclass(frozen=True)

@@ -128,8 +128,7 @@ class Connection:
 def _mute_dask_on_this_thread() -> None:
     """When a link dies, its client would log tracebacks beside the one error that says what happened."""
     thread = threading.current_thread()
-    for handler in logging.getLogger("distributed").handlers:
-        handler.addFilter(lambda _: threading.current_thread() is not thread)
+    logging.getLogger("distributed.client").addFilter(lambda _: threading.current_thread() is not thread)
 
 
 def check_versions(host: Host, ours: dict[str, str], theirs: dict[str, str]) -> None:

@@ -27,7 +27,23 @@ def _remote_parameters(optimizer: Optimizer) -> list[RemoteTensor]:
     return [each for group in optimizer.param_groups for each in group["params"] if isinstance(each, RemoteTensor)]
 
 
-def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    if not callable(closure):
+        return _prepare(optimizer)
+
+    # It is the closure that makes the gradients and, at a model's first call, sends the weights away.
+    def then_prepare(*args: Any, **kwargs: Any) -> Any:
+        loss = closure(*args, **kwargs)
+        _prepare(optimizer)
+        return loss
+
+    if "closure" in kwargs:
+        return args, kwargs | {"closure": then_prepare}
+    return (args[0], then_prepare, *args[2:]), kwargs
+
+
+def _prepare(optimizer: Optimizer) -> None:
     if not (parameters := _remote_parameters(optimizer)):
         return
     if isinstance(optimizer, torch.optim.LBFGS):

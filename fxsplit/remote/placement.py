@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from fxsplit import torch_private as private
 from fxsplit.errors import FxsplitError
-from fxsplit.remote.optimizers import watch_optimizers
 from fxsplit.remote.stream import stream_at
 from fxsplit.remote.tensor import PLAIN_TYPES, RemoteParameter, RemoteTensor, check, download_all, upload
 
@@ -62,8 +61,7 @@ def become(tensor: Tensor, values: Tensor) -> None:
 
 
 def adopt(model: nn.Module) -> None:
-    """Have optimizers and ``state_dict`` take account of the model's remote tensors, if it has any."""
-    watch_optimizers()
+    """Have ``state_dict`` fetch the model's remote tensors, if it has any."""
     for module in model.modules():
         private.remove_state_dict_hooks(module, (_fetch_state, _fetch_state_if_outermost))
         if any(isinstance(each, RemoteTensor) for each in (*module.parameters(), *module.buffers())):
@@ -88,12 +86,9 @@ def _belongings(tensor: Tensor, states: States) -> list[Tensor]:
 
 
 def _fetch_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    """Checkpoint formats read a tensor's memory. With ``keep_vars``, the caller gets the parameters themselves."""
-    remote = {
-        name: each
-        for name, each in state.items()
-        if isinstance(each, RemoteTensor) and not isinstance(each, nn.Parameter)
-    }
+    """Checkpoint formats read a tensor's memory. With ``keep_vars``, the caller gets the model's own tensors."""
+    own = {*module.parameters(), *module.buffers()}
+    remote = {name: each for name, each in state.items() if isinstance(each, RemoteTensor) and each not in own}
     copies = download_all(remote.values())
     state.update({name: copies[each.handle] for name, each in remote.items()})
 

@@ -7,15 +7,14 @@ import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from types import MethodType
+from typing import Any
 
 from cost_models.compute import Kernel, Roofline
 from cost_models.link import Link
 from fxsplit.devices import Device, parse_devices
 from fxsplit.measure.cache import Timing
 from fxsplit.measure.cases import Case
-from fxsplit.measure.clock import Clock
 from fxsplit.remote.stream import Stream
-from fxsplit.runtime.workers import run_on
 
 _CASES_PER_CALL = 64
 #: The first is all that a slow link is asked to carry. The last is repeated, once TCP has opened its window.
@@ -28,7 +27,8 @@ _CONNECTIONS = 16
 class RemoteTimer:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
-        self._roofline: Roofline = stream.evaluate(_calibrate)
+        self._timer = stream.apply(_timer)
+        self._roofline: Roofline = stream.evaluate(_roofline, held=[self._timer])
 
     def kernels_s(self, kernels: Iterable[Kernel]) -> float:
         return self._roofline.time_s(kernels)
@@ -36,10 +36,10 @@ class RemoteTimer:
     def time(self, cases: Sequence[Case], advance: Callable[[], object]) -> dict[Case, Timing]:
         # A method would bring the user's layer with it.
         portable = [case for case in cases if not isinstance(case.target, MethodType)]
-        timer, timings = self._stream.apply(_timer), {}
+        timings = {}
         for start in range(0, len(portable), _CASES_PER_CALL):
             chunk = portable[start : start + _CASES_PER_CALL]
-            for case, timing in zip(chunk, self._stream.evaluate(_time, chunk, held=[timer]), strict=True):
+            for case, timing in zip(chunk, self._stream.evaluate(_time, chunk, held=[self._timer]), strict=True):
                 if timing is not None:
                     timings[case] = timing
                 advance()
@@ -83,17 +83,17 @@ def _echo_s(stream: Stream, payload: bytes = b"", reply_bytes: int = 0) -> float
 # ---- on the host ---------------------------------------------------------------------------------
 
 
-def _calibrate(device: Device) -> Roofline:
-    return run_on(device, lambda: Clock(device).calibrate())
-
-
 def _timer(device: Device) -> object:
     from fxsplit.measure.timing import timers_for
 
     return timers_for([device])[0]
 
 
-def _time(device: Device, timer: RemoteTimer, cases: Sequence[Case]) -> list[Timing | None]:
+def _roofline(device: Device, timer: Any) -> Roofline:
+    return timer.kind.roofline
+
+
+def _time(device: Device, timer: Any, cases: Sequence[Case]) -> list[Timing | None]:
     measured = timer.time(cases, lambda: None)
     return [_with_launches(measured[case]) if case in measured else None for case in cases]
 

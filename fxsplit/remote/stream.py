@@ -95,8 +95,11 @@ class Stream:
     def __init__(
         self, connection: Connection, address: Address, neighbours: tuple[str, ...], location: torch.device
     ) -> None:
+        # Both build on this module.
+        from fxsplit.remote.optimizers import watch_optimizers
         from fxsplit.remote.worker import Worker
 
+        watch_optimizers()
         self.connection, self.address, self.neighbours, self.location = connection, address, neighbours, location
         self.scalars: weakref.WeakSet[Handle] = weakref.WeakSet()
         self._actor = connection.start_actor(Worker)
@@ -108,9 +111,12 @@ class Stream:
         self._sending = threading.RLock()
         self.true_location = self.ask("open", neighbours, neighbours.index(address.device))
 
-    def enqueue(self, action: str, *args: Any, results: int = 1, writes: Sequence[Handle] = ()) -> list[Handle]:
-        handles = [Handle(self, next(self._keys)) for _ in range(results)]
-        self._queued.append(Command(action, args, *(tuple(each.key for each in group) for group in (handles, writes))))
+    def enqueue(
+        self, action: str, *args: Any, results: int = 1, writes: Sequence[Handle] = (), base: int | None = None
+    ) -> list[Handle]:
+        keys = tuple(itertools.islice(self._keys, results))
+        handles = [Handle(self, key) for key in keys]
+        self._queued.append(Command(action, args, keys, tuple(each.key for each in writes), base))
         if len(self._queued) > _BATCH_COMMANDS or self._queued_bytes > _BATCH_BYTES:
             self.flush()
         return handles

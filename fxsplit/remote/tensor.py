@@ -188,7 +188,7 @@ def _run_here(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: S
 
 def _run_there(stream: Stream, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], forms: Any) -> Any:
     made = [forms] if isinstance(forms, Form) else [form for form in forms if form is not None]
-    handles = _enqueue(stream, op, args, kwargs, results=len(made))
+    handles = _enqueue(stream, op, args, kwargs, results=len(made), base=args[0].handle.key if op.is_view else None)
     if op.is_view:
         _forget_copy(args[0].handle)
     else:

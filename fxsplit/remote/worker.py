@@ -33,6 +33,15 @@ class _FailedError(Exception):
     """An operand is a ``Failure``."""
 
 
+@dataclass
+class _Slot:
+    """A value. A write that fails spoils the tensor's ``base``, and so all views of that."""
+
+    value: Any = None
+    failure: Failure | None = None
+    base: _Slot | None = None
+
+
 @dataclass(frozen=True)
 class _Tape:
     inputs: Sequence[torch.Tensor]
@@ -45,8 +54,7 @@ class Worker:
     _device: Device
 
     def __init__(self) -> None:
-        self._values: dict[int, Any] = {}
-        self._failures: dict[int, Failure] = {}
+        self._slots: dict[int, _Slot] = {}
         self._sharing = 1
         self._next = 0
         self._turn = asyncio.Condition()
@@ -73,16 +81,24 @@ class Worker:
 
     def _execute(self, command: Command) -> None:
         try:
-            results = getattr(self, command.action)(*map_aggregate(command.args, self._resolve))
-            self._values.update(zip(command.results, results or (), strict=False))
+            values = getattr(self, command.action)(*map_aggregate(command.args, self._resolve))
+            base = None if command.base is None else self._base(command.base)
+            slots = (_Slot(value, base=base) for value in values or ())
+            self._slots.update(zip(command.results, slots, strict=False))
         except Exception as error:
-            self._failures.update(dict.fromkeys((*command.results, *command.writes), _failure(error)))
+            failure = _failure(error)
+            self._slots.update({key: _Slot(failure=failure) for key in command.results})
+            for key in command.writes:
+                self._base(key).failure = failure
+
+    def _base(self, key: int) -> _Slot:
+        return self._slots[key].base or self._slots[key]
 
     def _resolve(self, value: Any) -> Any:
         if isinstance(value, Ref):
-            if value.key in self._failures:
-                raise _FailedError(self._failures[value.key])
-            return self._values[value.key]
+            if failure := self._base(value.key).failure:
+                raise _FailedError(failure)
+            return self._slots[value.key].value
         if isinstance(value, Packed):
             return value.unpack(self._device.location)
         return self._device.location if isinstance(value, torch.device) else value
@@ -119,8 +135,7 @@ class Worker:
         return values
 
     def free(self, key: int) -> None:
-        self._values.pop(key, None)
-        self._failures.pop(key, None)
+        self._slots.pop(key, None)
 
     def check(self, *values: Any) -> Sequence[None]:
         """Fail if any of ``values`` has."""
@@ -130,8 +145,8 @@ class Worker:
 
     def mend(self, key: int) -> None:
         """Forget a failure of a tensor that is about to be overwritten."""
-        if key in self._values:
-            self._failures.pop(key, None)
+        if self._slots[key].value is not None:
+            self._slots[key].failure = None
 
     def op(self, op: Any, args: Any, kwargs: Any, seed: int | None) -> Sequence[torch.Tensor]:
         with self._seeded(seed):
