@@ -211,3 +211,7 @@ def swap_contents(tensor: torch.Tensor, other: torch.Tensor, kind: type[torch.Te
 def remove_state_dict_hooks(module: nn.Module, unwanted: Sequence[Callable[..., Any]]) -> None:
     for key in [key for key, hook in module._state_dict_hooks.items() if hook in unwanted]:
         del module._state_dict_hooks[key]
+
+
+#: The matrix product of a mixture of experts, with a group of rows for each expert.
+GROUPED_MM = torch.ops.aten._grouped_mm.default

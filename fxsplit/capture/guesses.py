@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from fxsplit.capture.sizes import example_of
-from fxsplit.torch_private import OpOverload, unset_fake_temporarily
+from fxsplit.torch_private import GROUPED_MM, OpOverload, unset_fake_temporarily
 from fxsplit.trees import map_tensors
 
 #: After this many guesses the answer to "is it true?" starts to change, which ends `while` loops.
 _PATIENCE = 64
+
+
+def stand_in_for(op: Callable[..., Any]) -> Callable[..., Any]:
+    """``op``, or something with its shapes and its cost that needs no meaningful values."""
+    return _one_group if op is GROUPED_MM else op
+
+
+def _one_group(rows: torch.Tensor, weights: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """As if one expert got every row. On made-up offsets the real op would do no work."""
+    return rows @ weights[0] if (rows.dim(), weights.dim()) == (2, 3) else GROUPED_MM(rows, weights, *args, **kwargs)
 
 
 class Guesser:

@@ -169,13 +169,18 @@ class Recorder:
                     stack.enter_context(torch.autocast(self.device.type, autocast))
                 if self._is_symbolic and _is_substantial(op):
                     stack.enter_context(private.symbolic_kernels())
-                return op(*args, **kwargs)
+                return guesses.stand_in_for(op)(*args, **kwargs)
         except private.NEEDS_VALUES:
             self._audit.doubt(f"depends on a tensor's values, in {op.overloadpacket}")
             return self._guesser.guess(op, args, kwargs)
         except private.NEEDS_REAL_TENSORS:
             raise
         except Exception as error:
+            # Torch's rule for an op's shapes can be stricter than its kernel.
+            with contextlib.suppress(Exception):
+                result = self._guesser.guess(op, args, kwargs)
+                self._audit.doubt(f"uses {op.overloadpacket} in a way that torch cannot trace")
+                return result
             self.failed_op = error
             raise
 

@@ -11,6 +11,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
+from fxsplit.capture.guesses import stand_in_for
 from fxsplit.capture.program import Program, info, origin
 from fxsplit.capture.samples import Division, call_of
 from fxsplit.integrations import OpaqueLayer
@@ -86,7 +87,14 @@ def case_of(program: Program, node: Node, division: Division | None = None, rows
         (args, kwargs), lambda arg: "device" if isinstance(arg, torch.device | sympy.Basic) else arg
     )
     key = f"{name} {arguments} {[tuple(vars(operand).values()) for operand in operands]} {autocast}"
-    return Case(key, target.stand_in if isinstance(target, OpaqueLayer) else target, operands, args, kwargs, autocast)
+    return Case(
+        key,
+        target.stand_in if isinstance(target, OpaqueLayer) else stand_in_for(target),
+        operands,
+        args,
+        kwargs,
+        autocast,
+    )
 
 
 def _operand(node: Node, division: Division | None, rows: int, batch: int) -> Operand:
