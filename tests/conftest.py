@@ -2,14 +2,21 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 # A process has one kind of accelerator, so the tests for real GPUs get a run of their own: `make test-cuda`.
 ON_CUDA = os.environ.get("FXSPLIT_TEST_CUDA") == "1"
 if not ON_CUDA:
     from tests import simdev
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    phases=[Phase.explicit, Phase.generate],
+    suppress_health_check=HealthCheck,
+)
 settings.load_profile("seeded")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import io
 import logging
 import random
@@ -35,6 +36,18 @@ _IRREVERSIBLE = {"open", "input"}
 
 class DoubtError(BaseException):
     """Ends a trace. The model's own ``except Exception`` must not catch it."""
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A collection runs other people's callbacks and finalizers, which would be taken for the model's doing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Audit:
@@ -103,6 +116,7 @@ class Audit:
             private.patched(torch.utils.checkpoint, private.CheckpointScope.__name__, self._checkpoint_scope),
             private.patched(fake_log, "disabled", True),
             contextlib.redirect_stdout(io.StringIO()),
+            _without_garbage_collection(),
         ):
             profiler, self._listening = sys.getprofile(), True
             sys.setprofile(self._on_event)
