@@ -12,7 +12,7 @@ import random
 import re
 import types
 import weakref
-from collections import deque
+from collections import deque, namedtuple
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -37,7 +37,7 @@ _INERT = (
     *VALUES,
     *(np.generic, np.dtype, np.ufunc, slice, property, re.Pattern, weakref.ref, os.PathLike, logging.Logger),
     *(torch.memory_format, torch.finfo, torch.iinfo, torch.Tensor, types.ModuleType, types.CodeType),
-    types.MethodWrapperType,
+    *(types.MethodWrapperType, type(vars(namedtuple("Record", "field"))["field"])),
 )
 _METADATA = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 

@@ -69,6 +69,12 @@ def _builds_cache(kind: type[nn.Module]) -> bool:
     return is_pretrained and "use_cache" in inspect.signature(kind.forward).parameters
 
 
+def is_collecting() -> bool:
+    """Whether a running model's hooks are gathering its layers' outputs, which a graph of those layers would skip."""
+    collector = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
+    return collector is not None and bool(collector.get())
+
+
 @contextlib.contextmanager
 def tracing(node_of: Callable[[torch.Tensor], Node | None]) -> Iterator[None]:
     """Spare a traced decoder its full attention mask, which would rule out flash attention.

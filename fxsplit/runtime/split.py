@@ -231,7 +231,7 @@ class Split:
         self, module: nn.Module, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Any] | None:
         inputs = Inputs.of(args, kwargs)
-        if not self._is_worth_a_graph(module):
+        if not self._is_worth_a_graph(module) or integrations.is_collecting():
             return None
         executable = self._executable(module, function, inputs, None)
         if isinstance(executable, str):
