@@ -197,6 +197,8 @@ class Recorder:
         inputs = _tensors(list(named.values()))
         if not written and op is not aten.contiguous.default and any(result is tensor for tensor in inputs):
             return  # Dropout in eval mode, or a cast to the same dtype.
+        if op is aten.broadcast_tensors.default and all(map(operator.is_, result, inputs)):
+            return  # The shapes were equal, as in mse_loss. A node would keep the loss from being divided.
         if not inputs and isinstance(result, torch.dtype | int):
             return  # A question about dtypes.
         nodes = dict(zip(map(id, inputs), _nodes(list(bind(op, operands, keywords).values())), strict=True))
