@@ -78,6 +78,7 @@ def compile(
 
     # Whatever can fail comes before the first change to the model.
     parsed = parse_options(_checked(model), options)
+    integrations.check_not_offloaded(model)
     # The source is not kept, so that a copy of the model never reads it again.
     source = options.pop("weights", None)
     weights = None if source is None else open_weights(model, source, parsed)

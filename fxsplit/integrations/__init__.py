@@ -3,7 +3,15 @@
 from __future__ import annotations
 
 from fxsplit.integrations.generation import cache_growth, can_generate, split_generation
-from fxsplit.integrations.huggingface import announce, is_collecting, prepare_call, take_over, tracing, withdraw
+from fxsplit.integrations.huggingface import (
+    announce,
+    check_not_offloaded,
+    is_collecting,
+    prepare_call,
+    take_over,
+    tracing,
+    withdraw,
+)
 from fxsplit.integrations.quantized import OpaqueLayer, is_packed, move_companions, opaque_layer, stored_bytes
 
 __all__ = [
@@ -12,6 +20,7 @@ __all__ = [
     "announce",
     "cache_growth",
     "can_generate",
+    "check_not_offloaded",
     "is_collecting",
     "is_packed",
     "move_companions",

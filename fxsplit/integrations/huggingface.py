@@ -35,21 +35,26 @@ def withdraw(model: nn.Module) -> None:
     vars(model).pop("hf_device_map", None)
 
 
-def take_over(model: nn.Module) -> None:
-    """Remove the hooks of accelerate's ``device_map``."""
-    hooked = [
-        (path, module) for path, module in model.named_modules() if {"_hf_hook", "_old_forward"} <= vars(module).keys()
-    ]
-    for path, module in hooked:
+def check_not_offloaded(model: nn.Module) -> None:
+    for path, module in _hooked(model):
         if any(getattr(hook, "offload", False) for hook in getattr(module._hf_hook, "hooks", [module._hf_hook])):
             raise FxsplitError(
                 f"{path or 'The model'} is offloaded by accelerate's device_map, so its weights are not in memory. "
                 "Load the model without device_map, or build it on the meta device and pass weights=."
             )
-    for _, module in hooked:
+
+
+def take_over(model: nn.Module) -> None:
+    """Remove the hooks of accelerate's ``device_map``."""
+    check_not_offloaded(model)
+    for _, module in _hooked(model):
         sys.modules["accelerate"].hooks.remove_hook_from_module(module)
         if vars(module).get("forward") == type(module).forward.__get__(module):
             del module.forward
+
+
+def _hooked(model: nn.Module) -> list[tuple[str, Any]]:
+    return [(path, each) for path, each in model.named_modules() if {"_hf_hook", "_old_forward"} <= vars(each).keys()]
 
 
 def prepare_call(
