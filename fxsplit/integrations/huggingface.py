@@ -105,7 +105,8 @@ def _counts_up(node: Any) -> bool:
     if node.target in (aten.arange.default, aten.arange.start):
         return True
     keeps_steps = (
-        (node.target is aten.add.Tensor and len(node.all_input_nodes) == 1)
+        node.target is aten.detach.default
+        or (node.target is aten.add.Tensor and len(node.all_input_nodes) == 1)
         or (node.target is aten.unsqueeze.default and node.args[1] == 0)
         or (node.target is aten.expand.default and node.args[1][-1] == -1)
     )

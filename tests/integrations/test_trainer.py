@@ -31,7 +31,13 @@ def trainer_for(model, folder, rows, **settings):
 
 def assert_same_updates(model, reference, start, tolerance):
     changes = [
-        torch.cat([(p.detach().cpu() - q).flatten() for p, q in zip(each.parameters(), start.parameters(), strict=True) if p.requires_grad])
+        torch.cat(
+            [
+                (p.detach().cpu() - q).flatten()
+                for p, q in zip(each.parameters(), start.parameters(), strict=True)
+                if p.requires_grad
+            ]
+        )
         for each in (model, reference)
     ]
     assert changes[1].norm() > 1e-3

@@ -1,0 +1,133 @@
+import copy
+
+import accelerate
+import diffusers
+import peft
+import pytest
+import torch
+import transformers as T
+
+import fxsplit
+from tests import zoo
+from tests.integrations.models import adapted, quantized_llama
+from tests.support import TWO, assert_close, assert_same_step, devices_of, report, split
+
+
+def batch():
+    return zoo.labelled(4, 0)[1]
+
+
+def test_resized_embeddings_stay_tied_and_are_saved(tmp_path):
+    model, reference = split(zoo.gpt2())
+    assert_same_step(model, reference, **batch())
+    for each in (model, reference):
+        each.resize_token_embeddings(120, mean_resizing=False)
+        each.zero_grad()
+    reference.load_state_dict(model.state_dict())
+    assert_same_step(model, reference, **batch())
+    assert model.lm_head.weight is model.transformer.wte.weight
+    model.save_pretrained(tmp_path)
+    saved = T.GPT2LMHeadModel.from_pretrained(tmp_path).state_dict()
+    assert all(saved[name].equal(weight) for name, weight in reference.state_dict().items())
+
+
+def test_a_decorated_class_loads_through_from_pretrained(tmp_path):
+    @fxsplit.compile(devices=TWO, objective="memory")
+    class Llama(T.LlamaForCausalLM):
+        pass
+
+    reference = zoo.llama().eval()
+    reference.save_pretrained(tmp_path)
+    model = Llama.from_pretrained(tmp_path)
+    assert_same_step(model, reference, **batch())
+    assert devices_of(model) == set(TWO)
+
+
+def test_lora_can_be_added_after_compiling_saved_loaded_and_merged(tmp_path):
+    base, plain = split(zoo.llama(), microbatches=2)
+    assert_same_step(base, plain, **batch())
+    for each in (base, plain):
+        each.zero_grad()
+    reference = adapted(copy.deepcopy(plain))
+    reference.save_pretrained(tmp_path)
+    model = peft.PeftModel.from_pretrained(base, tmp_path, is_trainable=True, torch_device="cpu")
+    assert_same_step(model, reference, **batch())
+    assert (report(model)["mode"], report(model)["microbatches"]) == ("graph", 2)
+
+    inputs, merged = batch(), model.merge_and_unload()
+    assert_close(merged(**inputs).logits, reference(**inputs).logits)
+    merged.load_adapter(tmp_path)
+    assert (
+        merged.model.layers[2].mlp.down_proj.lora_A.default.weight.device
+        == merged.model.layers[2].mlp.down_proj.weight.device
+    )
+
+
+@pytest.mark.parametrize("mode", ["graph", "eager"])
+def test_checkpointing_of_both_kinds_saves_memory(mode):
+    def kept_bytes(**checkpointing):
+        model = zoo.llama()
+        if checkpointing:
+            model.gradient_checkpointing_enable(checkpointing)
+        model, reference = split(model, mode=mode, microbatches=2)
+        assert_same_step(model, reference, **inputs)
+        before = sum(map(torch.accelerator.memory_allocated, range(2)))
+        output = model(**inputs)
+        kept = sum(map(torch.accelerator.memory_allocated, range(2))) - before
+        output.loss.backward()
+        return kept
+
+    inputs = batch()
+    assert max(kept_bytes(use_reentrant=True), kept_bytes(use_reentrant=False)) < kept_bytes() / 2
+
+
+def test_quantized_layers_move_with_their_scales_and_count_as_packed():
+    model, reference = split(adapted(quantized_llama()), microbatches=2)
+    assert_same_step(model, reference, **batch())
+    packed = [each for each in model.parameters() if hasattr(each, "quant_state")]
+    assert {str(each.device) for each in packed} == set(TWO)
+    assert all(each.quant_state.state2.absmax.device == each.device for each in packed)
+    plain, _ = split(adapted(zoo.llama()), microbatches=2, example_kwargs=batch())
+    saved_bytes = sum(report(plain)["peak_bytes"].values()) - sum(report(model)["peak_bytes"].values())
+    assert saved_bytes > 5 * sum(each.nbytes for each in packed)
+    fxsplit.restore(model)
+    assert_same_step(model, reference, **batch())
+
+
+@pytest.mark.parametrize("build", [zoo.llama, zoo.gpt2, zoo.bert_masked_lm])
+def test_attention_without_padding_stays_free_of_masks(build):
+    model, _ = split(build())
+    model(input_ids=zoo.tokens(2, 6))
+    attention = fxsplit.graph_module(model).graph.find_nodes(
+        op="call_function", target=torch.ops.aten.scaled_dot_product_attention.default
+    )
+    assert len(attention) == 3
+    assert all(node.args[3:4] in ((), (None,)) and "attn_mask" not in node.kwargs for node in attention)
+
+
+def test_a_compiled_denoiser_works_in_a_diffusers_pipeline():
+    blocks = dict(down_block_types=("DownBlock2D", "AttnDownBlock2D"), up_block_types=("AttnUpBlock2D", "UpBlock2D"))
+    unet = diffusers.UNet2DModel(8, block_out_channels=(8, 16), layers_per_block=1, norm_num_groups=4, **blocks)
+    model, reference = split(unet.eval(), microbatches=2)
+    pictures = []
+    for each in (model, reference):
+        pipeline = diffusers.DDIMPipeline(each, diffusers.DDIMScheduler())
+        settings = dict(num_inference_steps=3, generator=torch.Generator().manual_seed(0), output_type="np")
+        pictures.append(torch.from_numpy(pipeline(batch_size=2, **settings).images))
+    assert_close(*pictures)
+    assert (devices_of(model), report(model)["mode"], report(model)["microbatches"]) == (set(TWO), "graph", 2)
+
+
+def test_a_device_map_is_taken_over():
+    reference = zoo.llama()
+    model = accelerate.dispatch_model(copy.deepcopy(reference), {"model": "sim:2", "lm_head": "sim:3"})
+    fxsplit.compile(model, devices=TWO, objective="memory")
+    assert_same_step(model, reference, **batch())
+    assert (devices_of(model), report(model)["mode"]) == (set(TWO), "graph")
+    assert model.hf_device_map["lm_head"] == model.lm_head.weight.device
+
+
+def test_an_offloaded_model_is_refused_by_name():
+    model = accelerate.cpu_offload(zoo.llama(), "sim:0")
+    with pytest.raises(fxsplit.FxsplitError, match="offloaded by accelerate"):
+        fxsplit.compile(model, devices=TWO)

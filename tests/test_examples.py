@@ -1,0 +1,50 @@
+import json
+
+import transformers
+from PIL import Image
+
+from examples import bert_trainer, style_transfer
+from examples.benchmarks import sweep
+from tests.integrations.conftest import fresh_accelerate  # noqa: F401
+from tests.support import TWO, devices_of, report
+
+
+def test_bert_learns_under_trainer_and_is_saved(tmp_path):
+    model, metrics = bert_trainer.main(["--devices=sim:0,sim:1", "--tiny", "--steps=40", f"--output={tmp_path}"])
+    assert metrics["eval_accuracy"] > 0.7
+    assert devices_of(model) == set(TWO)
+    saved = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
+    assert saved.classifier.weight.equal(model.classifier.weight.cpu())
+
+
+def paint(tmp_path, *arguments):
+    small = ["--random-weights", "--size=32", "--steps=4", f"--output={tmp_path / 'painted.png'}"]
+    network, history = style_transfer.main([*small, *arguments])
+    assert history[-1] < 0.8 * history[0]
+    return network, Image.open(tmp_path / "painted.png")
+
+
+def test_style_transfer_begins_a_stage_at_each_index(tmp_path):
+    network, picture = paint(tmp_path, "--devices=sim:0,sim:1,sim:2,sim:3", "--split-at=4,9,14")
+    assert picture.size == (32, 32)
+    assert [network[index].weight.device.index for index in (1, 4, 7, 10, 13, 16)] == [0, 1, 1, 2, 2, 3]
+
+
+def test_style_transfer_cuts_by_itself_and_takes_any_picture(tmp_path):
+    Image.effect_noise((60, 40), 50).save(tmp_path / "grey.jpg")
+    network, picture = paint(tmp_path, "--devices=sim:0,sim:1", f"--content={tmp_path / 'grey.jpg'}")
+    assert picture.size == (32, 21)
+    assert {stage["device"] for stage in report(network)["stages"]} == set(TWO)
+
+
+def test_the_sweep_finds_a_difference():
+    model, inputs = sweep.prepare("timm/mixer")
+    want = sweep.step(model, inputs, "cpu")
+    got = want | {"gradient": want["gradient"] | {"head.bias": 1.01 * want["gradient"]["head.bias"]}}
+    assert "head.bias" in sweep.difference(got, want)
+
+
+def test_experts_and_collected_hidden_states_pass_the_sweep(tmp_path):
+    names = ["transformers/MixtralForCausalLM", "transformers/LlavaForConditionalGeneration"]
+    assert not sweep.main([*names, f"--results={tmp_path / 'sweep.json'}"])
+    assert json.loads((tmp_path / "sweep.json").read_text())[names[0]]["fxsplit"]["mode"] == "graph"
