@@ -52,7 +52,13 @@ def provisional_homes(model: nn.Module, options: Options) -> Homes:
 
 def move(model: nn.Module, targets: Mapping[str, torch.device]) -> None:
     """Move tensors with their gradients and optimizer state."""
-    moving = {tensor: targets[name] for name, tensor in named_tensors(model) if tensor.device != targets[name]}
+    # What functional_call puts in a parameter's place belongs to its caller.
+    lent = {tensor for tensor in model.parameters() if not isinstance(tensor, nn.Parameter)}
+    moving = {
+        tensor: targets[name]
+        for name, tensor in named_tensors(model)
+        if tensor.device != targets[name] and tensor not in lent
+    }
     if not moving:
         return
     states = _optimizer_states(list(moving))
@@ -109,7 +115,8 @@ def _move(tensor: torch.Tensor, device: torch.device, states: Sequence[tuple[dic
     if not tensor.is_leaf:
         tensor.detach_()
     gradient, tensor.grad = tensor.grad, None
-    tensor.data = tensor.data.to(device)
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.data = tensor.data.to(device)
     integrations.move_companions(tensor, device)
     if gradient is not None:
         tensor.grad = gradient.to(device)

@@ -139,6 +139,10 @@ class Split:
         if running:
             return running.run_module(module, function, args, kwargs)
 
+        if self.plan is None and any(map(nn.parameter.is_lazy, self.model.parameters())):
+            # Lazy layers learn their sizes from a first call, and there is nothing to place before it.
+            return function(*args, **kwargs)
+
         args, kwargs = integrations.prepare_call(module, args, kwargs)
         inputs = Inputs.of(args, kwargs)
         executable = self.prepare(module, function, inputs)
