@@ -17,6 +17,7 @@ from cost_models.catalogue import Catalogue, CatalogueError
 from fxsplit.devices import Device, find, listed, parse_devices
 from fxsplit.errors import FxsplitError
 from fxsplit.measure.optimizers import OptimizerCost, optimizer_cost
+from fxsplit.paths import is_within
 from fxsplit.plans import Plan
 from fxsplit.weights import Source
 
@@ -59,6 +60,11 @@ class Options:
     plan: Plan | None
     catalogue: Catalogue | None = None
     link: str | None = None
+
+    def allowed(self, path: str) -> list[Device]:
+        """The devices that a module or a tensor may use, by the innermost pin around it."""
+        pin = max((pinned for pinned in self.pin if is_within(path, pinned)), key=len, default=None)
+        return [device for device in self.devices if pin is None or device.name in self.pin[pin]]
 
 
 def check_names(settings: Mapping[str, Any]) -> None:

@@ -146,8 +146,7 @@ def _allowed(site: Site, weights: Mapping[str, torch.Tensor], options: Options) 
     """The innermost pin of the site, and of each of its weights."""
     allowed = {device.name for device in options.devices}
     for path in (site.path, *weights):
-        if pins := [pinned for pinned in options.pin if is_within(path, pinned)]:
-            allowed &= options.pin[max(pins, key=len)]
+        allowed &= {device.name for device in options.allowed(path)}
     if not allowed:
         raise FxsplitError(f"pin leaves no device for {site.path}, which cannot be cut. Pin all of it to one device.")
     return frozenset(index for index, device in enumerate(options.devices) if device.name in allowed)

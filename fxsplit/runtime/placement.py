@@ -15,7 +15,7 @@ from fxsplit import integrations
 from fxsplit.capture.tracing import named_tensors
 from fxsplit.devices import CPU, Device
 from fxsplit.options import Options
-from fxsplit.paths import is_within, nearest
+from fxsplit.paths import nearest
 from fxsplit.plans import Plan
 from fxsplit.remote.placement import relocate
 from fxsplit.trees import tensors_in
@@ -43,8 +43,7 @@ def provisional_homes(model: nn.Module, options: Options) -> Homes:
     total = max(sum(sizes.values()), 1)
     homes = {}
     for (path, size), end in zip(sizes.items(), accumulate(sizes.values()), strict=True):
-        pins = [pinned for pinned in options.pin if is_within(path, pinned)]
-        allowed = [each for each in options.devices if not pins or each.name in options.pin[max(pins, key=len)]]
+        allowed = options.allowed(path)
         share = options.devices[sum((end - size / 2) / total * room[-1] > limit for limit in room[:-1])]
         homes[path] = share if share in allowed else allowed[0]
     return {name: homes[path] for name, path in owner.items()}

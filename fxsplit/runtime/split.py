@@ -219,7 +219,8 @@ class Split:
         is_root = module is self.model
         if is_root and self.options.mode == "graph":
             raise FxsplitError(f'The model {reason}, so it cannot run as a graph. Change that, or use mode="auto".')
-        check_may_run_eagerly(self.model, module, self.options, reason)
+        if self.plan is not None:
+            check_may_run_eagerly(self.model, module, self.options, reason)
         self._inner_graphs = {}
         may_graph = (self._is_pipelined() or self._is_worth_a_graph(module)) and not private.transforms_active()
         call = EagerCall(self, self.deployment.map(), self._try_inner_graph if may_graph else None)
@@ -235,7 +236,7 @@ class Split:
         self, module: nn.Module, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Any] | None:
         inputs = Inputs.of(args, kwargs)
-        if not self._is_worth_a_graph(module) or integrations.is_collecting():
+        if self.plan is None or not self._is_worth_a_graph(module) or integrations.is_collecting():
             return None
         executable = self._executable(module, function, inputs, None)
         if isinstance(executable, str):
