@@ -18,7 +18,7 @@ from fxsplit.capture.tracing import named_tensors
 from fxsplit.codegen.partition import StageFinder
 from fxsplit.errors import FxsplitError
 from fxsplit.measure.links import probe_links
-from fxsplit.measure.problems import Cluster, Step, formulate
+from fxsplit.measure.problems import Cluster, Step, formulate, tighten
 from fxsplit.measure.profile import measure
 from fxsplit.options import Options
 from fxsplit.paths import is_within, nearest
@@ -59,7 +59,7 @@ def plan_for(
     by_hand = _stages_of(keep, step.sites) if keep else _stages_by_hand(step, options)
     # Only a graph can be told to recompute.
     recompute = options.recompute if program.training and not _reason(program, options) else False
-    solution = solve.solve(problems, solve.Goal(options.objective, recompute, by_hand))
+    solution = tighten(solve.solve(problems, solve.Goal(options.objective, recompute, by_hand)))
     if solution.timed_out:
         warnings.warn(
             f"fxsplit ran out of time planning; the plan is within {solution.gap:.1%} of the best.", stacklevel=2

@@ -6,8 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import sympy
+from torch.fx.node import Node, map_aggregate
+
 from fxsplit.capture.inputs import Inputs
-from fxsplit.capture.program import Program, alias_of
+from fxsplit.capture.program import Program, alias_of, op_name
 from fxsplit.capture.sizes import Shapes
 from fxsplit.capture.state import Guard
 from fxsplit.capture.tracing import Capture
@@ -96,16 +99,26 @@ def _capture(inputs: Inputs, trace: Trace, similar: Sequence[Entry]) -> Capture:
     if not programs:
         return trace(inputs, ())
     symbolic = trace(inputs, [entry.shapes for entry in similar])
-    if not symbolic.program.doubts and any(_work(symbolic.program) == _work(each) for each in programs):
+    if any(_does_the_same(symbolic.program, each) for each in programs):
         return symbolic
     # Either these sizes take another path, or the model can tell a symbol from an int.
     fixed = trace(inputs, ())
-    return symbolic if not symbolic.program.doubts and _work(symbolic.program) == _work(fixed.program) else fixed
+    return symbolic if _does_the_same(symbolic.program, fixed.program) else fixed
+
+
+def _does_the_same(symbolic: Program, other: Program) -> bool:
+    """Whether the ops and their constants are equal. Views are left out: a fixed size can make one needless."""
+    if symbolic.doubts:
+        return False
+    ours, theirs = _work(symbolic), _work(other)
+    return len(ours) == len(theirs) and all(
+        isinstance(a, Node | sympy.Basic) or repr(a) == repr(b) for a, b in zip(ours, theirs, strict=True)
+    )
 
 
 def _work(program: Program) -> list[Any]:
-    return [
-        node.target
-        for node in program.ops
-        if alias_of(node) is None and "reshape" not in node.name and "contiguous" not in node.name
-    ]
+    work: list[Any] = []
+    for node in program.ops:
+        if alias_of(node) is None and op_name(node) not in ("reshape", "flatten", "contiguous"):
+            map_aggregate((op_name(node), node.args, node.kwargs), work.append)
+    return work

@@ -2,22 +2,23 @@
 
 A site begins with a call of a module that has no children, or with an op that reads a parameter
 outside any such call. Other ops follow their latest operand. Ops that follow nothing, such as masks,
-join their first user.
+join their first user, and so do the views of a tensor that many ops read.
 """
 
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
 from torch import nn
 from torch.fx import Node
+from torch.jit import ScriptModule
 
 from fxsplit.capture.blocks import Block, find_blocks
-from fxsplit.capture.program import Call, Program, infos, origin
+from fxsplit.capture.program import Call, Program, alias_of, infos, origin
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,12 +51,15 @@ def find_sites(program: Program, uncut: Collection[nn.Module] = ()) -> list[Site
     index_of: dict[Node, int] = {}
     weights = {node: str(node.target) for node in program.graph.nodes if program.is_parameter(node)}
     uses: Counter[str] = Counter()
+    waiting: dict[Node, int] = {}
+    known = ChainMap(index_of, waiting)
     for block in blocks:
         if start := _start(block, uncut, weights, uses):
             starts.append(start)
             index_of.update(dict.fromkeys(block.nodes, len(starts) - 1))
-        elif earlier := [index_of[node] for node in block.after if node in index_of]:
-            index_of.update(dict.fromkeys(block.nodes, max(earlier)))
+        elif earlier := [known[node] for node in block.after if node in known]:
+            is_view = len(block.nodes) == 1 and _is_shared_view(block.nodes[0], waiting)
+            (waiting if is_view else index_of).update(dict.fromkeys(block.nodes, max(earlier)))
         elif weight := next(
             (weights[each] for node in block.nodes for each in node.all_input_nodes if each in weights), None
         ):
@@ -86,9 +90,23 @@ def recompute_regions(program: Program, sites: Sequence[Site]) -> dict[Node, int
     return {node: sum(cut <= index for cut in cuts) for node, index in index_of.items()}
 
 
+def _is_shared_view(node: Node, waiting: Collection[Node]) -> bool:
+    """One of many views of a tensor, such as a rotary table. Sending the tensor once beats sending each view."""
+    base = alias_of(node)
+    return (
+        base is not None
+        and (base in waiting or len(base.users) > 1)
+        and all(user.op != "output" for user in node.users)
+    )
+
+
 def _atom(node: Node, uncut: Collection[nn.Module]) -> Call | None:
     calls = origin(node).calls
-    return next((call for call in calls if call.module in uncut or next(call.module.children(), None) is None), None)
+    return next((call for call in calls if call.module in uncut or _is_indivisible(call.module)), None)
+
+
+def _is_indivisible(module: nn.Module) -> bool:
+    return isinstance(module, ScriptModule) or next(module.children(), None) is None
 
 
 def _start(block: Block, uncut: Collection[nn.Module], weights: Mapping[Node, str], uses: Counter[str]) -> Site | None:

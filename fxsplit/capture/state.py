@@ -129,7 +129,7 @@ class Watch:
             self._container(members, owner, guarded=False)
             self._slot(partial(type, module), owner, lambda _: None)
             for table in (*HOOK_TABLES, *MEMBER_TABLES):
-                if table in members:
+                if isinstance(members.get(table), dict):
                     self._container(members[table], owner)
                     self._entry(members, table, owner)
         if name in ("__dict__", CALL_OVERRIDE):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import gc
 import sys
 import threading
 import traceback
@@ -31,6 +33,7 @@ from fxsplit.trees import Structure, flatten, reachable_tensors
 # Tracing patches nn.Module for the whole process, so traces take turns.
 _LOCK = threading.RLock()
 _LOCAL = threading.local()
+_MEMOIZER: Any = type(functools.cache(id))
 
 
 def is_tracing() -> bool:
@@ -71,13 +74,22 @@ def capture(
         tracer = _Tracer(Recorder(device, {id(tensor): name for name, tensor in named_tensors(model)}, audit), audit)
         tracer.run(function, inputs, sizes)
     written = audit.watch.undo_writes()
-    return Capture(
-        tracer.program(sizes, written),
-        audit.watch,
-        sizes.guard(),
-        bool(written),
-        audit.watch.redo() if written else None,
-    )
+    redo = audit.watch.redo() if written else None
+    if memoized := _forget_memoized_fakes():
+        written, redo = written | dict.fromkeys(memoized), None
+    return Capture(tracer.program(sizes, written), audit.watch, sizes.guard(), bool(written), redo)
+
+
+def _forget_memoized_fakes() -> list[str]:
+    """Empty each ``functools.cache`` in which the trace left a fake tensor, and name them."""
+    names = []
+    for each in gc.get_referrers(_MEMOIZER):
+        if type(each) is _MEMOIZER and not is_framework(getattr(each, "__module__", None)):
+            held = [leaf for value in gc.get_referents(each) for leaf in flatten(value)[0]]
+            if any(type(leaf) is private.FakeTensor for leaf in held):
+                each.cache_clear()
+                names.append(f"the cache of {each.__name__}")
+    return names
 
 
 def named_tensors(model: nn.Module) -> list[tuple[str, torch.Tensor]]:
@@ -184,6 +196,8 @@ class _Tracer:
                 return call(module, *args, **kwargs)
             with audit.calling(module):
                 args, kwargs = integrations.prepare_call(module, args, kwargs)
+                if isinstance(module, torch.jit.ScriptModule):
+                    audit.doubt("calls a TorchScript module")
                 hooks = private.hooks_of(module)
                 if unknown := [hook for hook in hooks if not _is_pure(hook)]:
                     # The user's hooks must fire on real data only, and once.

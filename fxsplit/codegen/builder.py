@@ -115,12 +115,14 @@ class Builder:
 
     def _add_region(self, nodes: list[Node], place: Place) -> None:
         inputs, outputs = boundary(nodes)
-        inner = start_function(inputs, self._places, self._divisions, replayable=True)
+        written = {target for node in nodes for target in writes(node)}
+        buffers, inputs = ([each for each in inputs if (each in written) == wanted] for wanted in (True, False))
+        inner = start_function([*buffers, *inputs], self._places, self._divisions, replayable=True)
         for node in nodes:
             inner.add_op(node, again=True)
         name = f"region_{nodes[0].name}"
         self.attributes[name] = inner.finish(tuple(inner.copies[node] for node in outputs))
-        operands = [self._fetch(node, place) for node in inputs]
+        operands = [[self._fetch(node, place) for node in buffers], *(self._fetch(node, place) for node in inputs)]
         self.unpack(
             self.graph.call_function(recompute, (self.graph.create_node("get_attr", name), self.context, *operands)),
             outputs,

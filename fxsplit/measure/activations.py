@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 
 from torch.fx import Node
 
@@ -59,12 +60,21 @@ def account(
         for tensor in [*(node.all_input_nodes[index] for index in work.saved_operands), *([node] * work.saves_result)]:
             keep(tensor, node, region)
 
+    # In forward, what is kept has been counted. In backward, each live tensor has a gradient instead.
+    ahead = _live_bytes(program, batching, lambda base: (base, None) not in counted)
+    behind = _live_bytes(program, batching, lambda base: program.training and info(base).requires_grad)
     divided, undivided = Counter[Node](), Counter[Node]()
-    for node, (live_divided, live_whole) in _live_bytes(program, batching).items():
-        weight_gradients = _weight_gradient_bytes(program, batching, node)
-        own = max(footprints.get(node, Footprint()).scratch_bytes - weight_gradients, 0) + rebuilt[region_of(node)]
-        divided[node] = live_divided + (own if batching.is_main(node) else 0)
-        undivided[node] = live_whole + weight_gradients + (0 if batching.is_main(node) else own)
+    for index, node in enumerate(program.ops):
+        work = footprints.get(node, Footprint())
+        shared = _weight_gradient_bytes(program, batching, node)
+        forward = work.forward_bytes - (_bytes(node) if (node, None) in counted else 0)
+        backward = work.backward_bytes - shared + rebuilt[region_of(node)]
+        (part_ahead, whole_ahead), (part_behind, whole_behind) = ahead[index], behind[index + 1]
+        if batching.is_main(node):
+            divided[node] = max(part_ahead + forward, part_behind + backward)
+            undivided[node] = max(whole_ahead, whole_behind + shared)
+        else:
+            undivided[node] = max(part_ahead + whole_ahead + forward, part_behind + whole_behind + backward + shared)
     return Activations(kept, divided, undivided)
 
 
@@ -79,24 +89,15 @@ def _weight_gradient_bytes(program: Program, batching: Batching, node: Node) -> 
     return sum(_bytes(each) for each in shared if program.training and info(each).requires_grad)
 
 
-def _live_bytes(program: Program, batching: Batching) -> dict[Node, tuple[int, int]]:
-    """What later nodes still need when a node starts; in backward, its gradients take that place."""
+def _live_bytes(program: Program, batching: Batching, counts: Callable[[Node], bool]) -> list[tuple[int, int]]:
+    """Before each op and after the last, the tensors that are still needed: the divided ones, and the whole."""
     ops = program.ops
     last_use = {base_of(operand): node for node in (*ops, program.output) for operand in node.all_input_nodes}
-    freed: dict[Node, list[Node]] = {}
+    changes = {node: [0, 0] for node in (*ops, program.output)}
     for base in ops:
-        if base_of(base) is base and "tensor" in base.meta:
-            freed.setdefault(last_use.get(base, base), []).append(base)
-
-    live, totals = {}, {True: 0, False: 0}
-
-    def is_divided(base: Node) -> bool:
-        return batching.is_main(base) and all(map(batching.is_main, base.users))
-
-    for node in ops:
-        live[node] = totals[True], totals[False]
-        if base_of(node) is node and "tensor" in node.meta:
-            totals[is_divided(node)] += _bytes(node)
-        for base in freed.get(node, ()):
-            totals[is_divided(base)] -= _bytes(base)
-    return live
+        if base_of(base) is base and "tensor" in base.meta and counts(base):
+            is_whole = not (batching.is_main(base) and all(map(batching.is_main, base.users)))
+            changes[base][is_whole] += _bytes(base)
+            changes[last_use.get(base, base)][is_whole] -= _bytes(base)
+    divided, whole = (accumulate((changes[node][kind] for node in ops), initial=0) for kind in (0, 1))
+    return list(zip(divided, whole, strict=True))

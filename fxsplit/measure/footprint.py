@@ -32,7 +32,8 @@ class Footprint:
         saved_operands: The operands that backward needs, by position.
         saves_result: Whether it needs the result.
         saved_bytes: What else it keeps for backward.
-        scratch_bytes: The most that it allocates at once, forward or backward, besides what it keeps.
+        forward_bytes: The most that forward allocates at once, its result included, besides ``saved_bytes``.
+        backward_bytes: The same for backward, the operands' gradients included.
     """
 
     forward: tuple[Kernel, ...] = ()
@@ -40,7 +41,12 @@ class Footprint:
     saved_operands: frozenset[int] = frozenset()
     saves_result: bool = False
     saved_bytes: int = 0
-    scratch_bytes: int = 0
+    forward_bytes: int = 0
+    backward_bytes: int = 0
+
+    @property
+    def scratch_bytes(self) -> int:
+        return max(self.forward_bytes, self.backward_bytes)
 
     @property
     def flops(self) -> int:
@@ -60,7 +66,7 @@ def footprint(case: Case, device: torch.device) -> Footprint:
         except Exception:
             # An op whose result's shape depends on values, in a model that will run eagerly.
             moved = sum(math.prod(operand.shape) * operand.dtype.itemsize for operand in case.operands)
-            return Footprint((Kernel(0, 2 * moved, "float32"),), scratch_bytes=moved)
+            return Footprint((Kernel(0, 2 * moved, "float32"),), forward_bytes=moved)
 
 
 def _observe(case: Case, device: torch.device) -> Footprint:
@@ -74,10 +80,11 @@ def _observe(case: Case, device: torch.device) -> Footprint:
     with _Meter() as forward, torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         results = run()
     differentiable = [result for result in results if result.grad_fn is not None]
+    gradients = list(map(torch.empty_like, differentiable))
     with _Meter() as backward:
         if differentiable:
             wanted = [operand for operand in operands if operand.requires_grad]
-            torch.autograd.grad(differentiable, wanted, list(map(torch.empty_like, differentiable)), allow_unused=True)
+            torch.autograd.grad(differentiable, wanted, gradients, allow_unused=True)
 
     inputs, outputs = ([private.storage_id(tensor) for tensor in each] for each in (operands, results))
     saved_bytes = sum(size for storage, size in saved.items() if storage not in (*inputs, *outputs))
@@ -87,7 +94,8 @@ def _observe(case: Case, device: torch.device) -> Footprint:
         saved_operands=frozenset(index for index, storage in enumerate(inputs) if storage in saved),
         saves_result=any(storage in saved and storage not in inputs for storage in outputs),
         saved_bytes=saved_bytes,
-        scratch_bytes=max(forward.peak_bytes - saved_bytes, backward.peak_bytes),
+        forward_bytes=max(forward.peak_bytes - saved_bytes, 0),
+        backward_bytes=backward.peak_bytes,
     )
 
 

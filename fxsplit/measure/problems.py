@@ -86,6 +86,30 @@ def formulate(
     ]
 
 
+def tighten(solution: solve.Solution) -> solve.Solution:
+    """With the cuts known, lower each transient peak by what is not there at that moment.
+
+    While a unit runs on a micro-batch, forward or backward, its device's later units hold nothing of it.
+    The gradients of its stage's results may all have arrived, though.
+    """
+    problem, units = solution.problem, list(solution.problem.units)
+    later = [0] * len(problem.devices)
+    for stage in reversed(solution.stages):
+        field, inside = "recomputing" if stage.recompute else "memory", set(stage.units)
+        sent = (each for each in problem.values if each.producer in inside and not inside.issuperset(each.consumers))
+        waiting = sum(each.size_bytes for each in sent if each.differentiable and problem.microbatches > 1)
+        for index in reversed(stage.units):
+            costs = list(units[index].costs)
+            cost = costs[stage.device]
+            assert cost is not None
+            memory = getattr(cost, field)
+            transient = max(memory.transient - max(later[stage.device] // problem.microbatches - waiting, 0), 0)
+            costs[stage.device] = replace(cost, **{field: replace(memory, transient=transient)})
+            units[index] = replace(units[index], costs=tuple(costs))
+            later[stage.device] += memory.activations
+    return replace(solution, problem=replace(problem, units=tuple(units)))
+
+
 def _costs(step: Step, profile: DeviceProfile, counts: Sequence[int]) -> dict[int, list[solve.Cost]]:
     regions = recompute_regions(step.program, [site for site in step.sites if site.nodes])
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,9 +64,13 @@ class Context:
         return buffer
 
 
-def recompute(region: torch.nn.Module, context: Context, *inputs: torch.Tensor) -> Any:
-    """Run ``region`` without keeping its activations. The context repeats its random draws."""
-    return checkpoint(region.forward, context, *inputs, use_reentrant=False, preserve_rng_state=False)
+def recompute(region: torch.nn.Module, context: Context, buffers: Sequence[torch.Tensor], *inputs: torch.Tensor) -> Any:
+    """Run ``region`` without keeping its activations. The context repeats its random draws.
+
+    It updates ``buffers``, which therefore bypass the checkpoint's check that its inputs do not change.
+    """
+    run = functools.partial(region.forward, context, *buffers)
+    return checkpoint(run, *inputs, use_reentrant=False, preserve_rng_state=False)
 
 
 def random_state(device: torch.device) -> torch.Tensor:

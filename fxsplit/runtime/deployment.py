@@ -29,7 +29,7 @@ def make_plan(
     optimized = sum(
         tensor.nbytes for tensor in inputs.tensors if isinstance(tensor, nn.Parameter) and tensor.requires_grad
     )
-    with torch.inference_mode(False), torch.enable_grad(), private.without_autocast():
+    with torch.inference_mode(False), torch.enable_grad(), private.without_autocast(), _without_saved_tensor_hooks():
         return plan_for(
             model,
             traced.program,
@@ -37,6 +37,13 @@ def make_plan(
             Situation(inputs.device, resident_bytes(model), optimized, **situation),
             keep,
         )
+
+
+def _without_saved_tensor_hooks() -> contextlib.AbstractContextManager[Any]:
+    """A checkpoint around the first call must not take the probes' tensors for the model's."""
+    if private.saved_tensor_hooks() is None:
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
 
 
 def trace_for_planning(model: nn.Module, function: Callable[..., Any], inputs: Inputs, options: Options) -> Capture:
@@ -70,7 +77,8 @@ class Deployment:
         self._is_final = plan is not None
         self._demand = Demand.of_model(model)
         self._allowance = plan and Allowance(plan, self._demand.as_planned(plan))
-        self._generation_allowance: Allowance | None = None
+        # What fits besides: inference or generation, in a placement that was planned for something else.
+        self._aside: Allowance | None = None
         # While a module generates: that module until its first call, and how much its cache will grow.
         self._generation: tuple[nn.Module | None, float] | None = None
         self._members: Guard | None = None
@@ -91,9 +99,10 @@ class Deployment:
             traced = trace_for_planning(self.model, function, inputs, self.options)
             # The real call is about to raise, and nothing can be learnt from it.
             if not traced.program.rejected:
+                before = self.plan
                 self._replan(traced, inputs, demand, one_f_one_b=one_f_one_b, cache_growth=cache_growth)
                 self._is_final = self._is_final or module is self.model
-                changed = True
+                changed = changed or self.plan is not before
         if module is generator:
             self._generation = None, cache_growth
         if changed:
@@ -126,6 +135,8 @@ class Deployment:
         self._homes = {id(tensor): homes[name].name for name, tensor in named_tensors(self.model)}
         self._on_change()
         tables = [vars(module)[table] for module in self.model.modules() for table in ("_parameters", "_modules")]
+        # TorchScript keeps its members in C++, where they cannot be replaced.
+        tables = [table for table in tables if isinstance(table, dict)]
         self._members, self._map = Guard(tables, tensors=self.model.parameters()), None
 
     def map(self) -> Map:
@@ -135,15 +146,14 @@ class Deployment:
 
     def _needs_plan(self, module: nn.Module, demand: Demand) -> bool:
         if self._generation is not None:
-            allowance = self._generation_allowance
-            return module is self._generation[0] and not (allowance and allowance.covers(demand))
+            return module is self._generation[0] and not (self._aside and self._aside.covers(demand))
         if module is not self.model:
             # Some trainers call only the backbone, and never the model.
             if self._is_final or 2 * Demand.of_model(module).weight_bytes <= demand.weight_bytes:
                 return False
         elif not self._is_final:
             return not self.pending
-        return self._allowance is None or not self._allowance.covers(demand)
+        return not any(each and each.covers(demand) for each in (self._allowance, self._aside))
 
     def _replan(self, traced: Capture, inputs: Inputs, demand: Demand, **situation: Any) -> None:
         def attempt(keep: Plan | None) -> Plan:
@@ -161,10 +171,10 @@ class Deployment:
                 if not may_move:
                     raise
                 plan = attempt(None)
-        self._generation_allowance = Allowance(plan, demand) if self._generation else None
-        # Generating between training steps must not cost them their micro-batches.
-        if self._generation and self.plan and self.plan.weights == plan.weights:
+        self._aside = None if demand.training else Allowance(plan, demand)
+        # Evaluating or generating between training steps must not cost them their plan.
+        if not demand.training and self.plan and self.plan.weights == plan.weights:
             problem = self.plan.solution.problem
-            if problem.training or problem.microbatches > 1:
+            if problem.training or (self._generation and problem.microbatches > 1):
                 return
         self.plan, self._allowance = plan, Allowance(plan, demand)

@@ -77,7 +77,7 @@ class Map:
         for child in module.children():
             spread |= self._survey(child)
         code = [type(module), module.forward, *private.hooks_of(module)]
-        sealed = (
+        sealed = isinstance(module, torch.jit.ScriptModule) or (
             all(is_trusted(defined_in(each)) for each in code)
             and all(self.regions[child].sealed for child in module.children())
             and not any(isinstance(value, torch.Tensor) for value in vars(module).values())

@@ -3,6 +3,7 @@
 import collections
 import contextvars
 import dataclasses
+import functools
 import itertools
 import random
 import time
@@ -145,7 +146,7 @@ GRAPH = {
     "tensors made in forward": lambda self, early, late: late + torch.arange(8) + torch.tensor([0.5] * 8) + self.plain,
     "module made in forward": lambda self, early, late: nn.GELU()(late),
     "branch on batch size": lambda self, early, late: late * 2 if late.shape[0] == 1 else late + early,
-    "branch on a size's type": lambda self, early, late: late.sin() if isinstance(late.shape[0], int) else late,
+    "branch on a size's type": lambda self, early, late: late * (2 if isinstance(late.shape[0], int) else 3),
     "asks if it is compiled": lambda self, early, late: late if torch.compiler.is_compiling() else late * 2,
     "checkpoint": lambda self, early, late: checkpoint(
         lambda a: self.second(a).sin() * late, early, use_reentrant=False
@@ -211,6 +212,17 @@ def test_a_changed_value_is_noticed_and_captured_again(name):
         assert_same_step(model, reference, torch.randn(4, 8))
         change(model, value), change(reference, value)
     assert_same_step(model, reference, torch.randn(4, 8))
+
+
+def test_a_memoized_tensor_is_real_and_stays_the_same():
+    @functools.lru_cache
+    def noise(width):
+        return torch.randn(width)
+
+    model, reference = probe(lambda self, early, late: late + noise(8))
+    for _ in range(3):
+        assert_same_step(model, reference, torch.randn(4, 8))
+    assert report(model)["mode"] == "graph"
 
 
 def test_side_effects_happen_once_per_call_and_never_on_fake_data(capsys):

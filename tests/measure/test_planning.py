@@ -93,10 +93,10 @@ def train(model, *args, **kwargs):
     [
         (zoo.bert_masked_lm, lambda: zoo.labelled(32, 18), "bert.encoder.layer.2", {"microbatches": 4}),
         (zoo.llama_checkpointed, lambda: zoo.labelled(32, 18), "model.layers.2", {"microbatches": 2}),
-        (zoo.resnet18, lambda: zoo.images(64)(16, 0), "layer3", {}),
+        (zoo.UNet, lambda: zoo.images(64)(8, 0), "middle", {}),
         (zoo.UNet, lambda: zoo.images(64)(8, 0), "middle", {"recompute": True}),
     ],
-    ids=["bert", "checkpointed", "resnet", "recomputed"],
+    ids=["bert", "checkpointed", "convolutions", "recomputed"],
 )
 def test_predicted_memory_is_what_training_uses(build, make_inputs, cut, options):
     args, kwargs = make_inputs()

@@ -1,0 +1,106 @@
+"""Any nn.Module."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import fxsplit
+from tests.support import TWO, WORKERS, assert_close, assert_same_step, devices_of, split
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(eagerly|mix samples|deprecated)")
+
+
+def around(middle):
+    return nn.Sequential(nn.Linear(8, 8), middle, nn.Linear(8, 8))
+
+
+class Bare(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.ParameterList(torch.randn(8, 8) / 3 for _ in range(4))
+        self.scale, self.unused = nn.Parameter(torch.tensor(2.0)), nn.Linear(2, 2)
+
+    def forward(self, x):
+        for weight in self.weights:
+            x = (x @ weight.T).tanh()
+        return x * self.scale
+
+
+def with_inference_buffer():
+    norm = nn.BatchNorm1d(8, affine=False).eval()
+    with torch.inference_mode():
+        norm.register_buffer("offset", torch.ones(8))
+    norm.register_forward_hook(lambda module, args, result: result + module.offset)
+    return around(norm)
+
+
+BUILDERS = {
+    "bare parameters": Bare,
+    "one layer": lambda: nn.Linear(8, 8),
+    "no parameters": nn.ReLU,
+    "nothing at all": nn.Identity,
+    "weight norm by hook": lambda: around(nn.utils.weight_norm(nn.Linear(8, 8))),
+    "spectral norm": lambda: around(nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8))),
+    "cumulative batch norm": lambda: around(nn.BatchNorm1d(8, momentum=None)),
+    "scripted layer": lambda: around(torch.jit.script(nn.Linear(8, 8))),
+    "inference buffer": with_inference_buffer,
+}
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_it_trains_as_it_did(name):
+    model = BUILDERS[name]()
+    torch.manual_seed(0)
+    reference = BUILDERS[name]()
+    fxsplit.compile(model, devices=TWO, objective="memory", microbatches=2)
+    for rows in (4, 3):
+        assert_same_step(model, reference, torch.randn(rows, 8))
+
+
+def test_a_model_built_and_run_in_inference_mode():
+    with torch.inference_mode():
+        model, reference = split(around(nn.BatchNorm1d(8)).eval(), microbatches=2)
+        assert_same_step(model, reference, torch.randn(4, 8))
+    assert devices_of(model) == set(TWO)
+
+
+def test_lazy_layers_are_placed_once_they_have_their_sizes():
+    model = fxsplit.compile(nn.Sequential(nn.LazyLinear(8), nn.LazyLinear(8)), devices=TWO, objective="memory")
+    x = torch.randn(4, 8)
+    with torch.no_grad():
+        assert_close(model(x), model(x))
+    assert devices_of(model) == set(TWO)
+
+
+def test_sparse_gradients_stay_sparse():
+    model, reference = split(nn.Sequential(nn.Embedding(9, 8, sparse=True), nn.Linear(8, 8)), WORKERS, microbatches=2)
+    tokens = torch.randint(9, (4, 3))
+    for each in (model, reference):
+        each(tokens).sum().backward()
+    assert_close(model[0].weight.grad.cpu().to_dense(), reference[0].weight.grad.to_dense())
+
+
+def test_a_call_without_tensors_and_an_empty_batch():
+    class Generator(nn.Sequential):
+        def forward(self, rows):
+            return super().forward(torch.ones(rows, 8))
+
+    model, reference = split(Generator(nn.Linear(8, 8), nn.Linear(8, 8)), microbatches=2)
+    for rows in (3, 0):
+        assert_close(model(rows), reference(rows))
+    model, reference = split(around(nn.GELU()), microbatches=2)
+    for rows in (4, 0, 3):
+        assert_close(model(torch.ones(rows, 8)), reference(torch.ones(rows, 8)))
+
+
+def test_functional_call_passes_gradients_to_the_given_weights():
+    model, reference = split(around(nn.GELU()))
+    x, slopes = torch.randn(4, 8), []
+    weights = copy.deepcopy(dict(reference.named_parameters()))
+    model(x)
+    for each in (model, reference):
+        result = torch.func.functional_call(each, {name: 2 * weight for name, weight in weights.items()}, x)
+        slopes.append(torch.autograd.grad(result.sum(), weights["0.weight"])[0])
+    assert_close(*slopes)
