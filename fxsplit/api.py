@@ -133,7 +133,7 @@ def plan(
 
 @functools.singledispatch
 def explain(model: nn.Module | Plan, /) -> Report:
-    """Where a compiled model or a plan is cut, and why. Print the report, show it in a notebook, or use ``to_dict()``."""
+    """Where a compiled model or a plan is cut, and why: to print, to show in a notebook, or ``to_dict()``."""
     if isinstance(model, Plan):
         return Report(model)
     split = _split(model)

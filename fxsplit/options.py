@@ -136,7 +136,7 @@ def _devices_of(plan: Plan) -> list[str]:
 
 
 def _max_memory(limits: Mapping[Any, Any], devices: Sequence[Device]) -> dict[str, int]:
-    parsed = {}
+    parsed: dict[str, int] = {}
     for name, size in limits.items():
         try:
             size_bytes = int(TypeAdapter(ByteSize).validate_python(size.strip() if isinstance(size, str) else size))

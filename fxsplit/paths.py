@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import os.path
+import operator
 from collections.abc import Collection
+from itertools import takewhile
 
 
 def is_within(path: str, module: str) -> bool:
@@ -16,4 +17,4 @@ def nearest(path: str, known: Collection[str]) -> str:
     if path in known:
         return path
     parts = path.split(".")
-    return max(known, key=lambda other: len(os.path.commonprefix([parts, other.split(".")])))
+    return max(known, key=lambda other: sum(takewhile(bool, map(operator.eq, parts, other.split(".")))))

@@ -114,7 +114,7 @@ CheckpointFunction = torch.utils.checkpoint.CheckpointFunction
 CheckpointFrame = torch.utils.checkpoint._CheckpointFrame
 #: The context that a non-reentrant checkpoint runs its function in.
 CheckpointScope = torch.utils.checkpoint._checkpoint_hook
-backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
+backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 def saved_tensor_hooks() -> Any:
@@ -136,7 +136,7 @@ def only_accumulates(parameter: torch.Tensor) -> bool:
     if parameter._backward_hooks:
         return False
     try:
-        return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(parameter).node)  # type: ignore[attr-defined]
+        return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(parameter).node)
     except RuntimeError:  # Under autograd.grad, which asks for this very gradient.
         return False
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections import UserDict
+from collections import UserDict, namedtuple
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -86,7 +86,7 @@ def _flatten(tree: Any, leaves: list[Any], depth: int) -> Structure:
 
 def _registered(kind: type) -> Any:
     is_namedtuple = issubclass(kind, tuple) and hasattr(kind, "_fields")
-    return pytree.SUPPORTED_NODES.get(kind) or (is_namedtuple and pytree.SUPPORTED_NODES[pytree.namedtuple])
+    return pytree.SUPPORTED_NODES.get(kind) or (is_namedtuple and pytree.SUPPORTED_NODES[cast(type, namedtuple)])
 
 
 def _open(tree: Any) -> tuple[Sequence[Any], Any] | None:

@@ -76,7 +76,7 @@ def eager() -> None:
             timings[name].append(seconds(lambda model=model: model(**batch).loss.backward()))
     plain_s, eager_s, graph_s = (statistics.median(each) for each in timings.values())
     print(
-        f"host time of a step: plain {plain_s * 1e3:.1f} ms; eager {eager_s / plain_s:.2f} times that, graph {graph_s / plain_s:.2f}"
+        f"host time over the plain {plain_s * 1e3:.1f} ms: eager {eager_s / plain_s:.2f}, graph {graph_s / plain_s:.2f}"
     )
 
 

@@ -41,7 +41,7 @@ def find_blocks(program: Program, together: Iterable[Sequence[Node]] = ()) -> li
         order.add_edges_from([(first, second), (second, first)])
 
     condensed = nx.condensation(order)
-    members = {index: sorted(nodes, key=position.__getitem__) for index, nodes in condensed.nodes(data="members")}
+    members = {index: sorted(condensed.nodes[index]["members"], key=position.__getitem__) for index in condensed}
     return [
         Block(tuple(members[index]), tuple(members[earlier][0] for earlier in condensed.predecessors(index)))
         for index in nx.lexicographical_topological_sort(condensed, key=lambda index: position[members[index][0]])

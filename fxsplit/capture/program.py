@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy
 import torch
@@ -15,7 +15,7 @@ from fxsplit.torch_private import OpOverload, schema
 from fxsplit.trees import Structure
 
 #: A size, or a formula for it in the sizes of the inputs.
-Size = int | sympy.Expr
+Size: TypeAlias = int | sympy.Expr
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ def divide(node: Node, operand: Node, layout: Layout) -> Division | None:
         return None
     if _is_reshape(node):
         result = _reshaped(info(operand).shape, layout, info(node).shape)
-        return result and Division({operand: layout}, result)
+        return Division({operand: layout}, result) if result else None
     labelled = label(node)
     dim = next((labels[layout.dim] for each, labels in labelled if each is operand), None)
     size = info(operand).shape[layout.dim]

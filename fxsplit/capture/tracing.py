@@ -76,7 +76,7 @@ def capture(
     written = audit.watch.undo_writes()
     redo = audit.watch.redo() if written else None
     if memoized := _forget_memoized_fakes():
-        written, redo = written | dict.fromkeys(memoized), None
+        written, redo = written | {name: [] for name in memoized}, None
     return Capture(tracer.program(sizes, written), audit.watch, sizes.guard(), bool(written), redo)
 
 

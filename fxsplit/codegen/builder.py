@@ -122,7 +122,10 @@ class Builder:
             inner.add_op(node, again=True)
         name = f"region_{nodes[0].name}"
         self.attributes[name] = inner.finish(tuple(inner.copies[node] for node in outputs))
-        operands = [[self._fetch(node, place) for node in buffers], *(self._fetch(node, place) for node in inputs)]
+        operands: list[Any] = [
+            [self._fetch(node, place) for node in buffers],
+            *(self._fetch(node, place) for node in inputs),
+        ]
         self.unpack(
             self.graph.call_function(recompute, (self.graph.create_node("get_attr", name), self.context, *operands)),
             outputs,

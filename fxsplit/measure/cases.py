@@ -78,7 +78,7 @@ def case_of(program: Program, node: Node, division: Division | None = None, rows
     """The node's case. With a division, it is that for ``rows`` of the ``batch`` samples."""
     assert not program.symbols, "planning traces with fixed sizes"
     target, args, kwargs = call_of(node, division)
-    slots = {operand: _Slot(index) for index, operand in enumerate(node.all_input_nodes)}
+    slots: dict[Node, Any] = {operand: _Slot(index) for index, operand in enumerate(node.all_input_nodes)}
     args, kwargs = map_aggregate((args, kwargs), lambda arg: slots[arg] if isinstance(arg, Node) else arg)
     operands = tuple(_operand(operand, division, rows, batch) for operand in slots)
     autocast = origin(node).autocast

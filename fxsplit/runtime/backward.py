@@ -46,7 +46,7 @@ def resuming_in_backward(resume: Callable[[], Resume | None], devices: Sequence[
 
 
 def _context(*, repeats_forward: bool) -> Resume | None:
-    call = getattr(_LOCAL, "call", None)
+    call: Any = getattr(_LOCAL, "call", None)
     resume = call and call[0]()
     if not resume or not repeats_forward:
         return resume or None

@@ -64,7 +64,7 @@ class Colocate(TorchFunctionMode):
 
     def __exit__(self, *exception: Any) -> None:
         self._copies.clear()
-        super().__exit__(*exception)  # type: ignore[no-untyped-call]
+        super().__exit__(*exception)
 
     @contextlib.contextmanager
     def lifted(self) -> Iterator[None]:

@@ -142,6 +142,6 @@ def _optimizer_states(tensors: Sequence[torch.Tensor]) -> dict[torch.Tensor, lis
 
 
 def _subclasses(kind: type) -> Iterator[type]:
-    for subclass in kind.__subclasses__():
+    for subclass in type.__subclasses__(kind):
         yield subclass
         yield from _subclasses(subclass)

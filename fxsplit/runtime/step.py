@@ -41,7 +41,7 @@ class _Receive(torch.autograd.Function):
         return tensor.detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[None, ...]:
         ctx.gradients[ctx.value] = gradient
         return None, None, None, None
 

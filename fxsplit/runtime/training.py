@@ -42,6 +42,7 @@ def train_step(
 
 
 def loss_from(output: Any, target: Any, loss_fn: LossFunction | None) -> torch.Tensor:
+    loss: Any
     if loss_fn is not None:
         loss = loss_fn(output) if target is None else loss_fn(output, target)
     else:

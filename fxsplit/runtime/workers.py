@@ -101,7 +101,8 @@ def _thread_of(device: Device) -> concurrent.futures.ThreadPoolExecutor:
     thread = concurrent.futures.ThreadPoolExecutor(1, f"fxsplit {device.name}")
     callers = torch.get_num_threads()
     # A thread takes up the process-wide count when it first asks for it, and keeps its own from then on.
-    thread.submit(lambda: (torch.get_num_threads(), torch.set_num_threads(device.threads))).result()
+    thread.submit(torch.get_num_threads)
+    thread.submit(torch.set_num_threads, device.threads).result()
     torch.set_num_threads(callers)
     return thread
 

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from cost_models.schedule import StageCost
 from fxsplit.capture.batching import find_batching
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.tracing import capture
@@ -12,7 +13,6 @@ from fxsplit.codegen.emit import Target, emit
 from fxsplit.codegen.partition import Place
 from fxsplit.devices import CPU, Device
 from fxsplit.runtime.context import Context
-from cost_models.schedule import StageCost
 from tests.support import assert_close
 
 N = 4  # Every dimension is as long as the batch, so that a rule which confuses two still runs.

@@ -1,6 +1,7 @@
 """Plans follow the devices, the links and the memory that are really there."""
 
 import gc
+from itertools import pairwise
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ MIB = 1 << 20
 
 
 def mlp(*widths):
-    return nn.Sequential(*(nn.Sequential(nn.Linear(a, b), nn.GELU()) for a, b in zip(widths, widths[1:], strict=False)))
+    return nn.Sequential(*(nn.Sequential(nn.Linear(a, b), nn.GELU()) for a, b in pairwise(widths)))
 
 
 def slow_down(*factors):
