@@ -17,18 +17,24 @@ import fxsplit
 def load_model(name, tiny):
     if not tiny:
         return transformers.AutoModelForSequenceClassification.from_pretrained(name)
-    sizes = dict(vocab_size=16, hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2)
+    sizes = {
+        "vocab_size": 16,
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+    }
     return transformers.BertForSequenceClassification(transformers.BertConfig(**sizes, initializer_range=0.1))
 
 
 def make_rows(count, length, vocabulary):
     tokens = torch.randint(vocabulary, (count, length))
     labels = 2 * (tokens < vocabulary // 2).sum(1) > length
-    return [dict(input_ids=row, labels=int(label)) for row, label in zip(tokens, labels, strict=True)]
+    return [{"input_ids": row, "labels": int(label)} for row, label in zip(tokens, labels, strict=True)]
 
 
 def accuracy(evaluation):
-    return dict(accuracy=(evaluation.predictions.argmax(-1) == evaluation.label_ids).mean())
+    return {"accuracy": (evaluation.predictions.argmax(-1) == evaluation.label_ids).mean()}
 
 
 def main(arguments=None):

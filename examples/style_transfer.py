@@ -21,7 +21,7 @@ import fxsplit
 
 #: Positions in VGG-19's features: the first ReLU of each block gives the style, and relu4_2 the content.
 STYLE_LAYERS, CONTENT_LAYER = (1, 6, 11, 20, 29), 22
-HISTORY = 20
+SMOOTHING, HISTORY = 10.0, 20
 
 
 class Loss(nn.Module):
@@ -105,7 +105,8 @@ def paint(network, image, content, style, optimizer):
     def closure():
         optimizer.zero_grad()
         network(image)
-        total = 1e3 * sum(layer.loss for layer in losses)
+        roughness = image.diff(dim=2).square().mean() + image.diff(dim=3).square().mean()
+        total = 1e3 * (sum(layer.loss for layer in losses) + SMOOTHING * roughness)
         total.backward()
         history.append(total.item())
         return total
@@ -121,7 +122,7 @@ def main(arguments=None):
     parser.add_argument("--output", default="painted.png")
     parser.add_argument("--size", type=int, default=512, help="the longer side, in pixels")
     parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--style-weight", type=float, default=1.0)
+    parser.add_argument("--style-weight", type=float, default=5.0)
     parser.add_argument("--devices", help="such as cuda:0,cuda:1; by default, every GPU")
     parser.add_argument("--split-at", help='such as "4,9,14": a stage begins at each index; by default, automatic')
     parser.add_argument("--random-weights", action="store_true", help="a narrow, untrained VGG instead")

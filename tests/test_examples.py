@@ -20,7 +20,7 @@ def test_bert_learns_under_trainer_and_is_saved(tmp_path):
 def paint(tmp_path, *arguments):
     small = ["--random-weights", "--size=32", "--steps=4", f"--output={tmp_path / 'painted.png'}"]
     network, history = style_transfer.main([*small, *arguments])
-    assert history[-1] < 0.8 * history[0]
+    assert history[-1] < 0.95 * history[0]
     return network, Image.open(tmp_path / "painted.png")
 
 

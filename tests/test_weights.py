@@ -55,11 +55,11 @@ def test_shards_fill_tied_fused_and_computed_tensors(build, tmp_path):
 @pytest.mark.parametrize("planned", ["at the first call", "from examples", "beforehand"])
 def test_a_loaded_model_trains_like_the_saved_one(planned, saved):
     (reference, file), model, x = saved, on_meta(mlp), torch.randn(4, 8)
-    options = dict(devices=TWO, objective="memory")
+    options = {"devices": TWO, "objective": "memory"}
     if planned == "from examples":
         options["example_args"] = (x,)
     elif planned == "beforehand":
-        options = dict(plan=fxsplit.plan(model, example_args=(x,), **options))
+        options = {"plan": fxsplit.plan(model, example_args=(x,), **options)}
     fxsplit.compile(model, weights=str(file), **options)
     assert_same_step(model, reference, x)
     assert devices_of(model) == set(TWO)
@@ -76,7 +76,7 @@ def test_copies_do_not_read_the_checkpoint_again(saved):
 def test_a_backbone_loads_from_a_checkpoint_with_a_head_in_its_own_dtype(tmp_path):
     reference = zoo.bert_classifier()
     reference.save_pretrained(tmp_path)
-    model = nn.ModuleDict(dict(head=nn.Linear(4, 4), bert=on_meta(lambda: T.BertModel(reference.config).bfloat16())))
+    model = nn.ModuleDict({"head": nn.Linear(4, 4), "bert": on_meta(lambda: T.BertModel(reference.config).bfloat16())})
     with pytest.warns(UserWarning, match="no use for classifier.bias"):
         fxsplit.compile(model, devices=TWO, weights={"bert": tmp_path})
     assert_same_tensors(model.bert, reference.bert.bfloat16())

@@ -81,18 +81,18 @@ def detector(kind, **settings):
 def two_stage(kind, **settings):
     box_head = detection.faster_rcnn.TwoMLPHead(16 * 49, 32)
     predictor = detection.faster_rcnn.FastRCNNPredictor(32, 2)
-    anchors = dict(rpn_anchor_generator=AnchorGenerator(((16, 32),), ((1.0,),)), rpn_post_nms_top_n_train=4)
+    anchors = {"rpn_anchor_generator": AnchorGenerator(((16, 32),), ((1.0,),)), "rpn_post_nms_top_n_train": 4}
     return detector(kind, box_head=box_head, box_predictor=predictor, **anchors, **settings)
 
 
 def scenes():
     def target():
-        return dict(
-            boxes=torch.tensor([[8.0, 8.0, 40.0, 44.0]]),
-            labels=torch.tensor([1]),
-            masks=torch.randint(2, (1, 64, 64), dtype=torch.uint8),
-            keypoints=torch.tensor([[[20.0, 20.0, 1.0]] * 17]),
-        )
+        return {
+            "boxes": torch.tensor([[8.0, 8.0, 40.0, 44.0]]),
+            "labels": torch.tensor([1]),
+            "masks": torch.randint(2, (1, 64, 64), dtype=torch.uint8),
+            "keypoints": torch.tensor([[[20.0, 20.0, 1.0]] * 17]),
+        }
 
     return [torch.rand(3, 64, 64) for _ in range(2)], [target() for _ in range(2)]
 
@@ -176,28 +176,28 @@ add(
 add("torchvision", images(8, 64, 64), s3d=s3d)
 add(
     "torchvision",
-    lambda: dict(image1=torch.rand(2, 3, 128, 128), image2=torch.rand(2, 3, 128, 128), num_flow_updates=2),
+    lambda: {"image1": torch.rand(2, 3, 128, 128), "image2": torch.rand(2, 3, 128, 128), "num_flow_updates": 2},
     raft=optical_flow.raft_small,
 )
 
 # ---- timm ----------------------------------------------------------------------------------------
 
-_TRANSFORMER = dict(img_size=64, embed_dim=32, depth=3, num_heads=2)
+_TRANSFORMER = {"img_size": 64, "embed_dim": 32, "depth": 3, "num_heads": 2}
 _TIMM = {
     "test_byobnet": {},
     "test_efficientnet_evos": {},
     "test_nfnet": {},
     "test_mambaout": {},
-    "convnextv2_atto": dict(depths=(1, 1, 1, 1), dims=(8, 16, 32, 64)),
+    "convnextv2_atto": {"depths": (1, 1, 1, 1), "dims": (8, 16, 32, 64)},
     "deit_tiny_distilled_patch16_224": _TRANSFORMER,
     "beit_base_patch16_224": _TRANSFORMER,
-    "eva02_tiny_patch14_224": _TRANSFORMER | dict(patch_size=16),
+    "eva02_tiny_patch14_224": _TRANSFORMER | {"patch_size": 16},
     "cait_xxs24_224": _TRANSFORMER,
     "xcit_nano_12_p16_224": _TRANSFORMER,
-    "pvt_v2_b0": dict(depths=(1, 1, 1, 1), embed_dims=(8, 16, 40, 64)),
-    "edgenext_xx_small": dict(depths=(1, 2, 2, 1)),
+    "pvt_v2_b0": {"depths": (1, 1, 1, 1), "embed_dims": (8, 16, 40, 64)},
+    "edgenext_xx_small": {"depths": (1, 2, 2, 1)},
     "resnest14d": {},
-    "inception_next_atto": dict(depths=(1, 1, 1, 1), dims=(8, 16, 32, 64)),
+    "inception_next_atto": {"depths": (1, 1, 1, 1), "dims": (8, 16, 32, 64)},
 }
 add(
     "timm",
@@ -254,13 +254,13 @@ def hub(inputs, names, **settings):
 def text():
     mask = torch.ones(BATCH, LENGTH, dtype=torch.long)
     mask[0, -2:] = 0
-    return dict(input_ids=torch.randint(4, VOCABULARY, mask.shape), attention_mask=mask)
+    return {"input_ids": torch.randint(4, VOCABULARY, mask.shape), "attention_mask": mask}
 
 
 def transcripts():
     labels = torch.randint(4, VOCABULARY, (BATCH, LENGTH))
     labels[0, 3:] = -100
-    return dict(labels=labels)
+    return {"labels": labels}
 
 
 def labelled_text():
@@ -268,17 +268,17 @@ def labelled_text():
 
 
 def pictures():
-    return dict(pixel_values=torch.randn(BATCH, 3, 32, 32))
+    return {"pixel_values": torch.randn(BATCH, 3, 32, 32)}
 
 
 def labelled_pictures():
-    return pictures() | dict(labels=torch.randint(2, (BATCH,)))
+    return pictures() | {"labels": torch.randint(2, (BATCH,))}
 
 
 def illustrated_text():
     batch = labelled_text() | pictures()
     batch["input_ids"] = torch.cat([torch.full((BATCH, 16), 3), batch["input_ids"]], 1)
-    return dict(input_ids=batch["input_ids"], labels=batch["input_ids"], pixel_values=batch["pixel_values"])
+    return {"input_ids": batch["input_ids"], "labels": batch["input_ids"], "pixel_values": batch["pixel_values"]}
 
 
 hub(
@@ -305,20 +305,26 @@ hub(
     backbone_config=transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 16], depths=[1, 1]),
     num_queries=4,
 )
-hub(lambda: text() | pictures() | dict(return_loss=True), "CLIPModel SiglipModel")
+hub(lambda: text() | pictures() | {"return_loss": True}, "CLIPModel SiglipModel")
 hub(illustrated_text, "LlavaForConditionalGeneration", image_token_index=3)
 hub(
-    lambda: dict(input_values=torch.randn(BATCH, 400), labels=torch.randint(4, VOCABULARY, (BATCH, 3))),
+    lambda: {"input_values": torch.randn(BATCH, 400), "labels": torch.randint(4, VOCABULARY, (BATCH, 3))},
     "Wav2Vec2ForCTC HubertForCTC WavLMForCTC",
-    **dict(conv_dim=(16, 16), conv_stride=(5, 4), conv_kernel=(10, 4), num_conv_pos_embeddings=8, mask_time_prob=0.0),
+    **{
+        "conv_dim": (16, 16),
+        "conv_stride": (5, 4),
+        "conv_kernel": (10, 4),
+        "num_conv_pos_embeddings": 8,
+        "mask_time_prob": 0.0,
+    },
 )
 hub(
-    lambda: dict(input_features=torch.randn(BATCH, 80, 32)) | transcripts(),
+    lambda: {"input_features": torch.randn(BATCH, 80, 32)} | transcripts(),
     "WhisperForConditionalGeneration",
     max_source_positions=16,
 )
 hub(
-    lambda: dict(input_values=torch.randn(BATCH, 32, 32), labels=torch.randint(2, (BATCH,))),
+    lambda: {"input_values": torch.randn(BATCH, 32, 32), "labels": torch.randint(2, (BATCH,))},
     "ASTForAudioClassification",
     max_length=32,
     num_mel_bins=32,

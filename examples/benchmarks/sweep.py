@@ -106,8 +106,8 @@ def attempt(spread, model, inputs, want):
         report = spread is with_fxsplit and fxsplit.explain(model).to_dict()
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
-        return dict(verdict="crashes", why=f"{error!r:.200} at {Path(place.filename).name}:{place.lineno}")
-    result = dict(verdict="differs", why=differs) if differs else dict(verdict="same")
+        return {"verdict": "crashes", "why": f"{error!r:.200} at {Path(place.filename).name}:{place.lineno}"}
+    result = {"verdict": "differs", "why": differs} if differs else {"verdict": "same"}
     result["devices"] = len({parameter.device for parameter in model.parameters()})
     if report:
         result |= {key: report[key] for key in ("mode", "microbatches")}

@@ -15,7 +15,11 @@ def adapted(model):
 
 
 def quantized_llama():
-    settings = dict(bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=torch.float32)
+    settings = {
+        "bnb_4bit_quant_type": "nf4",
+        "bnb_4bit_use_double_quant": True,
+        "bnb_4bit_compute_dtype": torch.float32,
+    }
     config = T.BitsAndBytesConfig(load_in_4bit=True, **settings)
     with tempfile.TemporaryDirectory() as folder:
         zoo.llama().save_pretrained(folder)

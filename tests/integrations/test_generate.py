@@ -11,7 +11,7 @@ import fxsplit
 from tests import zoo
 from tests.support import THREE, TWO, WORKERS, assert_same_step, devices_of, report, split
 
-GREEDY = dict(max_new_tokens=5, min_new_tokens=5, do_sample=False, pad_token_id=0, use_cache=True)
+GREEDY = {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False, "pad_token_id": 0, "use_cache": True}
 
 
 def assert_same_text(model, reference, prompt, device="cpu", **settings):
@@ -50,10 +50,14 @@ def test_a_cache_filled_elsewhere_is_used():
 
 
 def test_the_plan_has_room_for_the_cache_at_its_final_length():
-    config = T.LlamaConfig(**zoo.SMALL | dict(num_hidden_layers=4), head_dim=256)
+    config = T.LlamaConfig(**zoo.SMALL | {"num_hidden_layers": 4}, head_dim=256)
     model = fxsplit.compile(T.LlamaForCausalLM(config).eval(), devices=TWO, objective="memory")
     for new_tokens in (2, 30):
-        settings = GREEDY | dict(max_new_tokens=new_tokens, min_new_tokens=new_tokens, return_dict_in_generate=True)
+        settings = GREEDY | {
+            "max_new_tokens": new_tokens,
+            "min_new_tokens": new_tokens,
+            "return_dict_in_generate": True,
+        }
         cache = model.generate(zoo.tokens(8, 2), **settings).cache
     cache_bytes = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
     weight_bytes = sum(each.nbytes for each in model.parameters())

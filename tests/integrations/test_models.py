@@ -106,13 +106,13 @@ def test_attention_without_padding_stays_free_of_masks(build):
 
 
 def test_a_compiled_denoiser_works_in_a_diffusers_pipeline():
-    blocks = dict(down_block_types=("DownBlock2D", "AttnDownBlock2D"), up_block_types=("AttnUpBlock2D", "UpBlock2D"))
+    blocks = {"down_block_types": ("DownBlock2D", "AttnDownBlock2D"), "up_block_types": ("AttnUpBlock2D", "UpBlock2D")}
     unet = diffusers.UNet2DModel(8, block_out_channels=(8, 16), layers_per_block=1, norm_num_groups=4, **blocks)
     model, reference = split(unet.eval(), microbatches=2)
     pictures = []
     for each in (model, reference):
         pipeline = diffusers.DDIMPipeline(each, diffusers.DDIMScheduler())
-        settings = dict(num_inference_steps=3, generator=torch.Generator().manual_seed(0), output_type="np")
+        settings = {"num_inference_steps": 3, "generator": torch.Generator().manual_seed(0), "output_type": "np"}
         pictures.append(torch.from_numpy(pipeline(batch_size=2, **settings).images))
     assert_close(*pictures)
     assert (devices_of(model), report(model)["mode"], report(model)["microbatches"]) == (set(TWO), "graph", 2)

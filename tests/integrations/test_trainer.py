@@ -12,17 +12,23 @@ from tests import zoo
 from tests.integrations.models import adapted, quantized_llama
 from tests.support import TWO, WORKERS, assert_close, devices_of, report, split
 
-QUIET = dict(report_to=[], disable_tqdm=True, dataloader_pin_memory=False)
-STEPS = dict(max_steps=2, per_device_train_batch_size=4, learning_rate=1e-2, adam_epsilon=1e-3, save_strategy="no")
+QUIET = {"report_to": [], "disable_tqdm": True, "dataloader_pin_memory": False}
+STEPS = {
+    "max_steps": 2,
+    "per_device_train_batch_size": 4,
+    "learning_rate": 1e-2,
+    "adam_epsilon": 1e-3,
+    "save_strategy": "no",
+}
 
 
 def classified_rows():
-    return [dict(input_ids=zoo.tokens(1, 6)[0], labels=index % 2, unused="text") for index in range(16)]
+    return [{"input_ids": zoo.tokens(1, 6)[0], "labels": index % 2, "unused": "text"} for index in range(16)]
 
 
 def text_rows(lengths=(8,)):
     rows = [zoo.tokens(1, lengths[index % len(lengths)])[0].tolist() for index in range(8)]
-    return datasets.Dataset.from_list([dict(input_ids=row, labels=row) for row in rows])
+    return datasets.Dataset.from_list([{"input_ids": row, "labels": row} for row in rows])
 
 
 def trainer_for(model, folder, rows, **settings):
@@ -48,7 +54,7 @@ def test_trainer_trains_evaluates_saves_and_resumes(tmp_path):
     rows, start = classified_rows(), zoo.bert_classifier()
 
     def train(model, folder, resume=None):
-        settings = dict(max_steps=3, gradient_accumulation_steps=2, save_strategy="steps", save_steps=2)
+        settings = {"max_steps": 3, "gradient_accumulation_steps": 2, "save_strategy": "steps", "save_steps": 2}
         trainer = trainer_for(model, tmp_path / folder, rows, **settings)
         trainer.train(resume_from_checkpoint=resume)
         return trainer.evaluate(rows)["eval_loss"]
@@ -63,7 +69,7 @@ def test_trainer_trains_evaluates_saves_and_resumes(tmp_path):
 
 @pytest.mark.parametrize(
     ("devices", "settings"),
-    [(TWO, dict(bf16=True)), (["sim:1"], {}), (WORKERS, dict(use_cpu=True))],
+    [(TWO, {"bf16": True}), (["sim:1"], {}), (WORKERS, {"use_cpu": True})],
     ids=["bf16", "one device", "cpu workers"],
 )
 def test_trainer_leaves_the_model_where_it_is(devices, settings, tmp_path, monkeypatch):
