@@ -11,6 +11,7 @@ import torch
 
 from fxsplit.capture.sizes import Shapes
 from fxsplit.capture.state import VALUES
+from fxsplit.remote.tensor import PLAIN_TYPES
 from fxsplit.torch_private import FakeTensor, any_autocast_enabled
 from fxsplit.trees import Structure, flatten
 
@@ -70,7 +71,7 @@ class Inputs:
 
 def is_transparent(leaf: Any) -> bool:
     if isinstance(leaf, torch.Tensor):
-        is_plain = type(leaf) in (torch.Tensor, torch.nn.Parameter, FakeTensor)
+        is_plain = type(leaf) in (*PLAIN_TYPES, FakeTensor)
         return is_plain and leaf.layout == torch.strided and not leaf.is_nested and not leaf.is_quantized
     return isinstance(leaf, (*VALUES, slice, torch.SymInt, torch.SymFloat)) or callable(leaf)
 
