@@ -9,9 +9,16 @@ import time
 
 from fxsplit.remote.greeting import PACKAGES, PREFIX, Greeting, installed_versions, running_server
 
+_PULSE_S = 10
 
-def main() -> None:
+
+def main(role: str = "serve") -> None:
+    """As a ``"tunnel"`` it only keeps its ssh session open."""
     threading.Thread(target=_exit_with_client, daemon=True).start()
+    if role == "tunnel":
+        print(f"\n{PREFIX}", flush=True)
+        _pulse()
+    threading.Thread(target=_pulse, daemon=True).start()
     if greeting := running_server():
         _greet(greeting)
         while greeting.is_running():
@@ -30,6 +37,13 @@ def _greet(greeting: Greeting) -> None:
     print(f"\n{PREFIX}{greeting.dumps()}", flush=True)
 
 
+def _pulse() -> None:
+    """sshd notices a client that has vanished, such as a laptop that lost its network, only when it sends."""
+    while True:
+        time.sleep(_PULSE_S)
+        os.write(sys.stdout.fileno(), b"\n")
+
+
 def _exit_with_client() -> None:
     while os.read(sys.stdin.fileno(), 1024):
         pass
@@ -38,4 +52,4 @@ def _exit_with_client() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

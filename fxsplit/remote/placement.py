@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -14,6 +15,8 @@ from fxsplit import torch_private as private
 from fxsplit.errors import FxsplitError
 from fxsplit.remote.stream import stream_at
 from fxsplit.remote.tensor import PLAIN_TYPES, RemoteParameter, RemoteTensor, check, download_all, upload
+
+_LOG_EVERY_S = 10
 
 T = TypeVar("T")
 States = Mapping[Tensor, Sequence[tuple[dict[str, Any], bool]]]
@@ -34,7 +37,7 @@ def relocate(model: nn.Module, targets: Mapping[Tensor, torch.device], states: S
     fetched = download_all(remote)
     copies: dict[Tensor, Tensor] = {each: fetched[each.handle] for each in remote}
     sizes = {tensor: sum(each.nbytes for each in held[tensor]) for tensor in leaving}
-    for tensor in with_progress(sizes, "sending weights"):
+    for tensor in with_progress(sizes, "sending weights", least_bytes=32 << 20):
         copies |= {each: upload(each.detach(), leaving[tensor]) for each in held[tensor]}
     check(copies.values())
 
@@ -68,16 +71,20 @@ def adopt(model: nn.Module) -> None:
             module.register_state_dict_post_hook(_fetch_state if module is model else _fetch_state_if_outermost)
 
 
-def with_progress(sizes_bytes: Mapping[T, int], activity: str) -> Iterator[T]:
-    console = Console(stderr=True)
-    total_bytes = sum(sizes_bytes.values())
-    # A log file gets the bar's last state, which is worth a line only if it took a while.
-    quiet = not (console.is_terminal or console.is_jupyter) and total_bytes < 256 << 20
-    with Progress(*Progress.get_default_columns(), DownloadColumn(), console=console, disable=quiet) as progress:
+def with_progress(sizes_bytes: Mapping[T, int], activity: str, least_bytes: int = 1) -> Iterator[T]:
+    """Each key in turn, with a bar if they add up to ``least_bytes``."""
+    console, total_bytes = Console(stderr=True), sum(sizes_bytes.values())
+    columns = *Progress.get_default_columns(), DownloadColumn()
+    with Progress(*columns, console=console, disable=total_bytes < least_bytes) as progress:
         task = progress.add_task(f"fxsplit: {activity}", total=total_bytes)
+        logged = time.monotonic()
         for item, size_bytes in sizes_bytes.items():
             yield item
             progress.advance(task, size_bytes)
+            # A log file would get nothing until the end.
+            if not (console.is_terminal or console.is_jupyter) and time.monotonic() > logged + _LOG_EVERY_S:
+                console.print(progress.get_renderable())
+                logged = time.monotonic()
 
 
 def _belongings(tensor: Tensor, states: States) -> list[Tensor]:

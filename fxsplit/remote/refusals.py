@@ -18,12 +18,14 @@ def check_may_run_eagerly(model: nn.Module, module: nn.Module, options: Options,
     stream = next((each.handle.stream for each in tensors if isinstance(each, RemoteTensor)), None)
     if stream is None:
         return
+    if options.mode == "eager":
+        raise FxsplitError(f'{stream.address} runs only graphs, as it has none of your code. Leave out mode="eager".')
     path = next(path for path, each in model.named_modules() if each is module)
-    remote = {device.name for device in options.devices if device.remote}
-    pin = max((pinned for pinned in options.pin if is_within(path, pinned)), key=len, default=None)
-    is_pinned = pin is not None and options.pin[pin] <= remote
+    is_pinned = any(is_within(path, pinned) for pinned in options.pin) and all(
+        device.remote for device in options.allowed(path)
+    )
     is_all_there = all(isinstance(each, RemoteTensor) for each in tensors)
-    if (is_pinned and is_all_there) or next(module.children(), None) is None or options.mode == "eager":
+    if (is_pinned and is_all_there) or next(module.children(), None) is None:
         raise FxsplitError(
             f"{path or 'The model'} cannot run on {stream.address}: it {reason}, so it cannot be captured as a graph. "
             "Move that code out of it, or pin it to a device of this machine and only its inner layers to the host."

@@ -31,10 +31,12 @@ _OPTIONS = (
 
 
 class Session:
-    """One command on a host. It must end when its input does, which is how it follows a client that is killed."""
+    """``fxsplit.remote`` run on a host. It ends when its input does, which is how it follows a killed client."""
 
-    def __init__(self, host: Host, command: Sequence[str], options: Sequence[str]) -> None:
+    def __init__(self, host: Host, role: str, options: Sequence[str]) -> None:
         self._host = host
+        # Quoting keeps the shell from expanding a tilde, but a login begins in the home folder.
+        command = [_python(host).replace("~/", "./"), "-P", "-m", "fxsplit.remote", role]
         ssh = _ssh_command()
         try:
             self._process: Any = subprocess.Popen(
@@ -54,11 +56,11 @@ class Session:
         self._listener = threading.Thread(target=self._listen, name=f"fxsplit ssh {host}", daemon=True)
         self._listener.start()
 
-    def read(self, prefix: str) -> str:
-        """Wait for a line with ``prefix``, and return the rest of it."""
+    def greeting(self) -> str:
+        """Wait until the host is ready, and return what it says."""
         for line in self._process.stdout:
-            if line.startswith(prefix.encode()):
-                return line.decode().removeprefix(prefix)
+            if line.startswith(PREFIX.encode()):
+                return line.decode().removeprefix(PREFIX)
         self._process.wait()
         raise FxsplitError(_diagnosis(self._host, self._process.returncode, self.last_words()))
 
@@ -86,11 +88,9 @@ class Session:
 
 def launch(host: Host, cleanup: contextlib.ExitStack) -> tuple[Session, Greeting]:
     """Start a server on ``host``, or find the one that is running there."""
-    # Quoting keeps the shell from expanding a tilde, but a login begins in the home folder.
-    python = _python(host).replace("~/", "./")
-    session = Session(host, [python, "-P", "-m", "fxsplit.remote"], ["-oClearAllForwardings=yes"])
+    session = Session(host, "serve", ["-oClearAllForwardings=yes"])
     cleanup.callback(session.close)
-    return session, Greeting.loads(session.read(PREFIX))
+    return session, Greeting.loads(session.greeting())
 
 
 def forward(host: Host, port: int, cleanup: contextlib.ExitStack) -> tuple[Session, int]:
@@ -98,9 +98,9 @@ def forward(host: Host, port: int, cleanup: contextlib.ExitStack) -> tuple[Sessi
     with socket.create_server(("127.0.0.1", 0)) as free:
         local = free.getsockname()[1]
     options = ["-oExitOnForwardFailure=yes", "-L", f"127.0.0.1:{local}:127.0.0.1:{port}"]
-    session = Session(host, ["sh", "-c", f"echo; echo {PREFIX}open; exec cat"], options)
+    session = Session(host, "tunnel", options)
     cleanup.callback(session.close)
-    session.read(PREFIX)
+    session.greeting()
     return session, local
 
 

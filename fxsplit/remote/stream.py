@@ -10,7 +10,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -73,13 +72,12 @@ class Reply:
 
     stream: Stream
     call: Any
-
-    @cached_property
-    def _values(self) -> dict[int, Any]:
-        return pickle.loads(self.stream.connection.result(self.call))
+    values: dict[int, Any] | None = None
 
     def value(self, key: int) -> Any:
-        value = self._values[key]
+        if self.values is None:
+            self.values = pickle.loads(self.stream.connection.result(self.call))
+        value = self.values[key]
         if isinstance(value, Failure):
             raise FxsplitError(f"{self.stream.address} failed: {value.description}")
         return value.unpack(torch.device("cpu")) if isinstance(value, Packed) else value
@@ -89,7 +87,6 @@ class Stream:
     """
     Attributes:
         location: The ``device`` of its tensors here; ``true_location`` is theirs on the host.
-        scalars: Results of one number that nobody has read yet. Reading one brings them all, in one round trip.
     """
 
     def __init__(
@@ -101,10 +98,10 @@ class Stream:
 
         watch_optimizers()
         self.connection, self.address, self.neighbours, self.location = connection, address, neighbours, location
-        self.scalars: weakref.WeakSet[Handle] = weakref.WeakSet()
+        self._scalars: weakref.WeakSet[Handle] = weakref.WeakSet()
         self._actor = connection.start_actor(Worker)
         self._keys = itertools.count()
-        self._queued: deque[Command] = deque()
+        self._queued: list[Command] = []
         self._queued_bytes = 0
         self._sent = 0
         self._in_flight: deque[tuple[Any, int]] = deque()
@@ -132,9 +129,12 @@ class Stream:
     def flush(self, wanted: Sequence[Handle] = ()) -> None:
         """Send what is queued, and have the values ``wanted`` sent back after it."""
         with self._sending:
-            batch = dumps([self._queued.popleft() for _ in range(len(self._queued))])
+            # Commands leave the queue only once they are sent, so that Ctrl-C loses none.
+            commands = self._queued.copy()
+            batch = dumps(commands)
             call = self.connection.call(self._actor, "run", self._sent, batch, [each.key for each in wanted])
             self._sent, self._queued_bytes = self._sent + 1, 0
+            del self._queued[: len(commands)]
             reply = Reply(self, call)
             for handle in wanted:
                 handle.reply = reply
@@ -149,14 +149,25 @@ class Stream:
         """Start bringing values here. Return for each a function that waits for it."""
         with self._sending:
             if wanted := {handle for handle in handles if handle.reply is None}:
-                if any(handle in self.scalars for handle in wanted):
-                    wanted.update(self.scalars)
-                    self.scalars.clear()
+                if any(handle in self._scalars for handle in wanted):
+                    wanted.update(self._scalars)
+                    self._scalars.clear()
                 self.flush(list(wanted))
             waits = [_waiter(handle) for handle in handles]
             for handle in handles:
                 handle.reply = None
         return waits
+
+    def expect(self, scalar: Handle) -> None:
+        """Note a result of one number. Reading any of those brings them all, in one round trip."""
+        with self._sending:
+            self._scalars.add(scalar)
+
+    def forget_copy(self, handle: Handle) -> None:
+        """For a value that may change from now on."""
+        with self._sending:
+            handle.reply = None
+            self._scalars.discard(handle)
 
     def ask(self, action: str, *args: Any) -> Any:
         return self.fetch(*self.enqueue(action, *args))[0]()

@@ -190,9 +190,11 @@ def _run_there(stream: Stream, op: Any, args: tuple[Any, ...], kwargs: dict[str,
     made = [forms] if isinstance(forms, Form) else [form for form in forms if form is not None]
     handles = _enqueue(stream, op, args, kwargs, results=len(made), base=args[0].handle.key if op.is_view else None)
     if op.is_view:
-        _forget_copy(args[0].handle)
+        stream.forget_copy(args[0].handle)
     else:
-        stream.scalars.update(handle for handle, form in zip(handles, made, strict=True) if not form.shape)
+        for handle, form in zip(handles, made, strict=True):
+            if not form.shape:
+                stream.expect(handle)
     results = map(RemoteTensor, handles, made)
     return next(results) if isinstance(forms, Form) else type(forms)(form and next(results) for form in forms)
 
@@ -204,7 +206,7 @@ def _write_there(stream: Stream, op: Any, args: tuple[Any, ...], kwargs: dict[st
         stream.enqueue("mend", handles[0].key, results=0)
     _enqueue(stream, op, *_map(lambda each: there.get(id(each), each), (args, kwargs)), results=0, writes=handles)
     for tensor in written:
-        _forget_copy(there[id(tensor)].handle)
+        stream.forget_copy(there[id(tensor)].handle)
         if there[id(tensor)] is not tensor:
             tensor.copy_(there[id(tensor)])
 
@@ -213,11 +215,6 @@ def _enqueue(stream: Stream, op: Any, args: Any, kwargs: Any, **outcome: Any) ->
     args, kwargs = _map(lambda each: operand(each, stream) if isinstance(each, Tensor) else each, (args, kwargs))
     seed = draw_seed() if torch.Tag.nondeterministic_seeded in op.tags else None
     return stream.enqueue("op", op, args, kwargs, seed, **outcome)
-
-
-def _forget_copy(handle: Handle) -> None:
-    handle.reply = None
-    handle.stream.scalars.discard(handle)
 
 
 def _signature(value: Any) -> Any:

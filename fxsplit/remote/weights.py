@@ -13,7 +13,6 @@ from torch import nn
 
 from fxsplit.capture.tracing import named_tensors
 from fxsplit.checkpoints import Checkpoint, Location
-from fxsplit.devices import Device
 from fxsplit.errors import FxsplitError
 from fxsplit.options import Options
 from fxsplit.paths import is_within
@@ -36,7 +35,7 @@ def open_weights(model: nn.Module, source: Source, options: Options) -> Weights:
         paths = [path for path, each in source.items() if each == location] if isinstance(source, Mapping) else [""]
         inside = {name: each for name, each in named_tensors(model) if any(is_within(name, path) for path in paths)}
         empty = [name for name, each in inside.items() if each.is_meta] or inside
-        streams = [device.remote for name in empty for device in _allowed(name, options)]
+        streams = [device.remote for name in empty for device in options.allowed(name)]
         stream = streams[0] if streams and all(streams) else None
         return _open_on(stream, os.fspath(location))[1] if stream else Checkpoint.open(location)
 
@@ -78,11 +77,6 @@ class _Spread(Weights):
             return RemoteTensor(stream.apply(store.read, key, dtype, held=[opened]), Form(stored.shape, dtype))
 
         return recipe.make(read).to(like.dtype).contiguous()
-
-
-def _allowed(name: str, options: Options) -> list[Device]:
-    pin = max((pinned for pinned in options.pin if is_within(name, pinned)), key=len, default=None)
-    return [device for device in options.devices if pin is None or device.name in options.pin[pin]]
 
 
 def _open_on(stream: Stream, source: str) -> tuple[Handle, Checkpoint]:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import os
 import pickle
 import traceback
+import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -22,9 +22,10 @@ from fxsplit.devices import Device, parse_devices
 from fxsplit.errors import FxsplitError
 from fxsplit.remote import store
 from fxsplit.remote.commands import Command, Failure, Packed, PortableGraph, Ref, dumps
-from fxsplit.runtime.context import Context, drawing_from
+from fxsplit.runtime.context import Context
 from fxsplit.trees import tensors_in
 
+_ALL_THREADS = torch.get_num_threads()
 #: Tensors on their way from one device of this host to another.
 _HANDOVERS: dict[str, Future[torch.Tensor | Failure]] = {}
 
@@ -40,6 +41,18 @@ class _Slot:
     value: Any = None
     failure: Failure | None = None
     base: _Slot | None = None
+
+
+@dataclass(kw_only=True)
+class _SeededContext(Context):
+    """Draws from the client's seed on an accelerator too, whose generator other clients may share."""
+
+    location: torch.device
+
+    def draw(self, key: str, /, *args: Any, **kwargs: Any) -> Any:
+        seed = zlib.crc32(f"{self.seed} {key}".encode())
+        self._remembered[key] = torch.Generator(self.location).manual_seed(seed).get_state()
+        return super().draw(key, *args, **kwargs)
 
 
 @dataclass(frozen=True)
@@ -114,11 +127,13 @@ class Worker:
 
     def open(self, names: Sequence[str], index: int) -> Sequence[Any]:
         """Become device ``index`` of ``names``, which are all that the client uses here and may share the cores."""
+        # A new thread starts with whatever share an earlier client last took.
+        torch.get_num_threads()
+        torch.set_num_threads(_ALL_THREADS)
         devices = parse_devices(list(names))
         self._device = device = devices[index]
         self._sharing = sum(each.location == device.location for each in devices)
         if device.threads:
-            torch.get_num_threads()
             torch.set_num_threads(device.threads)
         else:
             torch.accelerator.set_device_index(device.location)
@@ -149,8 +164,8 @@ class Worker:
             self._slots[key].failure = None
 
     def op(self, op: Any, args: Any, kwargs: Any, seed: int | None) -> Sequence[torch.Tensor]:
-        with self._seeded(seed):
-            result = op(*args, **kwargs)
+        context = _SeededContext(seed=seed, location=self._device.location)
+        result = op(*args, **kwargs) if seed is None else context.draw("", None, op, *args, **kwargs)
         return [result] if isinstance(result, torch.Tensor) else tensors_in(result)
 
     def give(self, ticket: str, key: int, location: str) -> None:
@@ -183,8 +198,8 @@ class Worker:
         inputs = list(inputs)
         for index in differentiable:
             inputs[index] = inputs[index].detach().requires_grad_()
-        # On a CPU the context makes each draw from the seed itself.
-        with torch.set_grad_enabled(bool(differentiable)), self._seeded(None if self._device.threads else context.seed):
+        context = _SeededContext(context.sizes, seed=context.seed, location=self._device.location)
+        with torch.set_grad_enabled(bool(differentiable)):
             outputs = [each.to(dtype) for each, dtype in zip(graph.forward(context, *inputs), dtypes, strict=True)]
             tape = _Tape(inputs, [get_gradient_edge(each) if each.requires_grad else None for each in outputs])
         return [tape if differentiable else None, *(each.detach().contiguous() for each in outputs)]
@@ -202,12 +217,6 @@ class Worker:
             results.append(gradient.clone() if private.storage_id(gradient) in storages else gradient)
             storages.add(private.storage_id(gradient))
         return results
-
-    def _seeded(self, seed: int | None) -> contextlib.AbstractContextManager[None]:
-        if seed is None:
-            return contextlib.nullcontext()
-        location = self._device.location
-        return drawing_from({location: torch.Generator(location).manual_seed(seed % 2**63).get_state()})
 
 
 def _failure(error: Exception) -> Failure:

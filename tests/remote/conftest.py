@@ -59,9 +59,12 @@ def machine(server, monkeypatch):
 @pytest.fixture(scope="session")
 def shared_host(server):
     start = "import tests.simdev; from fxsplit.remote.__main__ import main; main()"
-    python = server.script(
-        "simulating", f"cd {server.folder}; PYTHONPATH={shlex.quote(str(ROOT))} exec {sys.executable} -c '{start}'"
+    lines = (
+        f"cd {server.folder}; export PYTHONPATH={shlex.quote(str(ROOT))}",
+        f"[ $4 = serve ] && set -- -c '{start}'",
+        f'exec {sys.executable} "$@"',
     )
+    python = server.script("simulating", "\n".join(lines))
     with loopback.Relay(server.port) as relay:
         cpu, *gpus = (server.url(device, python, relay.port) for device in ("cpu", "sim:0", "sim:1"))
         yield Host(relay, server.folder, cpu, tuple(gpus))

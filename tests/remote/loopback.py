@@ -9,6 +9,8 @@ import subprocess
 import threading
 import time
 
+import psutil
+
 SSHD = shutil.which("sshd", path=f"{os.environ.get('PATH', '')}{os.pathsep}/usr/sbin")
 
 
@@ -37,8 +39,8 @@ def sshd(folder):
     """Yield the port of a server on loopback."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    with running(sshd_command(folder, "127.0.0.1", port)):
-        wait_until(lambda: _accepts(port))
+    with running(sshd_command(folder, "127.0.0.1", port)) as server:
+        wait_until(lambda: any(each.status == "LISTEN" for each in psutil.Process(server.pid).net_connections()))
         yield port
 
 
@@ -56,11 +58,6 @@ def wait_until(condition, limit_s=60):
     while not condition():
         assert time.monotonic() < deadline, "it did not happen in time"
         time.sleep(0.02)
-
-
-def _accepts(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 class Direction:

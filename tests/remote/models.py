@@ -1,8 +1,12 @@
 """Small models with a ``near`` and a ``far`` part."""
 
+import copy
+import functools
+
 import torch
 from torch import nn
 
+import fxsplit
 from tests.support import split
 
 
@@ -21,11 +25,23 @@ def spread(model, device, local="cpu", **options):
     return split(model, [local, device], pin={"near": local, "far": device}, objective="time", **options)
 
 
+def placed(device):
+    """``spread(Net(), device)``, already in place, by a plan that is made only once."""
+    reference = Net()
+    return fxsplit.compile(copy.deepcopy(reference), plan=_plan(device)), reference
+
+
+@functools.cache
+def _plan(device):
+    pin = {"near": "cpu", "far": device}
+    return fxsplit.plan(Net(), devices=["cpu", device], pin=pin, microbatches=1, example_args=torch.empty(4, 8))
+
+
 def train(model, optimizer, steps=3, before_step=lambda: None):
     data = torch.Generator().manual_seed(1)
     for _ in range(steps):
-        for rows in (6, 4):
-            model(torch.randn(rows, 8, generator=data)).square().mean().backward()
+        for x in torch.randn(2, 4, 8, generator=data):
+            model(x).square().mean().backward()
         before_step()
         optimizer.step()
         optimizer.zero_grad()

@@ -136,15 +136,15 @@ def test_a_silent_link_is_an_error(machine, monkeypatch):
 
 def test_a_killed_client_leaves_no_process(machine):
     pid_file = machine.folder / "pid"
-    url = machine.url(python=machine.script("telling", f'echo $$ > {pid_file}; exec {sys.executable} "$@"'))
+    url = machine.url(python=machine.script("telling", f'echo $$ >> {pid_file}; exec {sys.executable} "$@"'))
     code = (
         "from fxsplit.remote import address, connection; "
         f"held = connection.Connection(address.parse_address({url!r}).host); print(flush=True); input()"
     )
     with running([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as client:
         client.stdout.readline()
-        started = [*psutil.Process(client.pid).children(), psutil.Process(int(pid_file.read_text()))]
-        assert len(started) == 3
+        started = [*psutil.Process(client.pid).children(), *map(psutil.Process, map(int, pid_file.read_text().split()))]
+        assert len(started) == 4
 
     def has_ended(process):
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -169,9 +169,8 @@ def test_every_port_is_on_loopback_and_needs_the_key(machine):
         keyless.verify_flags &= ~ssl.VERIFY_X509_STRICT
         # Dask speaks first, to anyone whom it has let in.
         for address in ports:
-            with socket.create_connection(address, 10) as plain:
-                with contextlib.suppress(ssl.SSLError, ConnectionError):
-                    assert keyless.wrap_socket(plain).recv(1) == b""
+            with socket.create_connection(address, 10) as plain, contextlib.suppress(ssl.SSLError, ConnectionError):
+                assert keyless.wrap_socket(plain).recv(1) == b""
             with socket.create_connection(address, 10) as plain, contextlib.suppress(ConnectionError):
                 plain.sendall(b"GET /health HTTP/1.0\r\n\r\n")
                 assert not plain.recv(4).startswith(b"HTTP")

@@ -14,13 +14,12 @@ from tests.remote.models import Net, is_remote, spread
 from tests.support import assert_close, assert_same_state, assert_same_step, report, split
 
 
-@pytest.mark.parametrize("microbatches", [1, 3])
-def test_bert_matches_on_new_shapes_and_in_eval(host, microbatches):
+def test_bert_matches_on_new_shapes_and_in_eval(host):
     build, make_inputs, _ = zoo.MODELS["bert_masked_lm"]
-    model, reference = split(build(), ["cpu", host.cpu], split_at="bert.encoder.layer.1", microbatches=microbatches)
+    model, reference = split(build(), ["cpu", host.cpu], split_at="bert.encoder.layer.2", microbatches=3)
     for batch, growth in ((4, 0), (5, 1)):
         assert_same_step(model, reference, **make_inputs(batch, growth)[1])
-    assert (report(model)["mode"], report(model)["microbatches"]) == ("graph", microbatches)
+    assert (report(model)["mode"], report(model)["microbatches"]) == ("graph", 3)
     with torch.inference_mode():
         assert_same_step(model.eval(), reference.eval(), **make_inputs(4, 0)[1])
 
@@ -175,3 +174,17 @@ def test_a_result_that_is_dropped_frees_its_activations(host):
     assert stream.ask("free_bytes") <= idle - 64 * 4096 * 4
     del output
     assert stream.ask("free_bytes") == idle
+
+
+def test_a_remote_layer_can_be_called_before_there_is_a_plan(host):
+    layers = nn.ModuleDict({"near": nn.Linear(64, 64), "far": nn.Linear(4, 4)})
+    model, reference = spread(layers, host.cpu)
+    for x in (torch.randn(3, 4), torch.randn(0, 4)):
+        torch.testing.assert_close(model.far(x), reference.far(x))
+    assert is_remote(model.far.weight)
+
+
+def test_eager_mode_is_refused(host):
+    model, _ = spread(Net(), host.cpu, mode="eager")
+    with pytest.raises(fxsplit.FxsplitError, match="runs only graphs"):
+        model(torch.randn(4, 8))

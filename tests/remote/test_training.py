@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxsplit
-from tests.remote.models import Net, is_remote, spread, train
+from tests.remote.models import Net, is_remote, placed, spread, train
 from tests.support import assert_close, assert_same_state, assert_same_step
 
 OPTIMIZERS = {
@@ -34,7 +34,7 @@ def saved_and_loaded(value, **options):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_stock_optimizer_trains_remote_weights(host, name):
-    model, reference = spread(Net(), host.cpu)
+    model, reference = placed(host.cpu)
     for each in (model, reference):
         train(each, OPTIMIZERS[name](each.parameters()), steps=2)
     assert is_remote(model.far[0].weight)
@@ -66,7 +66,7 @@ def test_clipping_counts_the_gradients_of_both_machines(host, remote_first):
 
 
 def test_a_gradient_scaler_skips_a_step_that_overflows_on_the_host(host):
-    model, reference = spread(Net(), host.cpu)
+    model, reference = placed(host.cpu)
     x = torch.randn(4, 8)
     for each in (model, reference):
         optimizer, scaler = torch.optim.SGD(each.parameters(), 0.1), torch.amp.GradScaler("cpu")
@@ -80,16 +80,16 @@ def test_a_gradient_scaler_skips_a_step_that_overflows_on_the_host(host):
     assert_same_state(model, reference)
 
 
-@pytest.mark.parametrize("placed", [False, True])
-def test_training_resumes_from_a_checkpoint_of_plain_tensors(host, placed):
-    model, reference = spread(Net(), host.cpu)
+@pytest.mark.parametrize("in_place", [False, True])
+def test_training_resumes_from_a_checkpoint_of_plain_tensors(host, in_place):
+    model, reference = placed(host.cpu)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     train(model, optimizer, steps=2)
     assert {type(each) for each in model.state_dict().values()} == {torch.Tensor}
     assert {type(each) for each in model.far.state_dict().values()} == {torch.Tensor}
     weights, state = saved_and_loaded((model.state_dict(), optimizer.state_dict()), weights_only=True)
 
-    resumed, _ = spread(Net(), host.cpu, example_args=torch.randn(6, 8) if placed else None)
+    resumed, _ = placed(host.cpu) if in_place else spread(Net(), host.cpu)
     optimizer = torch.optim.AdamW(resumed.parameters())
     resumed.load_state_dict(weights)
     optimizer.load_state_dict(state)
@@ -102,7 +102,7 @@ def test_training_resumes_from_a_checkpoint_of_plain_tensors(host, placed):
 
 
 def test_a_whole_model_can_be_copied_and_pickled(host):
-    model, reference = spread(Net(), host.cpu, example_args=torch.randn(4, 8))
+    model, reference = placed(host.cpu)
     for twin in (copy.deepcopy(model), saved_and_loaded(model, weights_only=False)):
         assert_same_step(twin, copy.deepcopy(reference), torch.randn(4, 8))
         assert is_remote(twin.far[0].weight)
@@ -110,7 +110,7 @@ def test_a_whole_model_can_be_copied_and_pickled(host):
 
 
 def test_restore_brings_back_weights_gradients_and_state(host):
-    model, reference = spread(Net(), host.cpu)
+    model, reference = placed(host.cpu)
     weight, optimizers = model.far[0].weight, [torch.optim.Adam(each.parameters()) for each in (model, reference)]
     for each, optimizer in zip((model, reference), optimizers, strict=True):
         train(each, optimizer, steps=1)
@@ -124,7 +124,7 @@ def test_restore_brings_back_weights_gradients_and_state(host):
 
 
 def test_changes_to_a_remote_parameter_reach_the_host(host):
-    model, reference = spread(Net(), host.cpu, example_args=torch.randn(4, 8))
+    model, reference = placed(host.cpu)
     values = torch.randn(4, 16)
     for each in (model, reference):
         with torch.no_grad():
@@ -173,7 +173,7 @@ def test_lbfgs_is_refused_before_it_changes_anything(host):
 
 
 def test_a_second_derivative_is_refused(host):
-    model, _ = spread(Net(), host.cpu)
+    model, _ = placed(host.cpu)
     x = torch.randn(4, 8, requires_grad=True)
     with pytest.raises(fxsplit.FxsplitError, match="create_graph"):
         torch.autograd.grad(model(x).sum(), x, create_graph=True)
