@@ -310,13 +310,11 @@ hub(illustrated_text, "LlavaForConditionalGeneration", image_token_index=3)
 hub(
     lambda: {"input_values": torch.randn(BATCH, 400), "labels": torch.randint(4, VOCABULARY, (BATCH, 3))},
     "Wav2Vec2ForCTC HubertForCTC WavLMForCTC",
-    **{
-        "conv_dim": (16, 16),
-        "conv_stride": (5, 4),
-        "conv_kernel": (10, 4),
-        "num_conv_pos_embeddings": 8,
-        "mask_time_prob": 0.0,
-    },
+    conv_dim=(16, 16),
+    conv_stride=(5, 4),
+    conv_kernel=(10, 4),
+    num_conv_pos_embeddings=8,
+    mask_time_prob=0.0,
 )
 hub(
     lambda: {"input_features": torch.randn(BATCH, 80, 32)} | transcripts(),

@@ -123,14 +123,14 @@ def check(name):
 
 
 def summary(results):
-    columns = ["models", "same", "graph", "pipelined", "device_map: same", "differs", "crashes"]
+    columns = ["models", "same", "graph", "2 micro-batches", "device_map same", "differs", "crashes"]
     counts = {}
     for name, result in results.items():
         ours, theirs = result["fxsplit"], result["device_map"]["verdict"]
         facts = [True, ours["verdict"] == "same", ours.get("mode") == "graph", ours.get("microbatches", 1) > 1]
         facts += [theirs == verdict for verdict in ("same", "differs", "crashes")]
         counts.setdefault(name.partition("/")[0], Counter()).update(dict(zip(columns, map(int, facts), strict=True)))
-    table = Table("simulated", *columns)
+    table = Table("simulated", *columns, box=None)
     for library, count in (counts | {"all": sum(counts.values(), Counter())}).items():
         table.add_row(library, *(str(count[column]) for column in columns))
     return table
