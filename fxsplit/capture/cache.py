@@ -9,10 +9,10 @@ from typing import Any
 import sympy
 from torch.fx.node import Node, map_aggregate
 
+from fxsplit.capture.guards import Guard
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.program import Program, alias_of, op_name
 from fxsplit.capture.sizes import Shapes
-from fxsplit.capture.state import Guard
 from fxsplit.capture.tracing import Capture
 
 MAX_ENTRIES = 24

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from fxsplit.capture.guards import VALUES
 from fxsplit.capture.sizes import Shapes
-from fxsplit.capture.state import VALUES
 from fxsplit.remote.tensor import PLAIN_TYPES
 from fxsplit.torch_private import FakeTensor, any_autocast_enabled
 from fxsplit.trees import Structure, flatten

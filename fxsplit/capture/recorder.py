@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from fxsplit import integrations
 from fxsplit import torch_private as private
-from fxsplit.capture import guesses, losses
+from fxsplit.capture import guesses, losses, ops
 from fxsplit.capture.audit import Audit
 from fxsplit.capture.program import TensorInfo, bind, info
 from fxsplit.capture.sizes import example_of
@@ -114,7 +113,7 @@ class Recorder:
             return function(*args, **kwargs)
         with self._audit.suspended():
             with self._unrecorded():
-                args, kwargs = _map_tensors(self._fake, (args, kwargs))
+                args, kwargs = ops.map_operands(self._fake, (args, kwargs))
             self._note_autocast()
             name = getattr(function, "__name__", "")
             member = function.__self__.__name__ if name in ("__get__", "__set__") else name
@@ -143,11 +142,11 @@ class Recorder:
         with self._unrecorded(), self._plain_dispatch():
             if op is aten.lift_fresh.default:
                 return self._constant(args[0])
-            args, kwargs = _map_tensors(self._fake, (args, kwargs))
-            op, args, kwargs = self._on_device(*_by_size(op, args, kwargs))
+            args, kwargs = ops.map_operands(self._fake, (args, kwargs))
+            op, args, kwargs = self._on_device(*ops.by_size(op, args, kwargs))
             self._check(op, kwargs)
-            operands, keywords = _map_tensors(self._operand, (args, kwargs))
-            autocast = self._autocast if self._autocast and _may_autocast(op, self.device.type) else None
+            operands, keywords = ops.map_operands(self._operand, (args, kwargs))
+            autocast = self._autocast if self._autocast and ops.may_autocast(op, self.device.type) else None
             result = self._run(op, args, kwargs, autocast)
             self._record(op, bind(op, args, kwargs), operands, keywords, result, autocast)
             return result
@@ -167,7 +166,7 @@ class Recorder:
             with contextlib.ExitStack() as stack:
                 if autocast:
                     stack.enter_context(torch.autocast(self.device.type, autocast))
-                if self._is_symbolic and _is_substantial(op):
+                if self._is_symbolic and ops.is_substantial(op):
                     stack.enter_context(private.symbolic_kernels())
                 return guesses.stand_in_for(op)(*args, **kwargs)
         except private.NEEDS_VALUES:
@@ -193,8 +192,8 @@ class Recorder:
         result: Any,
         autocast: torch.dtype | None,
     ) -> None:
-        written = _written(op, named)
-        inputs = _tensors(list(named.values()))
+        written = ops.written_by(op, named)
+        inputs = ops.tensors_of(list(named.values()))
         if not written and op is not aten.contiguous.default and any(result is tensor for tensor in inputs):
             return  # Dropout in eval mode, or a cast to the same dtype.
         if op is aten.broadcast_tensors.default and all(map(operator.is_, result, inputs)):
@@ -202,12 +201,12 @@ class Recorder:
         if not inputs and isinstance(result, torch.dtype | int):
             return  # A question about dtypes.
         nodes = dict(zip(map(id, inputs), _nodes(list(bind(op, operands, keywords).values())), strict=True))
-        results = _tensors(result)
+        results = ops.tensors_of(result)
         shared = (tensor for tensor in inputs for each in results if _share_memory(tensor, each))
         base = next(
             (
                 nodes[id(tensor)]
-                for tensor in itertools.chain(written if results and _returns_alias(op) else (), shared)
+                for tensor in itertools.chain(written if results and ops.returns_alias(op) else (), shared)
             ),
             None,
         )
@@ -321,56 +320,6 @@ class _Ops(private.TorchDispatchMode):
         return self.recorder.on_op(func, args, kwargs or {})
 
 
-_FACTORIES = {
-    **dict.fromkeys([aten.new_zeros.default, aten.zeros_like.default], aten.zeros.default),
-    **dict.fromkeys([aten.new_ones.default, aten.ones_like.default], aten.ones.default),
-    **dict.fromkeys([aten.new_empty.default, aten.empty_like.default], aten.empty.memory_format),
-    **dict.fromkeys([aten.new_full.default, aten.full_like.default], aten.full.default),
-}
-_SHAPED_AS = {
-    aten.view_as.default: aten.view.default,
-    aten.reshape_as.default: aten.reshape.default,
-    aten.expand_as.default: aten.expand.default,
-}
-
-
-def _by_size(
-    op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[OpOverload, tuple[Any, ...], dict[str, Any]]:
-    """Drop operands of which only the size or dtype matters, so that nothing is sent just to be looked at."""
-    if op in _SHAPED_AS:
-        return _SHAPED_AS[op], (args[0], list(args[1].shape)), {}
-    if op is aten.type_as.default:
-        return aten.to.dtype, (args[0], args[1].dtype), {}
-    if op in _FACTORIES:
-        like, *rest = args
-        size = [] if op.__name__.startswith("new_") else [list(like.shape)]
-        return _FACTORIES[op], (*size, *rest), {"dtype": kwargs.get("dtype") or like.dtype}
-    return op, args, kwargs
-
-
-def _written(op: OpOverload, named: dict[str, Any]) -> list[torch.Tensor]:
-    names = [each.name for each in private.schema(op).arguments if each.alias_info and each.alias_info.is_write]
-    # The norms update their running statistics without declaring it.
-    if named.get("training") or named.get("use_input_stats"):
-        names += [name for name in ("running_mean", "running_var") if name in named and name not in names]
-    return _tensors([named[name] for name in names])
-
-
-def _returns_alias(op: OpOverload) -> bool:
-    return any(each.alias_info for each in private.schema(op).returns)
-
-
-@functools.cache
-def _is_substantial(op: OpOverload) -> bool:
-    """Whether it is more than a view, a dropout or elementwise work, so that how it is put together matters."""
-    return not (_returns_alias(op) or torch.Tag.pointwise in op.tags or "dropout" in op.__name__)
-
-
-def _may_autocast(op: OpOverload, device_type: str) -> bool:
-    return _is_substantial(op) and private.autocasts_inside(op, device_type)
-
-
 def _share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.layout == b.layout == torch.strided and private.storage_id(a) == private.storage_id(b)
 
@@ -379,22 +328,6 @@ def _describe(fake: torch.Tensor) -> TensorInfo:
     shape: Any = tuple(fake.shape)
     stride = tuple(map(example_of, fake.stride())) if fake.layout == torch.strided else (0,) * fake.dim()
     return TensorInfo(shape, tuple(map(example_of, shape)), stride, fake.dtype, fake.requires_grad)
-
-
-def _map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return function(value)
-    if type(value) in (tuple, list):
-        return type(value)(_map_tensors(function, item) for item in value)
-    if type(value) is dict:
-        return {name: _map_tensors(function, item) for name, item in value.items()}
-    return value
-
-
-def _tensors(value: Any) -> list[torch.Tensor]:
-    found: list[torch.Tensor] = []
-    _map_tensors(found.append, value)
-    return found
 
 
 def _nodes(value: Any) -> list[Node]:

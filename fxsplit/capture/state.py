@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import enum
 import logging
-import operator
 import os
 import random
 import re
@@ -16,14 +14,13 @@ from collections import deque, namedtuple
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
-from numbers import Number
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
+from fxsplit.capture.guards import VALUES, Guard, same
 from fxsplit.capture.libraries import defined_in, is_trusted, package
 from fxsplit.torch_private import CALL_OVERRIDE, GLOBAL_HOOK_TABLES, HOOK_TABLES, MEMBER_TABLES
 
@@ -32,58 +29,16 @@ MAX_OBJECTS = 200_000
 MAX_ARRAY_BYTES = 1 << 20
 
 _MISSING = object()
-VALUES = (type(None), Number, str, bytes, range, type(...), torch.dtype, torch.device, torch.layout, enum.Enum)
 _INERT = (
     *VALUES,
     *(np.generic, np.dtype, np.ufunc, slice, property, re.Pattern, weakref.ref, os.PathLike, logging.Logger),
     *(torch.memory_format, torch.finfo, torch.iinfo, torch.Tensor, types.ModuleType, types.CodeType),
     *(types.MethodWrapperType, type(vars(namedtuple("Record", "field"))["field"])),
 )
-_METADATA = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 
 
 class UnwatchableError(Exception):
     """The call can reach state whose changes could be neither seen nor undone."""
-
-
-def same(now: Any, then: Any) -> bool:
-    if now is then:
-        return True
-    if type(now) is not type(then):
-        return False
-    if isinstance(now, tuple):
-        return len(now) == len(then) and all(map(same, now, then))
-    return isinstance(now, VALUES) and bool(now == then)
-
-
-class Guard:
-    """Tells in microseconds whether containers, single values and tensors' metadata are as they were."""
-
-    def __init__(
-        self,
-        containers: Iterable[Collection[Any]] = (),
-        readers: Iterable[Callable[[], Any]] = (),
-        tensors: Iterable[torch.Tensor] = (),
-    ) -> None:
-        self._containers, self._readers, self._tensors = list(containers), list(readers), list(tensors)
-        self._lengths = list(map(len, self._containers))
-        self._containers_in_use = [view for each in self._containers if each for view in _views(each)]
-        self._values = list(self._read())
-        self._metadata = list(map(_METADATA, self._tensors))
-
-    def _read(self) -> Iterator[Any]:
-        return chain(chain.from_iterable(self._containers_in_use), map(operator.call, self._readers))
-
-    def holds(self) -> bool:
-        return (
-            list(map(len, self._containers)) == self._lengths
-            and (all(map(operator.is_, self._read(), self._values)) or all(map(same, self._read(), self._values)))
-            and list(map(_METADATA, self._tensors)) == self._metadata
-        )
-
-
-def _views(container: Collection[Any]) -> tuple[Collection[Any], ...]:
-    return (container.keys(), container.values()) if isinstance(container, dict) else (container,)
 
 
 @dataclass(frozen=True)

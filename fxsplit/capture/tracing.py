@@ -21,13 +21,14 @@ from torch.fx.node import map_aggregate
 from fxsplit import integrations
 from fxsplit import torch_private as private
 from fxsplit.capture.audit import Audit, DoubtError
+from fxsplit.capture.guards import VALUES
 from fxsplit.capture.inputs import Inputs, is_transparent
 from fxsplit.capture.libraries import defined_in, is_framework, is_trusted
 from fxsplit.capture.mutation import functionalize
 from fxsplit.capture.program import Doubt, Program, descendants, info
 from fxsplit.capture.recorder import Recorder
 from fxsplit.capture.sizes import InputSizes, Shapes, formula_of
-from fxsplit.capture.state import VALUES, Watch
+from fxsplit.capture.state import Watch
 from fxsplit.trees import Structure, flatten, reachable_tensors
 
 # Tracing patches nn.Module for the whole process, so traces take turns.

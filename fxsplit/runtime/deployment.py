@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from fxsplit import torch_private as private
+from fxsplit.capture.guards import Guard
 from fxsplit.capture.inputs import Inputs
-from fxsplit.capture.state import Guard
 from fxsplit.capture.tracing import Capture, capture, named_tensors
 from fxsplit.devices import trace_device
 from fxsplit.errors import DoesNotFitError, FxsplitError

@@ -14,9 +14,9 @@ from torch import nn
 
 from fxsplit import integrations
 from fxsplit import torch_private as private
+from fxsplit.capture.guards import Guard
 from fxsplit.capture.inputs import is_transparent
 from fxsplit.capture.libraries import defined_in, is_trusted
-from fxsplit.capture.state import Guard
 from fxsplit.remote.stream import stream_at
 from fxsplit.runtime.backward import Resume, resuming_in_backward
 from fxsplit.runtime.operands import Colocate

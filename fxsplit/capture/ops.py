@@ -1,0 +1,79 @@
+"""What the recorder needs to know about an ATen op and its operands."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fxsplit import torch_private as private
+from fxsplit.torch_private import OpOverload
+
+aten = torch.ops.aten
+
+_FACTORIES = {
+    **dict.fromkeys([aten.new_zeros.default, aten.zeros_like.default], aten.zeros.default),
+    **dict.fromkeys([aten.new_ones.default, aten.ones_like.default], aten.ones.default),
+    **dict.fromkeys([aten.new_empty.default, aten.empty_like.default], aten.empty.memory_format),
+    **dict.fromkeys([aten.new_full.default, aten.full_like.default], aten.full.default),
+}
+_SHAPED_AS = {
+    aten.view_as.default: aten.view.default,
+    aten.reshape_as.default: aten.reshape.default,
+    aten.expand_as.default: aten.expand.default,
+}
+
+
+def by_size(
+    op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[OpOverload, tuple[Any, ...], dict[str, Any]]:
+    """Drop operands of which only the size or dtype matters, so that nothing is sent just to be looked at."""
+    if op in _SHAPED_AS:
+        return _SHAPED_AS[op], (args[0], list(args[1].shape)), {}
+    if op is aten.type_as.default:
+        return aten.to.dtype, (args[0], args[1].dtype), {}
+    if op in _FACTORIES:
+        like, *rest = args
+        size = [] if op.__name__.startswith("new_") else [list(like.shape)]
+        return _FACTORIES[op], (*size, *rest), {"dtype": kwargs.get("dtype") or like.dtype}
+    return op, args, kwargs
+
+
+def written_by(op: OpOverload, named: dict[str, Any]) -> list[torch.Tensor]:
+    names = [each.name for each in private.schema(op).arguments if each.alias_info and each.alias_info.is_write]
+    # The norms update their running statistics without declaring it.
+    if named.get("training") or named.get("use_input_stats"):
+        names += [name for name in ("running_mean", "running_var") if name in named and name not in names]
+    return tensors_of([named[name] for name in names])
+
+
+def returns_alias(op: OpOverload) -> bool:
+    return any(each.alias_info for each in private.schema(op).returns)
+
+
+@functools.cache
+def is_substantial(op: OpOverload) -> bool:
+    """Whether it is more than a view, a dropout or elementwise work, so that how it is put together matters."""
+    return not (returns_alias(op) or torch.Tag.pointwise in op.tags or "dropout" in op.__name__)
+
+
+def may_autocast(op: OpOverload, device_type: str) -> bool:
+    return is_substantial(op) and private.autocasts_inside(op, device_type)
+
+
+def map_operands(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if type(value) in (tuple, list):
+        return type(value)(map_operands(function, item) for item in value)
+    if type(value) is dict:
+        return {name: map_operands(function, item) for name, item in value.items()}
+    return value
+
+
+def tensors_of(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    map_operands(found.append, value)
+    return found
