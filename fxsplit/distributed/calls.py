@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from fxsplit.capture.batching import Batching, find_batching
-from fxsplit.capture.cache import Entry, ProgramCache
+from fxsplit.capture.cache import ProgramCache
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.program import Program
 from fxsplit.capture.sites import find_sites
@@ -26,6 +26,7 @@ from fxsplit.distributed.stages import Dependencies, Staging, assign_stages, wri
 from fxsplit.distributed.tensor_shards import shard
 from fxsplit.distributed.world import World
 from fxsplit.errors import FxsplitError
+from fxsplit.integrations.caches import cache_switch
 from fxsplit.options import Options
 
 #: Each engine keeps buffers for all that it receives in a step.
@@ -56,6 +57,7 @@ class Calls:
 
     def __init__(self, model: nn.Module, plan: MeshPlan, options: Options, world: World, mesh: DeviceMesh) -> None:
         self._model, self._plan, self._options, self._world, self._mesh = model, plan, options, world, mesh
+        self._without_caches = cache_switch(model)
         self._caches: dict[str, ProgramCache] = {}
         self._engines: dict[tuple[Compiled, Shapes], Engine] = {}
 
@@ -64,7 +66,8 @@ class Calls:
     ) -> tuple[Compiled, Engine, RankContext]:
         """Every call starts with one small exchange, so that a fault on any rank raises on all."""
         try:
-            compiled, batch = self._compile(function, inputs), _fingerprint(inputs)
+            compiled = self._compile(function, inputs)
+            batch = _fingerprint(inputs) if self._plan.mesh.dp < self._world.size else 0
             check(compiled)
         except Exception as error:
             self._world.gather_numbers(1, 0, 0, 0, 0)
@@ -91,7 +94,16 @@ class Calls:
         def trace(inputs: Inputs, earlier: Sequence[Shapes]) -> Capture:
             return capture(self._model, function, inputs, self._world.device, earlier=earlier)
 
-        entry: Entry = self._caches.setdefault(function.__name__, ProgramCache()).lookup(inputs, trace)
+        with self._without_caches():
+            entry = self._caches.setdefault(function.__name__, ProgramCache()).lookup(inputs, trace)
+        if not entry.signature and not inputs.opaque:
+            # The cache has given up tracing, and ranks have no eager mode to fall back on.
+            warnings.warn(
+                f"The model {entry.reason}, and is traced again each time. Pass numbers that change as tensors.",
+                stacklevel=2,
+            )
+            del self._caches[function.__name__]
+            return self._compile(function, inputs)
         if entry.program is None:
             raise refusal(entry.reason)
         if Compiled not in entry.built:

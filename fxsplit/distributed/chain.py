@@ -161,7 +161,7 @@ class Chain:
             if not bounds[max(stage - _REACH, 0)] <= layer < bounds[min(stage + _REACH + 1, self.mesh.pp)]:
                 return None
             column = self._tables[stage][:, layer]
-            memory = Memory(*map(int, column[WEIGHTS:TRANSIENT]), transient=int(column[TRANSIENT]))
+            memory = Memory(*map(int, column[WEIGHTS:TRANSIENT])) + Memory(transient=int(column[TRANSIENT]))
             forward_s, backward_s = map(float, column[:HOST])
             return solve.Cost(forward_s, backward_s, float(gradients_s) * (layer == 0), 0.0, memory, memory)
 
@@ -212,7 +212,7 @@ class Chain:
         table[:HOST] *= max(table[HOST].sum() / max(table[:HOST].sum(), 1e-12), 1.0)
         first = mesh.ranks_of(stage)[0]
         link = self.workload.cluster.link(first, first + mesh.tp - 1)
-        table[:HOST] += all_reduce_s(link, mesh.tp, traits.reduced_bytes / count, traits.reductions)  # type: ignore[arg-type]
+        table[:HOST] += all_reduce_s(link, mesh.tp, traits.reduced_bytes / count, traits.reductions)
         table[WEIGHTS:ACTIVATIONS] = whole = self._whole_weights(stage)
         if self.sharded:
             # During a step the stage's weights and gradients are whole, beside the shards that last.

@@ -205,6 +205,9 @@ class _Step:
 
     def _pack(self, node: Node, output: torch.Tensor) -> torch.Tensor:
         flat = (output if node in self._stage.differentiated else output.detach()).contiguous().view(-1)
+        if flat.requires_grad:
+            # The engine receives into the same buffer at each step, and autograd may keep a gradient as a .grad.
+            flat.register_hook(torch.clone)
         missing = math.prod(self._shapes[0][node]) - len(flat)
         return F.pad(flat, (0, missing)) if missing else flat
 

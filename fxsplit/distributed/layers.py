@@ -13,6 +13,7 @@ from fxsplit import solve
 from fxsplit.capture.program import base_of, info, infos
 from fxsplit.capture.sites import Site
 from fxsplit.distributed.chain import Traits
+from fxsplit.distributed.stages import Dependencies
 from fxsplit.distributed.tensor_groups import Group, sharded_dims
 from fxsplit.measure.problems import Step
 from fxsplit.measure.profile import DeviceProfile
@@ -41,11 +42,11 @@ def as_layers(step: Step) -> tuple[Step, list[int]]:
     return joined, layer_of
 
 
-def crossing_values(step: Step, heavy: Collection[Node]) -> tuple[solve.Value, ...]:
-    """Only what is ``heavy`` travels. Each rank has the inputs, and makes its own masks."""
+def crossing_values(step: Step, dependencies: Dependencies) -> tuple[solve.Value, ...]:
+    """Only what is heavy travels. Each rank has the inputs, and makes its own masks."""
     layer_of = {node: index for index, site in enumerate(step.sites) for node in site.nodes}
-    values = []
-    for node in filter(heavy.__contains__, step.program.ops):
+    layer_of, values = dependencies.with_late_views(layer_of), []
+    for node in filter(dependencies.heavy.__contains__, step.program.ops):
         consumers = {layer_of.get(user, len(step.sites) - 1) for user in node.users} - {layer_of[node]}
         if consumers and "tensor" in node.meta:
             tensor, producer = info(node), layer_of[node]

@@ -62,7 +62,8 @@ class MeshModel(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The model's results for this replica's batch, on each of its ranks. They have no gradient."""
         inputs = Inputs.of(*integrations.prepare_call(self._model, args, kwargs))
-        with torch.no_grad():
+        # Buffers that last from call to call must not be made in inference mode.
+        with torch.inference_mode(False), torch.no_grad():
             compiled, context, run = self._begin(self._forward, inputs)
             results = self._part.evaluate(run)
             self._part.share_buffers(compiled.written)

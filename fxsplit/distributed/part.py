@@ -126,7 +126,8 @@ class Part:
             value = distribute_tensor(value, self._mesh["tp"], [placement], src_data_rank=None).clone()
         return nn.Parameter(value, like.requires_grad)
 
-    def _group_of(self, stages: tuple[int, ...]) -> dist.ProcessGroup:
+    def _group_of(self, stages: tuple[int, ...]) -> Any:
+        """The process group of this rank's peers in ``stages``. All ranks must make all such groups."""
         ranks = self._mesh.mesh[list(stages)].flatten(1).T.tolist()
         return dist.new_subgroups_by_enumeration(ranks)[0]
 

@@ -25,6 +25,7 @@ from fxsplit.distributed.stages import Dependencies, Staging, written_tensors
 from fxsplit.distributed.tensor_groups import Group, find_groups, sharded_dims
 from fxsplit.errors import FxsplitError
 from fxsplit.integrations import OpaqueLayer
+from fxsplit.integrations.caches import cache_switch
 from fxsplit.measure import problems
 from fxsplit.measure.profile import measure
 from fxsplit.paths import is_within
@@ -116,7 +117,7 @@ class Study:
         alone = problems.Cluster((solve.Device("", 0),), ((SHARED_MEMORY,),), None)
         with torch.inference_mode(False), torch.enable_grad(), private.without_autocast():
             profiles = measure(step.program, step.batching, self._options.own.devices, sorted({1, *counts}))
-        values = crossing_values(step, self._dependencies.heavy)
+        values = crossing_values(step, self._dependencies)
         stated = [replace(each, values=values) for each in problems.formulate(step, alone, profiles, counts)]
         return dict(zip(counts, stated, strict=True)), traits_of(step, self._groups, profiles[0])
 
@@ -194,7 +195,8 @@ def check_program(program: Program, held: Collection[str]) -> None:
 
 
 def _trace(model: nn.Module, inputs: Inputs, device: torch.device) -> Program:
-    traced = capture(model, lambda *args, **kwargs: model(*args, **kwargs), inputs, device)
+    with cache_switch(model)():
+        traced = capture(model, lambda *args, **kwargs: model(*args, **kwargs), inputs, device)
     program = traced.program
     if program.rejected:
         raise FxsplitError(f"The model rejects the example inputs: it {program.doubts[0]}") from program.error

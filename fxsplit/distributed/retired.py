@@ -27,6 +27,8 @@ def retire(model: nn.Module) -> None:
                     shells[tensor] = nn.Parameter(shells[tensor], tensor.requires_grad)
                     vars(tensor)[_MARK] = vars(shells[tensor])[_MARK] = True
             setattr(module, name, shells[tensor])
+    # This moves nothing. It lets layers that keep lists of their weights, as nn.LSTM does, make them anew.
+    nn.Module.to(model, "meta")
 
 
 def is_retired(tensor: torch.Tensor) -> bool:

@@ -17,7 +17,7 @@ from torch.fx import GraphModule, Node
 from fxsplit.capture.batching import Batching
 from fxsplit.capture.blocks import find_blocks
 from fxsplit.capture.mutation import write_groups
-from fxsplit.capture.program import Program, base_of, describe, infos, origin, writes
+from fxsplit.capture.program import Program, alias_of, base_of, describe, info, infos, origin, writes
 from fxsplit.capture.sites import Site, recompute_regions
 from fxsplit.codegen.builder import boundary, start_function
 from fxsplit.codegen.partition import Place
@@ -29,10 +29,12 @@ class Dependencies:
 
     def __init__(self, program: Program) -> None:
         self.before: dict[Node, set[Node]] = {}
+        self._views: list[Node] = []
         from_weights, from_inputs = set(filter(program.is_parameter, program.graph.nodes)), set(program.inputs)
         for block in find_blocks(program):
             before = {*block.nodes, *block.after, *(each for node in block.nodes for each in node.all_input_nodes)}
             self.before |= dict.fromkeys(block.nodes, before)
+            self._views += block.nodes if len(block.nodes) == 1 and _is_whole_view(block.nodes[0]) else ()
             for reached in (from_weights, from_inputs):
                 reached.update(() if reached.isdisjoint(before) else block.nodes)
         self.heavy = from_weights & from_inputs
@@ -45,6 +47,13 @@ class Dependencies:
                 found.add(node)
                 pending += self.before.get(node, ())
         return found
+
+    def with_late_views(self, stage_of: Mapping[Node, int]) -> dict[Node, int]:
+        """Take each view where it is first used, so that it does not cross a cut beside its own base."""
+        moved = dict(stage_of)
+        for view in filter(self.heavy.__contains__, reversed(self._views)):
+            moved[view] = min((moved.get(user, moved[view]) for user in view.users), default=moved[view])
+        return moved
 
     def obstacle(self, batching: Batching) -> str | None:
         """Why the program must run on the whole batch. The engine has no way to pause a pipeline half-way."""
@@ -157,7 +166,7 @@ def assign_stages(
         earliest = (min((each for each in stages if each >= stage), default=0) for stages in held)
         stage = max(stage, planned[site.name] if site.name in planned else max(earliest, default=0))
         stage_of |= dict.fromkeys(site.nodes, stage)
-    return stage_of
+    return dependencies.with_late_views(stage_of)
 
 
 def written_tensors(program: Program) -> list[str]:
@@ -167,16 +176,26 @@ def written_tensors(program: Program) -> list[str]:
 
 def differentiated(program: Program) -> set[Node]:
     """The nodes that the gradient of the program's results reaches."""
-    found = {program.output}
+    # A write gives a tensor and its views a history, after they were traced and without an edge to show it.
+    writers = {node for node in program.ops if writes(node) and _requires_grad(node)}
+    written = {base_of(node) for node in writers}
+    found = {program.output, *writers}
     for node in reversed(program.graph.nodes):
-        # A write gives the tensor written to, and its views, a history that the trace does not show as an edge.
-        if (writes(node) or not found.isdisjoint(node.users)) and _may_require_grad(node):
+        if not found.isdisjoint(node.users) and (_requires_grad(node) or (written and base_of(node) in written)):
             found.add(node)
     return found
 
 
-def _may_require_grad(node: Node) -> bool:
+def _requires_grad(node: Node) -> bool:
     return any(each.requires_grad for each in infos(node))
+
+
+def _is_whole_view(node: Node) -> bool:
+    """Of all of a tensor, and outside the model's own checkpoints."""
+    base = alias_of(node)
+    if base is None or "tensor" not in base.meta or "tensor" not in node.meta or origin(node).checkpoint is not None:
+        return False
+    return not writes(node) and info(node).size_bytes >= info(base).size_bytes
 
 
 def _has_effect(node: Node) -> bool:

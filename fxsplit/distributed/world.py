@@ -42,7 +42,7 @@ class World:
             torch.accelerator.set_device_index(device)
         if not dist.is_initialized():
             dist.init_process_group(dist.get_default_backend_for_device(device))
-        control = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+        control: Any = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
         return cls(dist.get_rank(), dist.get_world_size(), device, control)
 
     def gather(self, value: T) -> list[T]:

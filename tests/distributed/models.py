@@ -75,6 +75,19 @@ class Skips(nn.Module):
         return (self.d(self.c(self.b(first.t()).tanh()).tanh() * mask.t()) + first.t() + x)[:, :4]
 
 
+class Filled(nn.Module):
+    """A tensor that gets its gradient through a write, after it was made, and a layer that caches its weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.recurrent, self.b = nn.Linear(6, 3), nn.GRU(6, 5), nn.Linear(5, 4)
+
+    def forward(self, x):
+        filled = torch.zeros_like(x)
+        filled[:, :3] = self.a(x)
+        return self.b(self.recurrent(filled[None])[0][0])
+
+
 def with_batch_norm():
     return nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 4))
 
@@ -99,4 +112,4 @@ def llama():
         "num_hidden_layers": 2,
         "num_attention_heads": 4,
     }
-    return LlamaForCausalLM(LlamaConfig(**sizes, num_key_value_heads=2, tie_word_embeddings=True, use_cache=False))
+    return LlamaForCausalLM(LlamaConfig(**sizes, num_key_value_heads=2, tie_word_embeddings=True))

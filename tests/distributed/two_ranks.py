@@ -12,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from safetensors.torch import save_model
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 from fxsplit import DoesNotFitError, FxsplitError
 from fxsplit.distributed import compile
@@ -82,6 +83,22 @@ def batch_norm_sees_the_whole_batch_with_a_warning():
 
 
 @scenario
+def a_tensor_that_was_filled_in_place_carries_its_gradient_over_a_cut():
+    Pair(models.Filled(), rows, mesh=PP, microbatches=1, split_at="recurrent").train(steps=1)
+
+
+@scenario
+def a_loss_that_keeps_changing_is_traced_again_with_a_warning():
+    def scaled(scale):
+        return lambda scores, labels: scale * F.cross_entropy(scores, labels)
+
+    pair = Pair(mlp(6, 4), rows, mesh=DP)
+    with pytest.warns(UserWarning, match="Pass numbers that change as tensors"):  # noqa: PT031
+        for scale in range(18):
+            pair.backward(loss_fn=scaled(scale))
+
+
+@scenario
 def replicas_share_the_first_ones_running_statistics():
     plain = models.with_batch_norm()
     model = compile(copy.deepcopy(plain), rows()[:1], mesh=DP)
@@ -96,9 +113,10 @@ def replicas_share_the_first_ones_running_statistics():
 def evaluation_gives_every_rank_the_results_between_steps():
     for options in EVERY_WAY:
         pair = Pair(mlp(6, 8, 8, 4), rows, microbatches=2, **options)
-        for size in (8, 5):
+        for size, mode in [(8, torch.inference_mode), (8, torch.enable_grad), (5, torch.no_grad)]:
             x = [rows(size)[0] for _ in range(2)][pair.model.dp_rank]
-            torch.testing.assert_close(pair.model(x), pair.plain(x), **TOLERANCE)
+            with mode():
+                torch.testing.assert_close(pair.model(x), pair.plain(x), **TOLERANCE)
             pair.train(steps=1)
 
 
@@ -208,6 +226,20 @@ def a_checkpoint_resumes_under_other_meshes_and_loads_into_the_plain_model():
     torch.testing.assert_close(plain.state_dict(), pair.plain.state_dict(), **TOLERANCE)
     with pytest.raises(FxsplitError, match="Cannot load the checkpoint"):
         pair.model.load_checkpoint(folder() / "missing")
+
+
+@scenario
+def torchs_own_checkpoint_helpers_work_too():
+    pair, path = Pair(mlp(6, 8, 4), rows, adamw, mesh=PP).train(), folder() / "by_hand"
+    options = StateDictOptions(flatten_optimizer_state_dict=True)
+    weights, moments = get_state_dict(pair.model, pair.optimizers[0], options=options)
+    dcp.save({"model": weights, "optimizer": moments}, checkpoint_id=path)
+    pair.model = compile(mlp(6, 8, 4), rows()[:1], mesh=TP)
+    pair.optimizers[0] = adamw(pair.model.parameters())
+    weights, moments = get_state_dict(pair.model, pair.optimizers[0], options=options)
+    dcp.load({"model": weights, "optimizer": moments}, checkpoint_id=path)
+    set_state_dict(pair.model, pair.optimizers[0], model_state_dict=weights, optim_state_dict=moments, options=options)
+    pair.train(steps=1)
 
 
 @scenario
