@@ -97,7 +97,8 @@ def compile(
     if empty := next((name for name, tensor in named_tensors(model) if tensor.is_meta), None):
         raise FxsplitError(f"{empty} is on the meta device and has no values. Pass weights= with a checkpoint.")
 
-    split = Split(model, options, planned)
+    # A copy of the model must need neither the user's optimizer nor the plan's file.
+    split = Split(model, options | {"optimizer": parsed.optimizer, "plan": parsed.plan}, planned)
     split.attach()
     if planned is not None:
         split.deployment.place()
@@ -164,7 +165,7 @@ def train_step(
 
     Without ``loss_fn``, the model's own result is the loss, or has it as ``loss``.
     """
-    return training.train_step(_split(model), args, kwargs, target, loss_fn)
+    return training.train_step(model, _split(model), args, kwargs, target, loss_fn)
 
 
 @functools.singledispatch

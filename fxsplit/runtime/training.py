@@ -10,6 +10,7 @@ import torch
 from fxsplit.capture.inputs import Inputs
 from fxsplit.errors import FxsplitError
 from fxsplit.plans import LastCall
+from fxsplit.runtime.executable import Executable
 from fxsplit.runtime.split import Split
 from fxsplit.trees import map_tensors, tensors_in
 
@@ -17,9 +18,14 @@ LossFunction = Callable[..., torch.Tensor]
 
 
 def train_step(
-    split: Split, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any, loss_fn: LossFunction | None
+    model: torch.nn.Module,
+    split: Split,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    target: Any,
+    loss_fn: LossFunction | None,
 ) -> torch.Tensor:
-    model = split.model
+    """``model`` is the split model, or one that wraps it."""
 
     def loss_of(
         args: tuple[Any, ...], kwargs: dict[str, Any], target: Any, loss_fn: LossFunction | None
@@ -29,8 +35,8 @@ def train_step(
     if not torch.is_grad_enabled():
         raise FxsplitError("train_step needs gradients. Call it outside torch.no_grad() and inference mode.")
     inputs = Inputs.of((args, kwargs, target, loss_fn), {})
-    executable = split.prepare(model, loss_of, inputs, one_f_one_b=True)
-    if isinstance(executable, str):
+    executable = split.prepare(model, loss_of, inputs, one_f_one_b=True) if model is split.model else None
+    if not isinstance(executable, Executable):
         output = model(*args, **kwargs)
         device = next(iter(tensors_in(output)), torch.empty(0)).device
         loss = loss_from(output, map_tensors(lambda tensor: tensor.to(device), target), loss_fn)

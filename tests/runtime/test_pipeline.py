@@ -224,6 +224,15 @@ def test_train_step_equals_the_plain_loop(name, devices):
         assert_same_state(model, reference)
 
 
+def test_train_step_runs_what_wraps_a_compiled_model():
+    model, reference = (nn.Sequential(each, nn.Softmax(-1)) for each in pipelined(TWO))
+    x, target = torch.randn(2, 6, 16)
+    want = F.mse_loss(reference(x), target)
+    want.backward()
+    assert_close(fxsplit.train_step(model, x, target=target, loss_fn=F.mse_loss), want)
+    assert_same_state(model, reference)
+
+
 def test_train_step_takes_the_models_own_loss():
     model, reference = split(zoo.gpt2(), microbatches=2)
     batch = zoo.labelled(4, 0)[1]
