@@ -57,7 +57,7 @@ def time_steps(model, tokens, labels, steps):
 def compare(host, steps):
     reference, tokens, labels = Classifier(), torch.randint(1000, (BATCH, LENGTH)), torch.randint(10, (BATCH,))
     table = Table("", "micro-batches", "predicted", "step", "step / predicted", "AdamW", "with AdamW / predicted")
-    for microbatches in (1, "auto"):
+    for microbatches in (1, "auto", 8):
         model = fxsplit.compile(
             copy.deepcopy(reference),
             devices=["cpu", host],
@@ -70,7 +70,7 @@ def compare(host, steps):
         predicted_s = report["step_time_s"]
         table.add_row(
             "two machines",
-            str(report["microbatches"]),
+            f"{report['microbatches']}{' (auto)' if microbatches == 'auto' else ''}",
             f"{predicted_s:.2f} s",
             f"{step_s:.2f} s",
             f"{step_s / predicted_s:.2f}",
@@ -86,7 +86,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--round-trip-ms", type=float, default=40)
     parser.add_argument("--mbit-per-s", type=float, default=100)
-    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=3)
     args = parser.parse_args()
     torch.set_num_threads(1)
     with (

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
+import os
 import signal
-import sys
 
 import typer
 
@@ -32,9 +31,13 @@ def serve() -> None:
             greeting.publish(ready)
         except OSError as error:
             raise FxsplitError(f"Cannot write {greeting.record_path()}: {error.strerror}.") from None
-        cleanup.callback(greeting.record_path().unlink, missing_ok=True)
+        for request in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(request, stop)
         typer.echo(f"Serving on 127.0.0.1:{ready.port}, to clients that log in as this user. Stop with Ctrl-C.")
 
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as cleanup:
-        server.serve(announce)
+    def stop(*_: object) -> None:
+        greeting.record_path().unlink(missing_ok=True)
+        # Dask's own shutdown would wait for every client's work to end.
+        os._exit(0)
+
+    server.serve(announce)

@@ -13,7 +13,7 @@ import psutil
 from fxsplit.remote.greeting import Greeting, installed_versions
 
 _LOOPBACK = "127.0.0.1"
-_CONFIG = {
+_CONFIG: dict[str, object] = {
     # A worker that is loading weights may be silent for minutes. It is ssh that tells when the host is gone.
     "distributed.scheduler.worker-ttl": None,
     "distributed.comm.timeouts.tcp": "1h",

@@ -61,9 +61,11 @@ class Handle:
     def __init__(self, stream: Stream, key: int) -> None:
         self.stream, self.key, self.ref = stream, key, Ref(key)
         self.reply: Reply | None = None
+        # Made now, because at exit a handle may outlive this module's names.
+        self._free = Command("free", (key,))
 
     def __del__(self) -> None:
-        self.stream.release(self.key)
+        self.stream.release(self._free)
 
 
 @dataclass(eq=False)
@@ -122,9 +124,9 @@ class Stream:
         self._queued_bytes += tensor.numel() * tensor.element_size()
         return Packed.of(tensor)
 
-    def release(self, key: int) -> None:
+    def release(self, free: Command) -> None:
         # The garbage collector may call this at any point, so it takes no lock.
-        self._queued.append(Command("free", (key,)))
+        self._queued.append(free)
 
     def flush(self, wanted: Sequence[Handle] = ()) -> None:
         """Send what is queued, and have the values ``wanted`` sent back after it."""

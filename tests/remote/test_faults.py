@@ -2,10 +2,12 @@
 
 import contextlib
 import json
+import signal
 import socket
 import ssl
 import subprocess
 import sys
+import threading
 
 import psutil
 import pytest
@@ -18,7 +20,7 @@ from fxsplit.remote.address import parse_address
 from fxsplit.remote.connection import Connection
 from fxsplit.remote.greeting import PREFIX, installed_versions
 from tests.remote.loopback import Relay, running, wait_until
-from tests.remote.models import Net, spread
+from tests.remote.models import Net, placed, spread
 from tests.support import assert_same_state, assert_same_step
 
 
@@ -74,6 +76,20 @@ def test_a_half_applied_step_says_so_and_a_checkpoint_mends_it(host):
     model.load_state_dict(reference.state_dict())
     model.zero_grad()
     assert_same_step(model, reference, ids)
+
+
+def test_after_ctrl_c_the_weights_can_still_be_saved(host):
+    model, reference = placed(host.cpu)
+    x = torch.randn(4, 8)
+    model(x)
+    host.relay.down.open.clear()
+    threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            model(x)
+    finally:
+        host.relay.down.open.set()
+    assert_same_state(model, reference)
 
 
 def test_a_device_that_the_host_lacks_is_named(host):

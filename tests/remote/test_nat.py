@@ -34,7 +34,8 @@ with socket.create_server(("192.0.2.1", 9000)):
     call_back = "import socket; socket.create_connection(('192.0.2.1', 9000), 5)"
     refusal = subprocess.run([*sys.argv[1:], sys.executable, "-c", call_back], capture_output=True, text=True)
     assert "PermissionError" in refusal.stderr, refusal
-assert_same_step(*spread(Net(), f"ssh://192.0.2.2/cpu?python={sys.executable}"), torch.randn(4, 8))
+model, reference = spread(Net(), f"ssh://192.0.2.2/cpu?python={sys.executable}")
+assert_same_step(model, reference, torch.randn(4, 8))
 print("trained")
 """
 
@@ -42,7 +43,7 @@ print("trained")
 ISOLATED = ["unshare", "--net", "--pid", "--mount-proc", "--kill-child", "sh", "-c"]
 
 
-def test_a_host_that_cannot_connect_to_the_client_still_trains(server, tmp_path, monkeypatch):
+def test_a_host_that_cannot_connect_to_the_client_still_trains(server, tmp_path, monkeypatch, capfd):
     needed = "ip link add a0 type veth peer name a1 && ip rule add ipproto tcp sport 22 lookup main"
     if not shutil.which("unshare") or subprocess.run([*ISOLATED, needed], capture_output=True).returncode:
         pytest.skip("needs iproute2, veth devices and the right to create network namespaces")
@@ -51,3 +52,4 @@ def test_a_host_that_cannot_connect_to_the_client_still_trains(server, tmp_path,
     script = NETWORK.format(sshd=sshd, python=shlex.quote(sys.executable), client=shlex.quote(CLIENT))
     with running([*ISOLATED, script], cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True) as process:
         assert process.communicate(timeout=180)[0].strip() == "trained"
+    assert "Traceback" not in capfd.readouterr().err, "a model that is alive at exit goes quietly"
