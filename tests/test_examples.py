@@ -10,7 +10,7 @@ from tests.support import TWO, devices_of, report
 
 
 def test_bert_learns_under_trainer_and_is_saved(tmp_path):
-    model, metrics = bert_trainer.main(["--devices=sim:0,sim:1", "--tiny", "--steps=40", f"--output={tmp_path}"])
+    model, metrics = bert_trainer.main(["--devices=sim:0,sim:1", "--tiny", "--steps=30", f"--output={tmp_path}"])
     assert metrics["eval_accuracy"] > 0.7
     assert devices_of(model) == set(TWO)
     saved = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)

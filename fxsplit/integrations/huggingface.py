@@ -61,7 +61,8 @@ def prepare_call(
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """In train mode, do not build a KV cache that nobody asked for: a graph could not return it."""
-    if not (_builds_cache(type(module)) and module.training) or len(args) > 2:
+    kind: type = type(module)
+    if not (_builds_cache(kind) and module.training) or len(args) > 2:
         return args, kwargs
     if any(kwargs.get(name) is not None for name in _CACHE_ARGUMENTS):
         return args, kwargs

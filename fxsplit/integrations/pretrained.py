@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -48,7 +49,8 @@ def recipes(model: Any, keys: Iterable[str], describe: Read) -> dict[str, Recipe
     for key in sorted(keys, key=loading.dot_natural_key):
         name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, names)
         if name not in names:
-            found.setdefault(key, Recipe((key,)))
+            if not any(re.search(obsolete, key) for obsolete in model._keys_to_ignore_on_load_unexpected or ()):
+                found.setdefault(key, Recipe((key,)))
         elif pattern is None:
             found[name] = Recipe((key,))
         else:
@@ -78,7 +80,7 @@ def _pick(convert: Callable[[Read], dict[str, Any]], name: str, read: Read) -> t
 
 def rebuild_buffers(model: nn.Module, wanted: Collection[str]) -> dict[str, torch.Tensor]:
     """The values of those ``wanted`` buffers that transformers computes instead of storing, such as rotary tables."""
-    rebuilt = {}
+    rebuilt: dict[str, torch.Tensor] = {}
     for prefix, inner in _outermost_pretrained(model, ""):
         if names := [name.removeprefix(prefix) for name in wanted if name.startswith(prefix)]:
             # A buffer that ends up the same from two different starts was really computed.

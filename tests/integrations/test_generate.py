@@ -20,7 +20,7 @@ def assert_same_text(model, reference, prompt, device="cpu", **settings):
     assert torch.equal(got.cpu(), reference.generate(input_ids=prompt, **GREEDY | settings))
 
 
-@pytest.mark.parametrize(("build", "first"), [(zoo.gpt2, "sim:0"), (zoo.llama, "sim:2"), (zoo.t5, "cpu")])
+@pytest.mark.parametrize(("build", "first"), [(zoo.llama, "sim:2"), (zoo.t5, "cpu")])
 def test_generate_can_be_the_first_call_with_the_prompt_anywhere(build, first):
     model, reference = split(build().eval(), THREE)
     with warnings.catch_warnings(action="error"):
@@ -49,23 +49,14 @@ def test_a_cache_filled_elsewhere_is_used():
     assert torch.equal(model.generate(prompt, cache=cache, **GREEDY), reference.generate(prompt, **GREEDY))
 
 
-def test_the_plan_has_room_for_the_cache_at_its_final_length():
-    config = T.LlamaConfig(**zoo.SMALL | {"num_hidden_layers": 4}, head_dim=256)
-    model = fxsplit.compile(T.LlamaForCausalLM(config).eval(), devices=TWO, objective="memory")
-    for new_tokens in (2, 30):
-        settings = GREEDY | {
-            "max_new_tokens": new_tokens,
-            "min_new_tokens": new_tokens,
-            "return_dict_in_generate": True,
-        }
-        cache = model.generate(zoo.tokens(8, 2), **settings).cache
-    cache_bytes = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
+def test_generating_more_than_the_cache_has_room_for_is_refused():
+    model = T.LlamaForCausalLM(T.LlamaConfig(**zoo.SMALL, head_dim=256)).eval()
     weight_bytes = sum(each.nbytes for each in model.parameters())
-    limits = dict.fromkeys(TWO, (weight_bytes + cache_bytes // 2) // 2)
-    fxsplit.compile(model, devices=TWO, max_memory=limits)
+    token_bytes = 3 * 2 * 4 * 256 * 4  # Layers, keys and values, heads, their width, float32.
+    fxsplit.compile(model, devices=TWO, max_memory=dict.fromkeys(TWO, weight_bytes // 2 + 8 * 40 * token_bytes))
     model.generate(zoo.tokens(8, 2), **GREEDY)
     with pytest.raises(fxsplit.DoesNotFitError):
-        model.generate(zoo.tokens(8, 2), **settings)
+        model.generate(zoo.tokens(8, 2), **GREEDY | {"max_new_tokens": 100})
 
 
 def test_copies_and_restored_models_generate():

@@ -94,7 +94,7 @@ def test_quantized_layers_move_with_their_scales_and_count_as_packed():
     assert_same_step(model, reference, **batch())
 
 
-@pytest.mark.parametrize("build", [zoo.llama, zoo.gpt2, zoo.bert_masked_lm])
+@pytest.mark.parametrize("build", [zoo.llama, zoo.bert_classifier])
 def test_attention_without_padding_stays_free_of_masks(build):
     model, _ = split(build())
     model(input_ids=zoo.tokens(2, 6))

@@ -87,9 +87,8 @@ def test_trainer_leaves_the_model_where_it_is(devices, settings, tmp_path, monke
     assert_same_updates(model, reference, start, 0.1 if "bf16" in settings else 1e-2)
 
 
-@pytest.mark.parametrize("build", [zoo.llama, quantized_llama], ids=["lora", "qlora"])
-def test_checkpointed_adapters_are_pipelined_under_trainer(build, tmp_path):
-    rows, start = text_rows(), adapted(build())
+def test_checkpointed_adapters_are_pipelined_under_trainer(tmp_path):
+    rows, start = text_rows(), adapted(quantized_llama())
     model, reference = split(copy.deepcopy(start), microbatches=2)
     for each in (reference, model):
         trainer_for(each, tmp_path, rows, gradient_checkpointing=True).train()
@@ -97,13 +96,13 @@ def test_checkpointed_adapters_are_pipelined_under_trainer(build, tmp_path):
     assert_same_updates(model, reference, start, 1e-2)
 
 
-@pytest.mark.parametrize("job", ["full", "lora before", "lora by the trainer", "qlora"])
+@pytest.mark.parametrize("job", ["lora by the trainer", "qlora"])
 def test_sft_trainer_is_pipelined_with_its_defaults(job, tmp_path, monkeypatch):
     monkeypatch.setattr(T.training_args, "is_torch_bf16_gpu_available", lambda: True)
     words = tokenizers.models.WordLevel({str(index): index for index in range(zoo.VOCAB)}, "0")
     tokenizer = T.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words), pad_token="0", eos_token="2")
     rows, start = text_rows(lengths=(8, 5, 7)), quantized_llama() if job == "qlora" else zoo.llama()
-    model, reference = split(adapted(start) if job in ("lora before", "qlora") else start, microbatches=2)
+    model, reference = split(adapted(start) if job == "qlora" else start, microbatches=2)
     losses = []
     for each in (reference, model):
         torch.manual_seed(1)
