@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from torch.fx import Node
 
 from fxsplit.capture.blocks import Block, find_blocks
-from fxsplit.capture.program import Program, Size, descendants, info, infos, writes
+from fxsplit.capture.program import Program, Size, base_of, descendants, info, infos, writes
 from fxsplit.capture.samples import Division, Layout, divide
 
 
@@ -70,6 +70,7 @@ class _Search:
         self._program, self._blocks, self._whole, self._size, self._dim = program, blocks, whole, size, dim
         parameters = filter(program.is_parameter, program.graph.nodes)
         self._weights = descendants(program.graph, parameters) - descendants(program.graph, program.inputs)
+        self._filled = {base_of(target) for node in program.ops for target in writes(node)}
         self._layouts: dict[Node, Layout] = {}
         self._layouts |= {node: layout for node in program.inputs if (layout := self._guess(node))}
         self._forms: dict[Node, Layout | None] = {}
@@ -123,9 +124,9 @@ class _Search:
         return True
 
     def _guess(self, node: Node) -> Layout | None:
-        """Where the samples seem to be in an input, or in the result of an op that mixes them."""
+        """Where the samples seem to be in an input, a tensor that is filled in place, or a mixing op's result."""
         known = [self._layouts[operand] for operand in node.all_input_nodes if operand in self._layouts]
-        if "tensor" not in node.meta or not (known or node.op == "placeholder"):
+        if "tensor" not in node.meta or not (known or node.op == "placeholder" or node in self._filled):
             return None
         shape = info(node).shape
         for layout in (*known, Layout(self._dim), *map(Layout, range(len(shape)))):
