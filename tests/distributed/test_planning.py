@@ -76,7 +76,8 @@ def test_a_slower_card_gets_fewer_layers():
 
 
 def test_the_network_decides_between_replicas_and_a_pipeline():
-    fast, slow = (planned(layers=4, devices="T4", nodes=2, network=each).to_dict() for each in ("nvlink4", "1gbe"))
+    cluster = {"devices": "T4", "nodes": 2, "tensor_parallel": []}
+    fast, slow = (planned(layers=4, network=each, **cluster).to_dict() for each in ("nvlink4", "1gbe"))
     assert (fast["mesh"]["dp"], slow["mesh"]["pp"]) == (2, 2)
 
 
