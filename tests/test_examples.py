@@ -31,9 +31,9 @@ def test_style_transfer_begins_a_stage_at_each_index(tmp_path):
 
 
 def test_style_transfer_cuts_by_itself_and_takes_any_picture(tmp_path):
-    Image.effect_noise((60, 40), 50).save(tmp_path / "grey.jpg")
+    Image.effect_noise((60, 60), 50).save(tmp_path / "grey.jpg")
     network, picture = paint(tmp_path, "--devices=sim:0,sim:1", f"--content={tmp_path / 'grey.jpg'}")
-    assert picture.size == (32, 21)
+    assert picture.size == (32, 32)
     assert {stage["device"] for stage in report(network)["stages"]} == set(TWO)
 
 

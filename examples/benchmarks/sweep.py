@@ -95,7 +95,8 @@ def with_device_map(model):
     largest, _ = accelerate.utils.get_max_layer_size(list(model.named_children()), sizes, whole)
     limits = {0: sizes[""] // 3 + largest, 1: sizes[""] // 3, 2: 4 * sizes[""]}
     placed = accelerate.infer_auto_device_map(model, limits, no_split_module_classes=whole)
-    return accelerate.dispatch_model(model, {path: DEVICES[index] for path, index in placed.items()}, force_hooks=True)
+    device_map = {path: DEVICES[index] for path, index in placed.items()}
+    return accelerate.dispatch_model(model, device_map, main_device=DEVICES[0], force_hooks=True)
 
 
 def attempt(spread, model, inputs, want):

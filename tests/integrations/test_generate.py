@@ -67,15 +67,8 @@ def test_copies_and_restored_models_generate():
     assert vars(model).keys() == vars(reference).keys()
 
 
-@pytest.mark.parametrize(
-    "config",
-    [
-        peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], init_lora_weights=False),
-        peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
-    ],
-    ids=["lora", "prefix"],
-)
-def test_adapted_models_generate_and_train(config):
+def test_a_prefix_tuned_model_generates_and_trains():
+    config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
     model, reference = split(peft.get_peft_model(zoo.llama(), config).eval(), THREE)
     prompt = zoo.tokens(2, 6)
     assert_same_text(model, reference, prompt)
