@@ -117,6 +117,21 @@ CheckpointScope = torch.utils.checkpoint._checkpoint_hook
 backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 
+running_backward_node = torch._C._current_autograd_node
+
+
+def tensor_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def is_vmapped(tensor: torch.Tensor) -> bool:
+    return torch._C._functorch.is_legacy_batchedtensor(tensor) or torch._C._functorch.is_batchedtensor(tensor)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
 def saved_tensor_hooks() -> Any:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
@@ -133,7 +148,7 @@ def transforms_active() -> bool:
 
 def only_accumulates(parameter: torch.Tensor) -> bool:
     """Whether the running backward will add to ``parameter.grad`` without showing the addend to a hook."""
-    if parameter._backward_hooks:
+    if tensor_hooks(parameter):
         return False
     try:
         return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(parameter).node)

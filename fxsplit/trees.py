@@ -33,6 +33,8 @@ class Structure:
         if self.kind is None:
             return next(leaves)
         children = [child._build(leaves) for child in self.children]
+        if self.kind is torch.Size:
+            return torch.Size(children)
         if node := _registered(self.kind):
             return node.unflatten_fn(children, self.context)
         members = dict(zip(self.context, children, strict=True))

@@ -28,6 +28,7 @@ _IMPURE = {
     **dict.fromkeys(["_random", "urandom"], "draws Python random numbers"),
     **dict.fromkeys(["time", "now", "today"], "reads the clock"),
     **dict.fromkeys(["manual_seed", "seed", "set_state"], "seeds a random generator"),
+    "is_inference_mode_enabled": "asks for inference mode",
     "print": "prints",
 }
 #: Those that the trace must not even run.
@@ -115,6 +116,7 @@ class Audit:
             private.patched(private.CheckpointFunction, "apply", self._reentrant_checkpoint()),
             private.patched(torch.utils.checkpoint, private.CheckpointScope.__name__, self._checkpoint_scope),
             private.patched(fake_log, "disabled", True),
+            private.patched(logging.Logger, "callHandlers", self._log_handler()),
             contextlib.redirect_stdout(io.StringIO()),
             _without_garbage_collection(),
         ):
@@ -154,6 +156,11 @@ class Audit:
                 self.doubt(str(error), fatal=True)
             while self.watch.unwatchable:
                 self.doubt(self.watch.unwatchable.pop())
+
+    def _log_handler(self) -> Callable[[logging.Logger, logging.LogRecord], None]:
+        """The model's own records are left to the real call. A library's may not be logged a second time."""
+        handle = logging.Logger.callHandlers
+        return lambda logger, record: None if self.is_mine() and not is_trusted(logger.name) else handle(logger, record)
 
     def _attribute_reader(self) -> Callable[[nn.Module, str], Any]:
         known: set[tuple[int, str]] = set()

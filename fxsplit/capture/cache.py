@@ -11,7 +11,7 @@ from torch.fx.node import Node, map_aggregate
 
 from fxsplit.capture.guards import Guard
 from fxsplit.capture.inputs import Inputs
-from fxsplit.capture.program import Program, alias_of, op_name
+from fxsplit.capture.program import Program, alias_of, info, op_name
 from fxsplit.capture.sizes import Shapes
 from fxsplit.capture.tracing import Capture
 
@@ -107,7 +107,7 @@ def _capture(inputs: Inputs, trace: Trace, similar: Sequence[Entry]) -> Capture:
 
 
 def _does_the_same(symbolic: Program, other: Program) -> bool:
-    """Whether the ops and their constants are equal. Views are left out: a fixed size can make one needless."""
+    """Whether the ops and their constants are equal. Reshapes are left out: a fixed size can make one needless."""
     if symbolic.doubts:
         return False
     ours, theirs = _work(symbolic), _work(other)
@@ -119,6 +119,9 @@ def _does_the_same(symbolic: Program, other: Program) -> bool:
 def _work(program: Program) -> list[Any]:
     work: list[Any] = []
     for node in program.ops:
-        if alias_of(node) is None and op_name(node) not in ("reshape", "flatten", "contiguous"):
+        selects = (
+            op_name(node) in ("slice", "select", "narrow") and info(node).shape != info(node.all_input_nodes[0]).shape
+        )
+        if selects or (alias_of(node) is None and op_name(node) not in ("reshape", "flatten", "contiguous")):
             map_aggregate((op_name(node), node.args, node.kwargs), work.append)
     return work

@@ -72,7 +72,14 @@ class Inputs:
 def is_transparent(leaf: Any) -> bool:
     if isinstance(leaf, torch.Tensor):
         is_plain = type(leaf) in (*PLAIN_TYPES, FakeTensor)
-        return is_plain and leaf.layout == torch.strided and not leaf.is_nested and not leaf.is_quantized
+        has_attributes = type(leaf) is torch.Tensor and any(not name.startswith("_") for name in vars(leaf))
+        return (
+            is_plain
+            and not has_attributes
+            and leaf.layout == torch.strided
+            and not leaf.is_nested
+            and not leaf.is_quantized
+        )
     return isinstance(leaf, (*VALUES, slice, torch.SymInt, torch.SymFloat)) or callable(leaf)
 
 

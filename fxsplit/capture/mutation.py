@@ -5,13 +5,16 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+import sympy
 import torch
 from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
 
 from fxsplit.capture.program import Doubt, alias_of, base_of, info, infos, origin, writes
-from fxsplit.torch_private import OpOverload, schema
+from fxsplit.torch_private import OpOverload, schema, without_autocast
 
 aten = torch.ops.aten
 
@@ -24,13 +27,13 @@ def functionalize(graph: Graph, tensors: Mapping[str, torch.Tensor], *, prune: b
     doubts = []
     position = {node: index for index, node in enumerate(graph.nodes)}
     for base, family in _families(graph).items():
+        doubts += [doubt for writer in family.writers if (doubt := _doubt(writer, base, tensors))]
         writers = [node for node in family.writers if not _is_private(node, family, position)]
         if base.op == "call_function" and not writers:
             for writer in family.writers:
                 _make_pure(graph, writer)
         elif base.op == "call_function":
             _detach_from_producer(graph, base)
-        doubts += [doubt for writer in family.writers if (doubt := _doubt(writer, base, tensors))]
     if prune:
         graph.eliminate_dead_code(is_impure_node=_has_effect)
     return doubts
@@ -85,16 +88,29 @@ def _make_pure(graph: Graph, writer: Node) -> None:
     assert isinstance(writer.target, OpOverload)
     pure = _pure_variant(writer.target)
     changes_metadata = torch.Tag.inplace_view in writer.target.tags
-    dtypes = [each.dtype for node in writer.all_input_nodes for each in infos(node)]
-    keeps_dtype = functools.reduce(torch.promote_types, dtypes) == info(writer).dtype
-    if pure is not None and keeps_dtype:
+    if pure is not None and _result_dtype(pure, writer) == info(writer).dtype:
         writer.target = pure
         writer.meta.update(writes=(), alias_of=target if changes_metadata else None)
         return
     with graph.inserting_before(writer):
-        fresh = _clone(graph, target, writer)
+        fresh = graph.call_function(aten.clone.default, (target,))
+    fresh.meta.update(tensor=info(target), origin=origin(writer))
     writer.replace_input_with(target, fresh)
     writer.meta.update(writes=(fresh,), alias_of=fresh)
+
+
+def _result_dtype(op: OpOverload, node: Node) -> torch.dtype:
+    """What ``op`` gives for the node's operands. In place, even a comparison keeps the dtype of its target."""
+    if torch.Tag.pointwise not in op.tags:
+        return functools.reduce(torch.promote_types, (info(operand).dtype for operand in node.all_input_nodes))
+
+    def sample(value: Any) -> Any:
+        if isinstance(value, Node):
+            return torch.ones([1] * len(info(value).shape), dtype=info(value).dtype, device="cpu")
+        return 1 if isinstance(value, sympy.Basic) else value
+
+    with without_autocast():
+        return op(*map_aggregate(node.args, sample), **map_aggregate(node.kwargs, sample)).dtype
 
 
 def _pure_variant(op: OpOverload) -> OpOverload | None:
@@ -107,13 +123,19 @@ def _pure_variant(op: OpOverload) -> OpOverload | None:
     return pure if before == after else None
 
 
+def copy_in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    """A copy laid out as the traced tensor was, so that exactly the same reshapes of it are views."""
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
 def _detach_from_producer(graph: Graph, base: Node) -> None:
     """Write to a copy, so that the layer that made the tensor need not join those that write to it."""
-    if not base.all_input_nodes or base.target is aten.clone.default or "tensor" not in base.meta:
+    if not base.all_input_nodes or "tensor" not in base.meta:
         return
+    order = sorted(range(len(info(base).stride)), key=lambda dim: -info(base).stride[dim])
     with graph.inserting_after(base):
-        fresh = _clone(graph, base, base)
-    fresh.meta["origin"] = dataclasses.replace(origin(base), calls=origin(base).calls[:-1])
+        fresh = graph.call_function(copy_in_order, (base, order))
+    fresh.meta.update(tensor=info(base), origin=dataclasses.replace(origin(base), calls=origin(base).calls[:-1]))
     for user in [user for user in base.users if user is not fresh]:
         user.replace_input_with(base, fresh)
         user.meta["writes"] = tuple(fresh if each is base else each for each in writes(user))
@@ -121,14 +143,10 @@ def _detach_from_producer(graph: Graph, base: Node) -> None:
             user.meta["alias_of"] = fresh
 
 
-def _clone(graph: Graph, tensor: Node, beside: Node) -> Node:
-    clone = graph.call_function(aten.clone.default, (tensor,))
-    clone.meta.update(tensor=info(tensor), origin=origin(beside))
-    return clone
-
-
 def _doubt(writer: Node, base: Node, tensors: Mapping[str, torch.Tensor]) -> Doubt | None:
     where = origin(writer)
+    if base.op == "call_function" and any(map(_is_behind_autograd, writes(writer))):
+        return Doubt("changes an activation through .data", where.source, where.calls)
     if base.op == "placeholder":
         return Doubt(f"changes its input {base.target} in place", where.source, where.calls[:1])
     if base.op == "get_attr" and isinstance(tensors[str(base.target)], torch.nn.Parameter):
@@ -138,6 +156,11 @@ def _doubt(writer: Node, base: Node, tensors: Mapping[str, torch.Tensor]) -> Dou
     if base.op == "get_attr" and info(writer).requires_grad and alias_of(writer) is not None:
         return Doubt(f"gives {base.target} a gradient history", where.source, where.calls)
     return None
+
+
+def _is_behind_autograd(node: Node | None) -> bool:
+    """A write to ``.data`` also changes what earlier ops saved for backward."""
+    return node is not None and (node.meta.get("is_data", False) or _is_behind_autograd(alias_of(node)))
 
 
 def _has_effect(node: Node) -> bool:

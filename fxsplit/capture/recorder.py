@@ -54,6 +54,7 @@ class Recorder:
         self._names = names
         self._audit = audit
         self._grad_enabled = torch.is_grad_enabled()
+        self._saved_tensor_hooks = private.saved_tensor_hooks()
         self._guesser = guesses.Guesser()
         # Both keep their tensors alive, so that no id is used twice.
         self._nodes: dict[int, tuple[torch.Tensor, Node]] = {}
@@ -127,7 +128,10 @@ class Recorder:
                 return aten.contiguous.default(*args, **kwargs)
             if losses.is_reduced_loss(function, args, kwargs):
                 return losses.unfuse(function, *args, **kwargs)
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            if member == "data" and (node := self.find(result)) is not None:
+                node.meta["is_data"] = args[0].requires_grad
+            return result
 
     def _note_autocast(self) -> None:
         kind = self.device.type
@@ -158,6 +162,8 @@ class Recorder:
             self._audit.doubt("draws from its own torch.Generator")
         if (torch.is_grad_enabled() and not self._grad_enabled) or torch.is_inference_mode_enabled():
             self._audit.doubt("turns on gradients or inference mode")
+        if private.saved_tensor_hooks() != self._saved_tensor_hooks:
+            self._audit.doubt("sets hooks on saved tensors")
         if len(self.graph.nodes) > MAX_NODES:
             raise RecursionError(f"over {MAX_NODES:,} ops ran in one call")
 
@@ -236,6 +242,10 @@ class Recorder:
         self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[OpOverload, tuple[Any, ...], dict[str, Any]]:
         """The whole trace is on one device, whichever devices the model names."""
+        named = bind(op, args, kwargs) if op.overloadpacket is aten.to else {}
+        if named.get("device") is not None and named["device"].type == "cpu" and not named["self"].is_cpu:
+            # Leaving the accelerator makes a copy, which the model may go on to change.
+            op, args, kwargs = aten._to_copy.default, args[:1], {"dtype": named["dtype"]}
         args = tuple(self.device if isinstance(arg, torch.device) else arg for arg in args)
         if any(each.name == "device" and each.kwarg_only for each in private.schema(op).arguments):
             kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"} | {"device": self.device}

@@ -8,6 +8,7 @@ import logging
 import os
 import random
 import re
+import sys
 import types
 import weakref
 from collections import deque, namedtuple
@@ -31,8 +32,8 @@ MAX_ARRAY_BYTES = 1 << 20
 _MISSING = object()
 _INERT = (
     *VALUES,
-    *(np.generic, np.dtype, np.ufunc, slice, property, re.Pattern, weakref.ref, os.PathLike, logging.Logger),
-    *(torch.memory_format, torch.finfo, torch.iinfo, torch.Tensor, types.ModuleType, types.CodeType),
+    *(np.generic, np.dtype, np.ufunc, slice, property, re.Pattern, os.PathLike, logging.Logger),
+    *(torch.memory_format, torch.finfo, torch.iinfo, torch.Tensor, types.CodeType),
     *(types.MethodWrapperType, type(vars(namedtuple("Record", "field"))["field"])),
 )
 
@@ -103,6 +104,7 @@ class Watch:
     def tensor(self, tensor: torch.Tensor) -> None:
         if self._first(id(tensor), tensor):
             self._tensors.append(tensor)
+            self._container(vars(tensor), "a tensor's attribute")
 
     def undo_writes(self) -> dict[str, list[Any]]:
         """Put back whatever the call changed. Return what it had written, by name."""
@@ -161,6 +163,10 @@ class Watch:
                 return value.__func__, value.__self__
             case types.BuiltinFunctionType():
                 return (value.__self__,)
+            case weakref.ref():
+                return (value(),)
+            case types.ModuleType():
+                return () if is_trusted(value.__name__) else self._namespace(value, label)
             case staticmethod() | classmethod():
                 return (value.__func__,)
             case partial():
@@ -184,6 +190,13 @@ class Watch:
                 self._pending.clear()
                 raise UnwatchableError(f"reads {label}, a {type(value).__name__} that changes as it is used")
         return self._instance(value, label)
+
+    def _namespace(self, module: types.ModuleType, label: str) -> Iterable[Any]:
+        """A Python module that is held like any object, such as a file of settings."""
+        names = [name for name in vars(module) if not name.startswith("__")]
+        for name in names:
+            self._entry(vars(module), name, f"{label}.{name}")
+        return [vars(module)[name] for name in names if not isinstance(vars(module)[name], types.ModuleType)]
 
     def _instance(self, value: Any, label: str) -> Iterable[Any]:
         children: list[Any] = [type(value)]
@@ -221,18 +234,22 @@ class Watch:
             self._slot(partial(_contents, cell), name, partial(setattr, cell, "cell_contents"))
             self._pending.append((cell.cell_contents, name))
         names = _names_in(function.__code__)
-        self._globals(function.__globals__, names, set())
+        imported = (
+            sys.modules[name] for name in function.__code__.co_names if name in sys.modules and not is_trusted(name)
+        )
+        for namespace in (function.__globals__, *map(vars, filter(None, imported))):
+            self._globals(namespace, names, set())
         if names & {"environ", "getenv"} and self._first("environ", None):
             self._slot(lambda: tuple(os.environ.items()), "os.environ", os.environ.update)
         return function.__defaults__, function.__kwdefaults__, vars(function)
 
     def _globals(self, namespace: dict[str, Any], names: set[str], visited: set[int]) -> None:
         visited.add(id(namespace))
-        for name in names & namespace.keys():
+        for name in names & namespace.keys() - {"__builtins__"}:
             value = namespace[name]
             if self._first((id(namespace), name), namespace):
                 self._entry(namespace, name, name)
-                self._pending.append((value, name))
+                self._pending += [] if isinstance(value, types.ModuleType) else [(value, name)]
             if (
                 isinstance(value, types.ModuleType)
                 and not is_trusted(value.__name__)
@@ -313,7 +330,8 @@ def _is_stateless(value: Any) -> bool:
 
 def _names_in(code: types.CodeType) -> set[str]:
     nested = (_names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return set(code.co_names).union(*nested)
+    # A string may be a name too, as in getattr(settings, "scale").
+    return set(code.co_names).union(*nested, (constant for constant in code.co_consts if isinstance(constant, str)))
 
 
 def _adds_only_values(saved: _Saved, now: Any) -> bool:

@@ -34,6 +34,7 @@ from fxsplit.trees import Structure, flatten, reachable_tensors
 # Tracing patches nn.Module for the whole process, so traces take turns.
 _LOCK = threading.RLock()
 _LOCAL = threading.local()
+_ARGUMENT = "the argument"
 _MEMOIZER: Any = type(functools.cache(id))
 
 
@@ -142,7 +143,7 @@ class _Tracer:
                 self._check_arguments(args, kwargs)
                 audit.watching(audit.watch.value, function, "the model")
                 for name, arg in [*enumerate(args), *kwargs.items()]:
-                    audit.watching(audit.watch.value, arg, f"the argument {name}")
+                    audit.watching(audit.watch.value, arg, f"{_ARGUMENT} {name}")
                 with recorder.recording():
                     result = function(*args, **kwargs)
                 with audit.suspended():
@@ -218,7 +219,10 @@ class _Tracer:
         stored = [
             node for node in map(self._recorder.find, reachable_tensors([written, self._kept])) if node in from_inputs
         ]
-        doubts = [*audit.doubts, *(self._write_doubt(name, passing=not stored) for name in written)]
+        doubts = [
+            *audit.doubts,
+            *(self._write_doubt(name, passing=not (stored or name.startswith(_ARGUMENT))) for name in written),
+        ]
         doubts += functionalize(graph, self._recorder.tensors, prune=all(doubt.passing for doubt in doubts))
         return Program(
             graph=graph,

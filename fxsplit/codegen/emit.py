@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from cost_models.schedule import StageCost
 from fxsplit.capture.batching import Batching
-from fxsplit.capture.program import Program
+from fxsplit.capture.program import Program, infos
 from fxsplit.codegen.builder import Builder
 from fxsplit.codegen.partition import Place
 from fxsplit.codegen.stages import build_pipeline
@@ -58,6 +58,29 @@ def emit_callable(program: Program, target: Target, bind: Callable[..., Any], bu
         builder.copies[node] = graph.create_node("get_attr", f"model.{node.target}", name=node.name)
     emitter.add_phases(program.ops)
     return builder.finish(graph.call_function(build, (emitter.results(),)))
+
+
+def bypassed_results(program: Program, target: Target, batching: Batching) -> dict[int, list[int]]:
+    """For each result, by position: the results that it is computed from, and that the caller gets only a copy of."""
+    leaves: Any = program.output.args[0]
+    positions = {leaf: index for index, leaf in enumerate(leaves) if isinstance(leaf, Node) and leaf in target.places}
+
+    def is_copied(node: Node) -> bool:
+        users = [user for user in node.users if user in target.places]
+        if node in batching.divisions and any(batching.phase(user) == batching.phase(node) for user in users):
+            return True
+        holders = users if node in batching.divisions else [node]
+        return target.output_device is not None and any(
+            target.places[each].device.location != target.output_device for each in holders
+        )
+
+    copied = set(filter(is_copied, positions))
+    behind: dict[Node, set[Node]] = {}
+    for node in program.ops if copied else ():
+        if any(each.requires_grad for each in infos(node)):
+            operands = [operand for operand in node.all_input_nodes if operand in behind]
+            behind[node] = copied.intersection(operands).union(*(behind[operand] for operand in operands))
+    return {index: [positions[each] for each in behind[node]] for node, index in positions.items() if behind.get(node)}
 
 
 def sources_of(program: Program) -> list[Node]:

@@ -6,13 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
+import networkx as nx
 import sympy
 import torch
 from torch.fx import Node
 
 from cost_models.schedule import StageCost, Transfer
 from fxsplit.capture.batching import Batching
-from fxsplit.capture.program import Size, info
+from fxsplit.capture.program import Size, info, infos
 from fxsplit.capture.samples import Layout
 from fxsplit.capture.sizes import source_of
 from fxsplit.codegen.builder import boundary, start_function
@@ -52,11 +53,11 @@ def build_pipeline(
                 outputs=tuple(number[node, batching.divisions[node].result] for node in outputs),
             )
         )
-    results = boundary(nodes)[1]
+    results, towers = boundary(nodes)[1], _towers(nodes)
     wiring = Wiring(
         stages=tuple(stages),
         feeds=tuple(_axis(how) if isinstance(how, Layout) else None for _, how in feeds),
-        results=tuple(_result(node, number, batching, gathered_on(node)) for node in results),
+        results=tuple(_result(node, number, batching, gathered_on(node), towers.get(node, -1)) for node in results),
         costs=_costs(stages, list(runs), planned),
     )
     return Pipeline(wiring), [(node, how if isinstance(how, Device) else None) for node, how in feeds], results
@@ -97,10 +98,21 @@ def _axis(layout: Layout) -> Axis:
     return Axis(layout.dim, _source(layout.outer))
 
 
-def _result(node: Node, number: Mapping[_Value, int], batching: Batching, device: torch.device) -> Result:
+def _towers(nodes: Sequence[Node]) -> dict[Node, int]:
+    differentiable = {node for node in nodes if any(each.requires_grad for each in infos(node))}
+    graph = nx.Graph(
+        (operand, node)
+        for node in differentiable
+        for operand in (node, *node.all_input_nodes)
+        if operand in differentiable
+    )
+    return {node: index for index, tower in enumerate(nx.connected_components(graph)) for node in tower}
+
+
+def _result(node: Node, number: Mapping[_Value, int], batching: Batching, device: torch.device, tower: int) -> Result:
     layout, tensor = batching.divisions[node].result, info(node)
     shape = tuple(map(_source, tensor.shape))
-    return Result(number[node, layout], _axis(layout), device, shape, tensor.dtype, tensor.requires_grad)
+    return Result(number[node, layout], _axis(layout), device, shape, tensor.dtype, tensor.requires_grad, tower)
 
 
 def _costs(stages: Sequence[Stage], ranks: Sequence[int], planned: Sequence[StageCost]) -> tuple[StageCost, ...]:

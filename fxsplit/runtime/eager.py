@@ -20,7 +20,7 @@ from fxsplit.capture.libraries import defined_in, is_trusted
 from fxsplit.remote.stream import stream_at
 from fxsplit.runtime.backward import Resume, resuming_in_backward
 from fxsplit.runtime.operands import Colocate
-from fxsplit.trees import map_tensors, reachable_tensors
+from fxsplit.trees import reachable_tensors
 
 _LOCAL = threading.local()
 
@@ -181,7 +181,3 @@ class EagerCall:
         """How to re-enter this point of the call in backward."""
         owner, map, try_graph = self.owner, self._map, self._try_graph
         return None if self.sealed else lambda: EagerCall(owner, map, try_graph).active()
-
-
-def results_to(device: torch.device | None, results: Any) -> Any:
-    return results if device is None else map_tensors(lambda tensor: tensor.to(device), results)

@@ -17,12 +17,13 @@ from fxsplit.capture.cache import Entry
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.program import describe
 from fxsplit.capture.sizes import evaluate, read_sizes, source_of
-from fxsplit.codegen.emit import Target, emit
+from fxsplit.codegen.emit import Target, bypassed_results, emit
 from fxsplit.codegen.interleaved import Interleaved, emit_interleaved
 from fxsplit.codegen.partition import partition
 from fxsplit.options import Options
 from fxsplit.plans import Plan
 from fxsplit.runtime.context import Context
+from fxsplit.runtime.returned import protect
 from fxsplit.solve import evaluate as evaluate_plan
 
 
@@ -60,10 +61,13 @@ class Executable:
         return Context(sizes, tuple(samples // count + (part < samples % count) for part in range(count)))
 
     def __call__(self, context: Context, inputs: Inputs) -> Any:
-        module = self._pipelined if len(context.rows) > 1 else self._unpipelined
+        module, bypassed = self._pipelined if len(context.rows) > 1 else self._unpipelined
         # Autocast's casts are nodes of the graph.
         with private.without_autocast():
-            return self.program.results.build(module.forward(context, *inputs.tensors, *self._tensors))
+            leaves = module.forward(context, *inputs.tensors, *self._tensors)
+        for index, copies in bypassed.items():
+            protect(leaves[index], [leaves[copy] for copy in copies])
+        return self.program.results.build(leaves)
 
     def train(self, context: Context, inputs: Inputs) -> torch.Tensor:
         """Run a program that returns a loss, forward and backward."""
@@ -102,12 +106,14 @@ class Executable:
         return source_of(sympy.sympify(self._batching.size))
 
     @cached_property
-    def _unpipelined(self) -> GraphModule:
-        return emit(self.program, self.target, Batching())
+    def _unpipelined(self) -> tuple[GraphModule, dict[int, list[int]]]:
+        return emit(self.program, self.target, Batching()), bypassed_results(self.program, self.target, Batching())
 
     @cached_property
-    def _pipelined(self) -> GraphModule:
-        return emit(self.program, self.target, self._batching)
+    def _pipelined(self) -> tuple[GraphModule, dict[int, list[int]]]:
+        return emit(self.program, self.target, self._batching), bypassed_results(
+            self.program, self.target, self._batching
+        )
 
     @cached_property
     def _interleaved(self) -> Interleaved | None:

@@ -17,9 +17,11 @@ from fxsplit.runtime.transfers import transfer
 #: Functions that are meant to take tensors on different devices.
 _ACROSS_DEVICES = {
     *(Tensor.to, Tensor.copy_, Tensor.type_as, Tensor.view_as, Tensor.expand_as, Tensor.reshape_as),
-    *(Tensor.backward, torch.autograd.backward, torch.autograd.grad, Tensor.data.__set__),  # type: ignore[attr-defined]
+    *(Tensor.backward, torch.autograd.backward, torch.autograd.grad),
 }
+_GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _IN_PLACE_OPERATORS = {
+    "__set__",
     "__setitem__",
     *(f"__i{name}__" for name in "add sub mul truediv floordiv mod pow and or xor".split()),
 }
@@ -36,7 +38,10 @@ class Colocate(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not kwargs:
             # Most calls are methods and properties of a single tensor.
-            if len(args) == 1 and type(args[0]) is Tensor:
+            if len(args) == 1 and isinstance(args[0], Tensor):
+                # A write through .data leaves no trace in the version, by which copies are known to be fresh.
+                if func == _GET_DATA:
+                    self._copies.clear()
                 return func(*args)
             kwargs = {}
         tensors = _tensors((*args, *kwargs.values()))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -62,7 +63,10 @@ class _Flush(torch.autograd.Function):
         ctx.step = step = Step(pipeline.wiring, context, inputs, training=True)
         step.feed(inputs)
         step.run(slot for slot in ctx.slots if not slot.backward)
-        results = step.results()
+        # Unlike a view, a detached tensor may be changed in place by the caller.
+        results = [(tensor.detach(), differentiable) for tensor, differentiable in step.results()]
+        ctx.towers = [result.tower for result in pipeline.wiring.results]
+        ctx.waiting = {result.tower for result in pipeline.wiring.results if result.requires_grad}
         ctx.mark_non_differentiable(*(tensor for tensor, differentiable in results if not differentiable))
         return tuple(tensor for tensor, _ in results)
 
@@ -73,12 +77,14 @@ class _Flush(torch.autograd.Function):
             raise RuntimeError(
                 "Trying to backward through the graph a second time. Pass retain_graph=True to the first backward."
             )
-        ctx.step = step if retain_graph else None
-        if torch.is_grad_enabled():
-            return None, None, None, *_differentiably(step, ctx.slots, ctx.saved_tensors, gradients)
+        if not retain_graph:
+            ctx.waiting -= {tower for tower, each in zip(ctx.towers, gradients, strict=True) if each is not None}
+        ctx.step = step if ctx.waiting else None
+        if torch.is_grad_enabled() or any(each is not None and private.is_vmapped(each) for each in gradients):
+            return None, None, None, *_unpipelined(step, ctx.slots, ctx.saved_tensors, gradients)
         with _accumulating_in_place(step, ctx.parameters):
             step.feed_gradients(gradients)
-            step.run((slot for slot in ctx.slots if slot.backward), retain_graph=retain_graph)
+            step.run((slot for slot in ctx.slots if slot.backward), retain_graph=retain_graph, again=bool(ctx.waiting))
         return None, None, None, *step.input_gradients()
 
 
@@ -125,11 +131,8 @@ def _accumulating_in_place(step: Step, parameters: dict[int, torch.Tensor]) -> I
     """
     borrowed = {}
     for value, parameter in parameters.items():
-        gradient = parameter.grad
-        plain = gradient is not None and not gradient.requires_grad and not gradient.is_sparse
-        if plain and value in step.shared and private.only_accumulates(parameter):
-            step.shared[value].grad, parameter.grad = gradient, None
-            borrowed[value] = parameter
+        if value in step.shared and (gradient := _take_gradient(parameter)) is not None:
+            step.shared[value].grad, borrowed[value] = gradient, parameter
     try:
         yield
     except BaseException:
@@ -138,17 +141,30 @@ def _accumulating_in_place(step: Step, parameters: dict[int, torch.Tensor]) -> I
         raise
 
 
-def _differentiably(
-    step: Step, slots: Sequence[Slot], inputs: Sequence[torch.Tensor], gradients: Gradients
-) -> Gradients:
-    """The gradients for ``create_graph=True``, from a second, unpipelined forward pass."""
-    # One tensor may be several inputs, and each must get only its own part of the gradient.
-    inputs = [tensor.view_as(tensor) for tensor in inputs]
-    results = step.replay((slot for slot in slots if not slot.backward), inputs)
+def _take_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
+    """Remove and return ``.grad``, unless anyone could tell, such as the owner of a flat buffer of gradients."""
+    gradient = parameter.grad
+    if gradient is None or gradient.requires_grad or gradient.is_sparse or private.is_view(gradient):
+        return None
+    if not private.only_accumulates(parameter):
+        return None
+    original, gradient = weakref.ref(gradient), gradient.detach()
+    parameter.grad = None
+    parameter.grad = original()
+    return gradient if parameter.grad is None else None
+
+
+def _unpipelined(step: Step, slots: Sequence[Slot], inputs: Sequence[torch.Tensor], gradients: Gradients) -> Gradients:
+    """The gradients for ``create_graph=True`` or under ``vmap``, from a second forward pass in one autograd graph."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # One tensor may be several inputs, and each must get only its own part of the gradient.
+        inputs = [tensor.view_as(tensor) for tensor in inputs]
+        results = step.replay((slot for slot in slots if not slot.backward), inputs)
     roots = [(result, each) for result, each in zip(results, gradients, strict=True) if each is not None]
     wanted = [tensor for tensor in inputs if tensor.requires_grad]
     if not (roots and wanted):
         return [None] * len(inputs)
     outputs, seeds = zip(*roots, strict=True)
-    found = iter(torch.autograd.grad(outputs, wanted, seeds, create_graph=True, allow_unused=True))
+    found = iter(torch.autograd.grad(outputs, wanted, seeds, create_graph=create_graph, allow_unused=True))
     return [next(found) if tensor.requires_grad else None for tensor in inputs]

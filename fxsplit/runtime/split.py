@@ -25,9 +25,10 @@ from fxsplit.plans import LastCall, Plan
 from fxsplit.remote.refusals import check_may_run_eagerly
 from fxsplit.runtime import overrides
 from fxsplit.runtime.deployment import Deployment
-from fxsplit.runtime.eager import EagerCall, current_call, results_to
+from fxsplit.runtime.eager import EagerCall, current_call
 from fxsplit.runtime.executable import Executable
 from fxsplit.runtime.generation import route_generation, unroute_generation
+from fxsplit.runtime.returned import results_to
 
 Function = Callable[..., Any]
 

@@ -74,8 +74,9 @@ class Step:
             for value, parts in divided.items():
                 self._post(value, part, parts[part], self._training and inputs[value].requires_grad)
 
-    def run(self, slots: Iterable[Slot], *, retain_graph: bool = False) -> None:
-        backward = functools.partial(self._backward, retain_graph=retain_graph)
+    def run(self, slots: Iterable[Slot], *, retain_graph: bool = False, again: bool = False) -> None:
+        """With ``again``, the tapes stay for another backward pass, though this one frees what it goes through."""
+        backward = functools.partial(self._backward, retain_graph=retain_graph, again=again)
         tasks = [
             (
                 self._wiring.stages[slot.stage].device,
@@ -152,9 +153,9 @@ class Step:
         for value, output, edge in zip(stage.outputs, outputs, tape.outputs, strict=True):
             self._post(value, part, output.detach(), edge is not None)
 
-    def _backward(self, index: int, part: int, *, retain_graph: bool) -> None:
+    def _backward(self, index: int, part: int, *, retain_graph: bool, again: bool) -> None:
         stage = self._wiring.stages[index]
-        tape = self._tapes[index, part] if retain_graph else self._tapes.pop((index, part))
+        tape = self._tapes[index, part] if again else self._tapes.pop((index, part))
         arrived = zip(tape.outputs, [self._take_gradient(value, part) for value in stage.outputs], strict=True)
         if roots := [(edge, gradient) for edge, gradient in arrived if edge is not None and gradient is not None]:
             edges, gradients = zip(*roots, strict=True)

@@ -49,7 +49,12 @@ class Stage:
 
 @dataclass(frozen=True)
 class Result:
-    """A value whose micro-batches are put together on ``device``. ``shape`` is the whole one's, as formulas."""
+    """A value whose micro-batches are put together on ``device``.
+
+    Attributes:
+        shape: That of the whole, as formulas.
+        tower: Results of different towers share no op that has a gradient, so each may have a backward of its own.
+    """
 
     value: int
     axis: Axis
@@ -57,6 +62,7 @@ class Result:
     shape: tuple[str, ...]
     dtype: torch.dtype
     requires_grad: bool
+    tower: int
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,8 @@ SCALE = 1.0
 SETTINGS = {"scale": 1.0}
 VARIABLE = contextvars.ContextVar("scale", default=1.0)
 LOG = []
+FILE = types.ModuleType("settings")
+FILE.SCALE = FILE.OTHER = 1.0
 
 
 class Probe(nn.Module):
@@ -123,7 +125,33 @@ def writes_without_grad(self, early, late):
     return total
 
 
+def writes_through_data(self, early, late):
+    hidden = late.tanh()
+    before = hidden + early
+    hidden.data.clamp_(-0.1, 0.1)
+    return before + early * hidden
+
+
+def writes_through_a_reshape(self, early, late):
+    hidden = late.view(-1, 2, 4).transpose(1, 2).tanh() * 2
+    hidden.transpose(1, 2).view(-1)[::2] = 0
+    return hidden.flatten(1)
+
+
+def saves_in_half(self, early, late):
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.round(decimals=1), lambda tensor: tensor):
+        return late.sin()
+
+
+def averages_weights(self, early, late):
+    self.third.bias.data = 0.5 * self.first.bias.data + 0.5 * self.third.bias.data
+    return late
+
+
 EAGER = {
+    "through .data": writes_through_data,
+    "hooks on saved tensors": saves_in_half,
+    "sets a tensor's .data": averages_weights,
     "custom backward": lambda self, early, late: Reverse.apply(late) + early,
     "custom backward ": lambda self, early, late: product(early, 2.0, late),
     "hooks a tensor": tensor_hook,
@@ -140,6 +168,10 @@ EAGER = {
     "tensor's values ": lambda self, early, late: late + early[early > 0].sum() + sum(late.tolist()[0]),
 }
 GRAPH = {
+    "write through a reshape": writes_through_a_reshape,
+    "comparison in place": lambda self, early, late: (
+        late * (late.detach().clone().gt_(0) + late.detach().clone().lt_(1))
+    ),
     "buffer updated in place": updates_a_buffer,
     "flag set once": sets_a_flag_once,
     "write under no_grad": writes_without_grad,
@@ -187,6 +219,15 @@ def closure():
 
 
 CHANGES = {
+    "held module": (lambda self: self.settings.file.SCALE, lambda model, value: setattr(FILE, "SCALE", value)),
+    "getattr of a module": (
+        lambda self: getattr(FILE, "OTHER", 1.0),
+        lambda model, value: setattr(FILE, "OTHER", value),
+    ),
+    "weight's attribute": (
+        lambda self: getattr(self.first.weight, "gain", 1.0),
+        lambda model, value: setattr(model.first.weight, "gain", value),
+    ),
     "attribute": (lambda self: self.calls + 1.0, lambda model, value: setattr(model, "calls", value)),
     "new attribute": (
         lambda self: getattr(self, f"scale{1}", 1.0),
@@ -208,6 +249,7 @@ CHANGES = {
 def test_a_changed_value_is_noticed_and_captured_again(name):
     read, change = CHANGES[name]
     model, reference = probe(lambda self, early, late: early + late * read(self), mode="graph")
+    model.settings.file = reference.settings.file = FILE
     for value in (2.0, 3.0, 1.0):
         assert_same_step(model, reference, torch.randn(4, 8))
         change(model, value), change(reference, value)
@@ -280,6 +322,17 @@ def test_an_input_changed_in_place_is_changed_for_the_caller():
     ours = x.clone()
     assert_close(model(ours), reference(x))
     assert torch.equal(ours, x)
+
+
+def test_a_container_that_the_model_changes_is_changed_for_the_caller():
+    class Pops(nn.Sequential):
+        def forward(self, batch):
+            return super().forward(batch["x"]) * batch.pop("scale")
+
+    model, _ = split(Pops(nn.Linear(8, 8), nn.Linear(8, 8)))
+    batch = {"x": torch.randn(4, 8), "scale": 2.0}
+    model(batch)
+    assert list(batch) == ["x"]
 
 
 Pair = collections.namedtuple("Pair", "left right")

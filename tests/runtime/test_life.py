@@ -5,6 +5,7 @@ import gc
 import inspect
 import io
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +13,17 @@ from torch import nn
 
 import fxsplit
 from tests import zoo
-from tests.support import THREE, TWO, assert_close, assert_same_state, assert_same_step, devices_of, report, split
+from tests.support import (
+    THREE,
+    TWO,
+    WORKERS,
+    assert_close,
+    assert_same_state,
+    assert_same_step,
+    devices_of,
+    report,
+    split,
+)
 
 
 class Net(nn.Module):
@@ -144,6 +155,14 @@ def test_a_copy_is_split_and_independent(duplicate):
     assert (devices_of(twin), report(twin)["microbatches"]) == (set(TWO), 2)
     assert all(parameter.grad is None for parameter in model.parameters())
     assert b"fxsplit" not in pickle.dumps(duplicate(model.tail))
+
+
+def test_a_pickled_model_of_format_1_still_loads():
+    model = torch.load(Path(__file__).with_name("model_format_1.pt"), weights_only=False)
+    reference = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    reference.load_state_dict(model.state_dict())
+    assert_same_step(model, reference, batch())
+    assert ([stage["device"] for stage in report(model)["stages"]], report(model)["microbatches"]) == (WORKERS, 2)
 
 
 def test_restore_and_compile_again():

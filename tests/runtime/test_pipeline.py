@@ -94,6 +94,62 @@ def test_autograd_grad_retained_graphs_and_double_backward(devices):
         assert_close(ours, theirs)
 
 
+def test_accumulating_holds_no_second_copy_of_the_gradients():
+    model, _ = split(nn.Sequential(*(nn.Linear(128, 128) for _ in range(16))), split_at=[8], microbatches=2)
+    x = torch.randn(2, 128)
+    model(x).sum().backward()
+    torch.accelerator.reset_peak_memory_stats(0)
+    held = torch.accelerator.memory_allocated(0)
+    model(x).sum().backward()
+    assert torch.accelerator.max_memory_allocated(0) - held < 3 * model[0].weight.nbytes
+
+
+@pytest.mark.parametrize("keep", [lambda flat: flat.view(16, 16), lambda flat: flat], ids=["view", "itself"])
+def test_a_gradient_that_the_user_holds_is_added_to_in_place(keep):
+    model, reference = pipelined(WORKERS)
+    buffer = torch.zeros(16, 16)
+    model[0].weight.grad = keep(buffer)
+    for _ in range(2):
+        assert_same_step(model, reference, torch.randn(6, 16))
+    assert_close(buffer, reference[0].weight.grad)
+
+
+class Features(nn.Module):
+    def __init__(self, detached):
+        super().__init__()
+        self.body, self.head, self.detached = nn.Linear(16, 16), nn.Linear(16, 16), detached
+
+    def forward(self, x):
+        features = self.body(x)
+        return features, self.head(features.detach() if self.detached else features)
+
+
+@pytest.mark.parametrize("mode", ["graph", "eager"])
+def test_a_hook_on_a_copied_result_is_refused_if_it_would_miss_a_gradient(mode):
+    model, _ = split(Features(detached=False), split_at=["head"], microbatches=2, mode=mode)
+    features, scores = model(torch.randn(4, 16))
+    features.retain_grad()
+    with pytest.raises(fxsplit.FxsplitError, match="register_forward_hook"):
+        scores.sum().backward()
+
+
+@pytest.mark.parametrize("mode", ["graph", "eager"])
+def test_independent_results_have_a_backward_each_and_may_be_hooked(mode):
+    model, reference = split(Features(detached=True), split_at=["head"], microbatches=2, mode=mode)
+    x = torch.randn(4, 16)
+    for each in (model, reference):
+        features, scores = each(x)
+        features.register_hook(torch.neg)
+        scores.square().sum().backward()
+        features.square().sum().backward()
+    assert_same_state(model, reference)
+
+
+def test_a_vectorized_jacobian_matches():
+    x = torch.randn(3, 16)
+    assert_close(*(torch.autograd.functional.jacobian(each, x, vectorize=True) for each in pipelined(WORKERS)))
+
+
 def test_a_second_backward_without_retaining_raises():
     loss = pipelined(TWO)[0](torch.randn(6, 16))[0, 0].clone()
     loss.backward()
