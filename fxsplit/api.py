@@ -14,17 +14,17 @@ from torch.fx import GraphModule
 from fxsplit import integrations
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.tracing import Capture, named_tensors
+from fxsplit.compiled import training
+from fxsplit.compiled.deployment import check_plan, make_plan, trace_for_planning
+from fxsplit.compiled.placement import move, planned_homes, provisional_homes
+from fxsplit.compiled.split import Split, split_of
+from fxsplit.compiled.standalone import standalone
 from fxsplit.devices import parse_devices
 from fxsplit.errors import FxsplitError
 from fxsplit.options import Options, Settings, check_names, load_catalogue, parse_options
 from fxsplit.plans import Plan
 from fxsplit.remote.weights import open_weights
 from fxsplit.report import Report
-from fxsplit.runtime import training
-from fxsplit.runtime.deployment import check_plan, make_plan, trace_for_planning
-from fxsplit.runtime.placement import move, planned_homes, provisional_homes
-from fxsplit.runtime.split import Split, split_of
-from fxsplit.runtime.standalone import standalone
 
 M = TypeVar("M", bound=nn.Module)
 Class = TypeVar("Class", bound=type[nn.Module])

@@ -16,9 +16,9 @@ import torch
 from torch import nn
 
 from fxsplit import api
+from fxsplit.compiled.split import split_of
 from fxsplit.errors import FxsplitError
 from fxsplit.report.quantities import duration
-from fxsplit.runtime.split import split_of
 from fxsplit.trees import tensors_in
 
 TIMED_STEPS = 3

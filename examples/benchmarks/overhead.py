@@ -22,7 +22,7 @@ import torch
 import transformers as T
 
 import fxsplit
-import fxsplit.runtime.split
+import fxsplit.compiled.split
 import fxsplit.solve
 from fxsplit.capture.inputs import Inputs
 
@@ -54,7 +54,7 @@ def first_call() -> None:
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, FXSPLIT_CACHE_DIR=folder):
         fxsplit.compile(model, devices=WORKERS)
         first, _, later = (seconds(lambda: model(**batch).loss.backward()) for _ in range(3))
-    split = fxsplit.runtime.split.split_of(model)
+    split = fxsplit.compiled.split.split_of(model)
     guards = statistics.median(
         seconds(lambda: split.prepare(model, split.forward, Inputs.of((), batch))) for _ in range(50)
     )
@@ -85,7 +85,7 @@ def padding() -> None:
     model = fxsplit.compile(tiny_bert(2), devices=WORKERS, objective="memory", microbatches=2)
     lengths, resident = random.Random(0), []
     with (
-        mock.patch.object(fxsplit.runtime.split, "capture", wraps=fxsplit.runtime.split.capture) as recaptures,
+        mock.patch.object(fxsplit.compiled.split, "capture", wraps=fxsplit.compiled.split.capture) as recaptures,
         mock.patch.object(fxsplit.solve, "solve", wraps=fxsplit.solve.solve) as solves,
     ):
         for step in range(1, 1001):

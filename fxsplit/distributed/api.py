@@ -16,6 +16,7 @@ from cost_models.catalogue import CatalogueError
 from fxsplit import api
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.tracing import named_tensors
+from fxsplit.compiled.split import split_of
 from fxsplit.devices import parse_devices
 from fxsplit.distributed.mesh import AXES, Cluster, Rank
 from fxsplit.distributed.model import MeshModel
@@ -28,7 +29,6 @@ from fxsplit.distributed.world import World
 from fxsplit.errors import FxsplitError
 from fxsplit.options import load_catalogue
 from fxsplit.planning import RESERVE
-from fxsplit.runtime.split import split_of
 from fxsplit.weights import Source, Weights
 
 MAX_DESCRIBED_DEVICES = 1024

@@ -16,6 +16,7 @@ from fxsplit import integrations
 from fxsplit import torch_private as private
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.program import info
+from fxsplit.compiled.training import LossFunction, loss_from
 from fxsplit.distributed import checkpoints
 from fxsplit.distributed.calls import Calls, Compiled
 from fxsplit.distributed.engine import RankContext, Values
@@ -26,7 +27,6 @@ from fxsplit.distributed.world import World
 from fxsplit.errors import FxsplitError
 from fxsplit.options import Options
 from fxsplit.plans import LastCall
-from fxsplit.runtime.training import LossFunction, loss_from
 
 
 class MeshModel(nn.Module):

@@ -1,1 +1,1 @@
-"""Runs a split model: as a pipeline of graphs where it can, and as the user's own Python where it cannot."""
+"""Runs the graphs that codegen emits: pipelines, transfers and workers."""

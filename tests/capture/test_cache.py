@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-import fxsplit.runtime.split
+import fxsplit.compiled.split
 import fxsplit.solve
 from tests import zoo
 from tests.support import assert_same_step, report, split
@@ -19,7 +19,7 @@ def counted(monkeypatch, owner, name):
 @pytest.mark.parametrize("build", [zoo.bert_masked_lm, zoo.llama])
 def test_dynamic_padding_needs_one_more_capture_and_no_new_plan(build, monkeypatch):
     captures, solves = (
-        counted(monkeypatch, fxsplit.runtime.split, "capture"),
+        counted(monkeypatch, fxsplit.compiled.split, "capture"),
         counted(monkeypatch, fxsplit.solve, "solve"),
     )
     model, reference = split(build(), microbatches=2)
@@ -36,7 +36,7 @@ class Annealed(nn.Sequential):
 
 
 def test_a_value_that_keeps_changing_stops_being_captured(monkeypatch):
-    captures = counted(monkeypatch, fxsplit.runtime.split, "capture")
+    captures = counted(monkeypatch, fxsplit.compiled.split, "capture")
     model, reference = split(Annealed(nn.Linear(8, 8), nn.Linear(8, 8)))
     for step in range(40):
         model.temperature = reference.temperature = 1 + step / 10
@@ -46,7 +46,7 @@ def test_a_value_that_keeps_changing_stops_being_captured(monkeypatch):
 
 
 def test_an_attribute_that_forward_does_not_read_is_not_guarded(monkeypatch):
-    captures = counted(monkeypatch, fxsplit.runtime.split, "capture")
+    captures = counted(monkeypatch, fxsplit.compiled.split, "capture")
     model, _ = split(Annealed(nn.Linear(8, 8), nn.Linear(8, 8)))
     for model.step in range(3):
         model(torch.randn(4, 8))

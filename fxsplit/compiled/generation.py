@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from fxsplit import integrations
-from fxsplit.runtime.overrides import handler_of
+from fxsplit.compiled.overrides import handler_of
 
 
 class Generate:

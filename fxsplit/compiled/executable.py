@@ -20,10 +20,10 @@ from fxsplit.capture.sizes import evaluate, read_sizes, source_of
 from fxsplit.codegen.emit import Target, bypassed_results, emit
 from fxsplit.codegen.interleaved import Interleaved, emit_interleaved
 from fxsplit.codegen.partition import partition
+from fxsplit.compiled.returned import protect
 from fxsplit.options import Options
 from fxsplit.plans import Plan
 from fxsplit.runtime.context import Context
-from fxsplit.runtime.returned import protect
 from fxsplit.solve import evaluate as evaluate_plan
 
 

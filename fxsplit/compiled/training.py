@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from fxsplit.capture.inputs import Inputs
+from fxsplit.compiled.executable import Executable
+from fxsplit.compiled.split import Split
 from fxsplit.errors import FxsplitError
 from fxsplit.plans import LastCall
-from fxsplit.runtime.executable import Executable
-from fxsplit.runtime.split import Split
 from fxsplit.trees import map_tensors, tensors_in
 
 LossFunction = Callable[..., torch.Tensor]

@@ -18,17 +18,17 @@ from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.sizes import Shapes
 from fxsplit.capture.tracing import Capture, capture, is_tracing
 from fxsplit.codegen.partition import UnplaceableError
+from fxsplit.compiled import overrides
+from fxsplit.compiled.deployment import Deployment
+from fxsplit.compiled.eager import EagerCall, current_call
+from fxsplit.compiled.executable import Executable
+from fxsplit.compiled.generation import route_generation, unroute_generation
+from fxsplit.compiled.returned import results_to
 from fxsplit.devices import trace_device
 from fxsplit.errors import FxsplitError
 from fxsplit.options import Options, Settings, parse_options
 from fxsplit.plans import LastCall, Plan
 from fxsplit.remote.refusals import check_may_run_eagerly
-from fxsplit.runtime import overrides
-from fxsplit.runtime.deployment import Deployment
-from fxsplit.runtime.eager import EagerCall, current_call
-from fxsplit.runtime.executable import Executable
-from fxsplit.runtime.generation import route_generation, unroute_generation
-from fxsplit.runtime.returned import results_to
 
 Function = Callable[..., Any]
 

@@ -17,9 +17,9 @@ from fxsplit import torch_private as private
 from fxsplit.capture.guards import Guard
 from fxsplit.capture.inputs import is_transparent
 from fxsplit.capture.libraries import defined_in, is_trusted
+from fxsplit.compiled.backward import Resume, resuming_in_backward
+from fxsplit.compiled.operands import Colocate
 from fxsplit.remote.stream import stream_at
-from fxsplit.runtime.backward import Resume, resuming_in_backward
-from fxsplit.runtime.operands import Colocate
 from fxsplit.trees import reachable_tensors
 
 _LOCAL = threading.local()

@@ -13,14 +13,14 @@ from fxsplit import torch_private as private
 from fxsplit.capture.guards import Guard
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.tracing import Capture, capture, named_tensors
+from fxsplit.compiled.demand import Allowance, Demand, PendingBackward
+from fxsplit.compiled.eager import Map
+from fxsplit.compiled.placement import move, planned_homes, provisional_homes, resident_bytes
 from fxsplit.devices import trace_device
 from fxsplit.errors import DoesNotFitError, FxsplitError
 from fxsplit.options import Options
 from fxsplit.planning import Situation, plan_for
 from fxsplit.plans import Plan
-from fxsplit.runtime.demand import Allowance, Demand, PendingBackward
-from fxsplit.runtime.eager import Map
-from fxsplit.runtime.placement import move, planned_homes, provisional_homes, resident_bytes
 
 
 def make_plan(
