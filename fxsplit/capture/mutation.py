@@ -125,7 +125,7 @@ def _pure_variant(op: OpOverload) -> OpOverload | None:
 
 def copy_in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     """A copy laid out as the traced tensor was, so that exactly the same reshapes of it are views."""
-    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+    return torch.empty_permuted(tensor.shape, list(order), dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
 def _detach_from_producer(graph: Graph, base: Node) -> None:

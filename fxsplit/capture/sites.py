@@ -7,18 +7,16 @@ join their first user, and so do the views of a tensor that many ops read.
 
 from __future__ import annotations
 
-import math
 from collections import ChainMap, Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
 from torch import nn
 from torch.fx import Node
 from torch.jit import ScriptModule
 
 from fxsplit.capture.blocks import Block, find_blocks
-from fxsplit.capture.program import Call, Program, alias_of, infos, origin
+from fxsplit.capture.program import Call, Program, alias_of, origin
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,21 +71,6 @@ def find_sites(program: Program, uncut: Collection[nn.Module] = ()) -> list[Site
     return [
         Site(each.name, tuple(nodes), each.position, each.source) for each, nodes in zip(starts, members, strict=True)
     ]
-
-
-def recompute_regions(program: Program, sites: Sequence[Site]) -> dict[Node, int]:
-    """Runs of sites to recompute as one. About √n of them need the least memory; each ends where little is live."""
-    index_of = {node: index for index, site in enumerate(sites) for node in site.nodes}
-    change = [0] * (len(sites) + 1)
-    for node, index in index_of.items():
-        size_bytes = sum(each.size_bytes for each in infos(node))
-        change[index + 1] += size_bytes
-        change[max((index_of.get(user, index) for user in node.users), default=index) + 1] -= size_bytes
-    live = list(accumulate(change))
-    length = max(2, round(math.sqrt(len(sites))))
-    windows = (range(start, min(start + length, len(sites))) for start in range(length // 2, len(sites) - 1, length))
-    cuts = [min(window, key=live.__getitem__) for window in windows]
-    return {node: sum(cut <= index for cut in cuts) for node, index in index_of.items()}
 
 
 def _is_shared_view(node: Node, waiting: Collection[Node]) -> bool:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import nn
 from torch.fx import Node
 
 from fxsplit.capture.mutation import write_groups
-from fxsplit.capture.program import Program, base_of, origin, writes
-from fxsplit.capture.sites import Site, find_sites, recompute_regions
+from fxsplit.capture.program import Program, base_of, writes
+from fxsplit.capture.regions import checkpoint_regions, recompute_regions
+from fxsplit.capture.sites import Site, find_sites
 from fxsplit.devices import Device
 from fxsplit.integrations import OpaqueLayer
 from fxsplit.paths import nearest
@@ -31,7 +32,7 @@ class Place:
 
     rank: int
     device: Device
-    region: Hashable | None = None
+    region: int | None = None
 
 
 class StageFinder:
@@ -67,24 +68,21 @@ def partition(
 ) -> dict[Node, Place]:
     """``devices`` stand for the plan's, by position."""
     sites = find_sites(program, uncut)
-    groups = write_groups(program.graph)
     after: dict[Node, list[Node]] = {}
-    for group, later_readers in groups:
+    for group, later_readers in write_groups(program.graph):
         for reader in later_readers:
             after.setdefault(reader, []).append(group[-1])
     stages = plan.solution.stages
-    regions = recompute_regions(program, sites) if any(stage.recompute for stage in stages) else {}
-    # Running a write again would apply it twice, unless it is to a buffer that nothing else reads.
-    unrepeatable = {node for group, readers in groups if len(group) > 1 or readers for node in group}
+    checkpointed = checkpoint_regions(program)
+    recomputed = recompute_regions(program, sites) if any(stage.recompute for stage in stages) else {}
 
     places = {}
     for site, rank in zip(sites, StageFinder(plan).ranks(sites, after), strict=True):
         stage = stages[rank % len(stages)]
         for node in site.nodes:
-            region = origin(node).checkpoint
-            if region is None and stage.recompute and node not in unrepeatable:
-                region = -1 - regions[node]
-            places[node] = Place(rank, devices[stage.device], region if program.training else None)
+            places[node] = Place(
+                rank, devices[stage.device], (recomputed if stage.recompute else checkpointed).get(node)
+            )
             _check_local(program, node, places[node].device)
     return places
 

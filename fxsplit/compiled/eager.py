@@ -153,7 +153,7 @@ class EagerCall:
 
         def bring(value: Any) -> Any:
             if isinstance(value, nn.utils.rnn.PackedSequence):
-                return value.to(device=device)
+                return value.to(device)
             if type(value) is tuple:
                 return tuple(map(bring, value))
             if not isinstance(value, torch.Tensor) or value.device == device:

@@ -142,6 +142,7 @@ def _optimizer_states(tensors: Sequence[torch.Tensor]) -> dict[torch.Tensor, lis
 
 
 def _subclasses(kind: type) -> Iterator[type]:
-    for subclass in type.__subclasses__(kind):
+    subclasses: list[type] = type.__subclasses__(kind)
+    for subclass in subclasses:
         yield subclass
         yield from _subclasses(subclass)

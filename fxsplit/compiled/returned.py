@@ -10,7 +10,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -62,7 +62,7 @@ def results_to(device: torch.device | None, results: Any) -> Any:
     for original, copy in copies.items():
         if original.grad_fn is not None:
             marks.append(weakref.ref(copy))
-            original.grad_fn.metadata[id(marks[-1])] = None
+            cast(Any, original.grad_fn).metadata[id(marks[-1])] = None
     for result in tensors_in(results) if marks else ():
         if result.grad_fn is not None and (others := [mark for mark in marks if mark() is not result]):
             result.register_hook(_Check(others, _is_behind_running_node))
@@ -74,7 +74,8 @@ def _is_watched(tensor: torch.Tensor) -> bool:
 
 
 def _is_behind_running_node(mark: weakref.ref[torch.Tensor]) -> bool:
-    seen, pending = set(), [private.running_backward_node()]
+    seen = set()
+    pending: list[Any] = [private.running_backward_node()]
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:

@@ -16,9 +16,9 @@ from torch.fx import GraphModule, Node
 
 from fxsplit.capture.batching import Batching
 from fxsplit.capture.blocks import find_blocks
-from fxsplit.capture.mutation import write_groups
 from fxsplit.capture.program import Program, alias_of, base_of, describe, info, infos, origin, writes
-from fxsplit.capture.sites import Site, recompute_regions
+from fxsplit.capture.regions import checkpoint_regions, recompute_regions
+from fxsplit.capture.sites import Site
 from fxsplit.codegen.builder import boundary, start_function
 from fxsplit.codegen.partition import Place
 from fxsplit.devices import Device
@@ -138,17 +138,9 @@ class Staging:
         return function(prelude, wanted, {}), body, tail
 
     def _places(self, stage: int, device: Device, recompute: bool) -> dict[Node, Place]:
-        regions: dict[Node, Any] = {}
-        if self.program.training:
-            groups = write_groups(self.program.graph)
-            # Running a write again would apply it twice, unless it is to a buffer that nothing else reads.
-            unrepeatable = {node for group, readers in groups if len(group) > 1 or readers for node in group}
-            planned = recompute_regions(self.program, self.sites) if recompute else {}
-            for node in self.pipelined:
-                regions[node] = origin(node).checkpoint
-                if regions[node] is None and node in planned and node not in unrepeatable:
-                    regions[node] = -1 - planned[node]
-        return {node: Place(stage, device, regions.get(node)) for node in self.program.ops}
+        regions = recompute_regions(self.program, self.sites) if recompute else checkpoint_regions(self.program)
+        body = set(self.pipelined)
+        return {node: Place(stage, device, regions.get(node) if node in body else None) for node in self.program.ops}
 
 
 def assign_stages(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -30,14 +30,14 @@ def account(
     program: Program,
     batching: Batching,
     footprints: Mapping[Node, Footprint],
-    region_of: Callable[[Node], Hashable | None],
+    regions: Mapping[Node, int],
 ) -> Activations:
     """Nodes in a region keep only the region's inputs, and rebuild the rest all at once in backward."""
     kept: Counter[Node] = Counter()
-    rebuilt: Counter[Hashable] = Counter()
-    counted: set[tuple[Node, Hashable]] = set()
+    rebuilt: Counter[int | None] = Counter()
+    counted: set[tuple[Node, int | None]] = set()
 
-    def keep(tensor: Node, node: Node, region: Hashable | None) -> None:
+    def keep(tensor: Node, node: Node, region: int | None) -> None:
         # Views count once, by the memory that they share.
         base = base_of(tensor)
         if base.op != "call_function" or (base, None) in counted or (base, region) in counted:
@@ -49,13 +49,13 @@ def account(
             rebuilt[region] += _bytes(base)
 
     for node, work in footprints.items() if program.training else ():
-        region = region_of(node)
+        region = regions.get(node)
         if region is None:
             kept[node] += work.saved_bytes
         else:
             rebuilt[region] += work.saved_bytes
             for operand in node.all_input_nodes:
-                if operand.op == "call_function" and region_of(operand) != region:
+                if operand.op == "call_function" and regions.get(operand) != region:
                     keep(operand, node, None)
         for tensor in [*(node.all_input_nodes[index] for index in work.saved_operands), *([node] * work.saves_result)]:
             keep(tensor, node, region)
@@ -68,7 +68,7 @@ def account(
         work = footprints.get(node, Footprint())
         shared = _weight_gradient_bytes(program, batching, node)
         forward = work.forward_bytes - (_bytes(node) if (node, None) in counted else 0)
-        backward = work.backward_bytes - shared + rebuilt[region_of(node)]
+        backward = work.backward_bytes - shared + rebuilt[regions.get(node)]
         (part_ahead, whole_ahead), (part_behind, whole_behind) = ahead[index], behind[index + 1]
         if batching.is_main(node):
             divided[node] = max(part_ahead + forward, part_behind + backward)

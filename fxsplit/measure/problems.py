@@ -13,7 +13,8 @@ from cost_models.memory import Memory
 from fxsplit import solve
 from fxsplit.capture.batching import Batching
 from fxsplit.capture.program import Program, base_of, info, origin, writes
-from fxsplit.capture.sites import Site, recompute_regions
+from fxsplit.capture.regions import checkpoint_regions, recompute_regions
+from fxsplit.capture.sites import Site
 from fxsplit.integrations import stored_bytes
 from fxsplit.measure.activations import Activations, account
 from fxsplit.measure.cache import Timing
@@ -111,16 +112,10 @@ def tighten(solution: solve.Solution) -> solve.Solution:
 
 
 def _costs(step: Step, profile: DeviceProfile, counts: Sequence[int]) -> dict[int, list[solve.Cost]]:
-    regions = recompute_regions(step.program, [site for site in step.sites if site.nodes])
-
-    def own_checkpoint(node: Node) -> int | None:
-        return origin(node).checkpoint
-
-    def any_region(node: Node) -> int | None:
-        return -1 - regions[node] if own_checkpoint(node) is None else own_checkpoint(node)
-
+    traced = [site for site in step.sites if site.nodes]
     plain, recomputing = (
-        account(step.program, step.batching, profile.footprints, each) for each in (own_checkpoint, any_region)
+        account(step.program, step.batching, profile.footprints, regions)
+        for regions in (checkpoint_regions(step.program), recompute_regions(step.program, traced))
     )
     lasting = [_lasting(step, index) for index in range(len(step.sites))]
     costs = {
