@@ -33,6 +33,8 @@ _DEFINED_IN = {"Plan": "plans", "transfer": "runtime.transfers", "verify": "veri
 
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, which `fxsplit --help` and the solver should not pay.
+    if name == "distributed":
+        return importlib.import_module("fxsplit.distributed")
     if name not in __all__:
         raise AttributeError(f"module 'fxsplit' has no attribute {name!r}")
     return getattr(importlib.import_module(f"fxsplit.{_DEFINED_IN.get(name, 'api')}"), name)

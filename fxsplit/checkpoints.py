@@ -73,7 +73,7 @@ def _opened(file: str) -> Iterator[Any]:
     try:
         import safetensors
     except ImportError:
-        raise FxsplitError("weights= needs safetensors. Install it with: pip install 'fxsplit[huggingface]'") from None
+        raise FxsplitError("weights= needs safetensors. Install it with: pip install safetensors") from None
     try:
         with safetensors.safe_open(file, "pt") as opened:
             yield opened

@@ -124,6 +124,11 @@ def tensor_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
     return list((tensor._backward_hooks or {}).values())
 
 
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether ``torch.func`` has wrapped it."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
 def is_vmapped(tensor: torch.Tensor) -> bool:
     return torch._C._functorch.is_legacy_batchedtensor(tensor) or torch._C._functorch.is_batchedtensor(tensor)
 

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -31,6 +32,14 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FXSPLIT_CACHE_DIR", str(tmp_path_factory.mktemp("measurements")))
         yield
+
+
+@pytest.fixture
+def ctrl_c_raises():
+    """A job that a shell starts in the background ignores SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture(autouse=True)

@@ -94,8 +94,9 @@ def test_weights_are_not_copied_on_their_devices():
         layers = nn.Sequential(*(nn.Linear(512, 512) for _ in range(4)))
         model = split(layers, 2, x.shape)
         torch.accelerator.reset_peak_memory_stats(1)
+        held = torch.accelerator.memory_allocated(1)
         assert fxsplit.verify(model, x)
-    assert torch.accelerator.max_memory_allocated(1) < 1.2 * 2 * 4 * 512 * 512
+    assert torch.accelerator.max_memory_allocated(1) - held < layers[-1].weight.nbytes / 2
 
 
 def test_inference_mode_checks_the_outputs_alone():

@@ -37,7 +37,7 @@ def builder(name: str) -> Callable[[], nn.Module]:
         raise FxsplitError(f"The folder {name} has no config.json, so it is not a Hugging Face model.")
     if not os.path.exists(path) and (os.path.isabs(path) or path.startswith(".")):
         raise FxsplitError(f"There is no file or folder {name}.")
-    with failing_as("Importing transformers", "Install it with: pip install 'fxsplit[huggingface]'"):
+    with failing_as("Importing transformers", "Install it with: pip install transformers"):
         import transformers
     with failing_as(f"Reading the Hugging Face config of {name!r}", "For a model of your own, give file.py:name."):
         config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)

@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -153,7 +153,7 @@ class EagerCall:
 
         def bring(value: Any) -> Any:
             if isinstance(value, nn.utils.rnn.PackedSequence):
-                return value.to(device)
+                return cast(Any, value).to(device=device)
             if type(value) is tuple:
                 return tuple(map(bring, value))
             if not isinstance(value, torch.Tensor) or value.device == device:

@@ -16,6 +16,7 @@ import torch
 
 from fxsplit import torch_private as private
 from fxsplit.errors import FxsplitError
+from fxsplit.runtime.transfers import transfer
 from fxsplit.trees import map_tensors, tensors_in
 
 
@@ -54,7 +55,7 @@ def results_to(device: torch.device | None, results: Any) -> Any:
         if device is None or tensor.device == device:
             return tensor
         if tensor not in copies:
-            copies[tensor] = tensor.to(device)
+            copies[tensor] = transfer(tensor, device)
         return copies[tensor]
 
     results = map_tensors(bring, results)

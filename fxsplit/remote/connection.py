@@ -134,11 +134,11 @@ def _mute_dask_on_this_thread() -> None:
 def check_versions(host: Host, ours: dict[str, str], theirs: dict[str, str]) -> None:
     """Graphs name torch's ops and fxsplit's functions, and Dask's protocol changes between releases."""
     if missing := [package for package in PACKAGES if package not in theirs]:
-        raise FxsplitError(f"{host} lacks {' and '.join(missing)}. Run {ssh.INSTALL} there.")
+        raise FxsplitError(f"{host} lacks {' and '.join(missing)}. On that host, run {ssh.INSTALL}.")
     for package, parts in (("fxsplit", 3), ("torch", 2), ("distributed", 3)):
         here, there = (each.get(package, theirs[package]).partition("+")[0] for each in (ours, theirs))
         if here.split(".")[:parts] != there.split(".")[:parts]:
             raise FxsplitError(
                 f"The versions do not match: {host} has {package} {there}, and this machine has {here}. "
-                f'Run pip install "{package}=={here}" there, and restart fxsplit serve if it is running.'
+                f"Install {package} {here} there, and restart fxsplit serve if it is running."
             )

@@ -16,7 +16,7 @@ from fxsplit.errors import FxsplitError
 from fxsplit.remote.address import Host
 from fxsplit.remote.greeting import PREFIX, Greeting
 
-INSTALL = 'pip install "fxsplit[remote]"'
+INSTALL = 'pip install ".[remote]" in a clone of fxsplit'
 
 _OPTIONS = (
     "-T",
@@ -142,7 +142,7 @@ def _diagnosis(host: Host, status: int, said: str) -> str:
     elif "Unknown option: -P" in said:
         cause = f"{python} on {host} is older than Python 3.11. Install a newer one, and {choose}."
     elif "No module named" in said:
-        cause = f"{python} on {host} lacks fxsplit or a package that it needs. Run {INSTALL} there, or {choose}."
+        cause = f"{python} on {host} lacks fxsplit or a package that it needs. There, run {INSTALL}, or {choose}."
     else:
         cause = f"{python} on {host} did not start fxsplit, and ended with status {status}."
     return f"{cause}\n{said}".strip()

@@ -35,7 +35,9 @@ class Pipeline(nn.Module):
 
     def forward(self, context: Context, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         if torch.is_grad_enabled() and any(result.requires_grad for result in self.wiring.results):
-            return _Flush.apply(self, context, _anchor(), *inputs)
+            results = _Flush.apply(self, context, _anchor(), *inputs)
+            # With a node of its own, a result's hooks run only in a backward pass that reaches that result.
+            return [result.view_as(result) for result in results] if len(results) > 1 else results
         step = Step(self.wiring, context, inputs, training=False)
         step.feed(inputs)
         step.run(self.slots(context, "inference"))

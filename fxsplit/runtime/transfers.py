@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from fxsplit import torch_private as private
 from fxsplit.remote import transfers as remote
 
 
@@ -16,6 +17,9 @@ def transfer(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
     device = torch.device(device)
     if remote.is_remote_copy(tensor, device):
         return remote.transfer(tensor, device)
+    if private.is_transformed(tensor) and tensor.device != device:
+        # Autograd cannot hand the gradient of such a tensor straight from one accelerator's stream to another's.
+        return tensor.cpu().to(device)
     # The host must wait for a copy to its own memory, and for one from memory that it could overwrite first.
     waits = device.type == "cpu" or (tensor.is_cpu and tensor.is_pinned())
     return tensor.to(device, non_blocking=not waits)

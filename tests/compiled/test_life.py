@@ -207,10 +207,12 @@ def test_a_gradient_scaler_steps_every_stage():
 
 
 @pytest.mark.filterwarnings("ignore:.*eagerly")
-def test_function_transforms_see_the_model():
+@pytest.mark.parametrize("device", ["cpu", "sim:0"])
+def test_function_transforms_see_the_model(device):
     model, reference = running()
     x = batch()
-    assert_close(*(torch.func.grad(lambda x, each=each: each(x).sum())(x) for each in (model, reference)))
+    got = torch.func.grad(lambda x: model(x).sum())(x.to(device))
+    assert_close(got, torch.func.grad(lambda x: reference(x).sum())(x))
 
 
 def test_graph_module_has_the_transfers_and_the_models_own_parameters():

@@ -78,6 +78,7 @@ def test_a_half_applied_step_says_so_and_a_checkpoint_mends_it(host):
     assert_same_step(model, reference, ids)
 
 
+@pytest.mark.usefixtures("ctrl_c_raises")
 def test_after_ctrl_c_the_weights_can_still_be_saved(host):
     model, reference = placed(host.cpu)
     x = torch.randn(4, 8)

@@ -236,6 +236,7 @@ def test_an_error_in_a_stage_reaches_the_caller_and_the_next_step_works(devices)
     assert_same_step(model, reference, good)
 
 
+@pytest.mark.usefixtures("ctrl_c_raises")
 def test_ctrl_c_stops_the_workers_and_the_next_step_works(monkeypatch):
     model, reference = pipelined(WORKERS)
     forward, ran = Step._forward, []
