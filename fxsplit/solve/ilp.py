@@ -19,6 +19,12 @@ from numpy import ndarray as Array
 from fxsplit.solve.graph import Graph, Layout
 from fxsplit.solve.objective import Objective
 
+# PuLP keeps the errors from looking for other solvers. Their tracebacks hold the frame that first used fxsplit,
+# which would keep that function's model alive for good.
+for _solver in vars(pulp).values():
+    if isinstance(_error := getattr(_solver, "err", None), Exception):
+        _error.__traceback__ = _error.__context__ = None
+
 #: The value to beat, in the programme's own unit. HiGHS cannot tell very small numbers apart.
 TARGET = 100.0
 #: The sweep has already found a good layout, so these searches for one only cost time: most of it, in fact.

@@ -5,6 +5,8 @@ import gc
 import inspect
 import io
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -184,6 +186,27 @@ def test_a_dropped_model_frees_its_memory(options):
     del model
     gc.collect()
     assert [torch.accelerator.memory_allocated(device) for device in TWO] == held
+
+
+FIRST_USE = """
+import gc, weakref, torch, fxsplit
+
+def job():
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8))
+    fxsplit.compile(model, devices="cpu:0,cpu:1", objective="memory", microbatches=2)
+    model(torch.randn(4, 8)).sum().backward()
+    str(fxsplit.explain(model))
+    return weakref.ref(model)
+
+model = job()
+gc.collect()
+assert model() is None
+assert callable(fxsplit.distributed.compile)
+"""
+
+
+def test_the_first_model_of_a_process_is_freed_although_its_function_set_off_the_imports():
+    subprocess.run([sys.executable, "-c", FIRST_USE], check=True)
 
 
 def test_clipping_spans_the_stages():
