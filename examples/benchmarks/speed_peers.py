@@ -39,8 +39,9 @@ def device_map(model: Any, batch: Batch, devices: list[str]) -> Step:
     layers = len(model.bert.encoder.layer)
     places = {f"bert.encoder.layer.{index}": devices[index * len(devices) // layers] for index in range(layers)}
     places |= {"bert.embeddings": devices[0], "bert.pooler": devices[-1], "classifier": devices[-1]}
-    accelerate.dispatch_model(model, places)
-    return lambda: model(**batch).loss.backward()
+    accelerate.dispatch_model(model, places, main_device=devices[0])
+    # Its hooks do not bring the labels to the model's own loss.
+    return lambda: F.cross_entropy(model(batch["input_ids"]).logits, batch["labels"]).backward()
 
 
 def gpipe(model: Any, batch: Batch, devices: list[str], microbatches: int = 8) -> Step:
