@@ -49,10 +49,11 @@ def find_batching(program: Program, whole: Collection[Node] = ()) -> Batching:
     best = None
     for size, example, dim in _candidates(program):
         found = _Search(program, blocks, whole, size, dim).run(example)
-        # Any proven division is exact. A later dimension must be much better, as it is less likely the batch.
-        if best is None or found.share > max(2 * best.share, 0.5):
+        # Any proven division is exact. A later dimension is less likely the batch, so if it too empties the pipeline,
+        # it must be much better.
+        if best is None or found.share > max(best.share * (2 if found.mixing else 1), 0.5):
             best = found
-        if best.share > 0.5:
+        if best.share > 0.5 and not best.mixing:
             break
     return best or Batching()
 

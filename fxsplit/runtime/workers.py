@@ -18,6 +18,8 @@ Task = tuple[Device, Callable[[], None]]
 
 # If two callers' lanes could reach two workers in opposite orders, each would wait for the other.
 _SUBMITTING = threading.Lock()
+# Python notices a Ctrl-C that comes just before a wait, or to another thread, only when that wait ends.
+_WAKE_S = 0.1
 
 
 class _AbandonedError(Exception):
@@ -43,7 +45,7 @@ class Board:
             while key not in self._posted:
                 if self.abandoned:
                     raise _AbandonedError
-                self._changed.wait()
+                self._changed.wait(_WAKE_S)
             value, readers = self._posted.pop(key)
             if readers > 1:
                 self._posted[key] = value, readers - 1
@@ -68,6 +70,8 @@ def run_tasks(tasks: Iterable[Task], board: Board) -> None:
             for worker, lane in lanes.items():
                 futures.append(_thread_of(worker).submit(torch.inference_mode(inference)(_run_lane), lane, board))
         _run_lane(own, board)
+        while concurrent.futures.wait(futures, _WAKE_S).not_done:
+            pass
         for future in futures:
             future.result()
     except BaseException:

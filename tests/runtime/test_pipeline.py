@@ -2,7 +2,7 @@
 
 import copy
 import signal
-import threading
+import time
 
 import pytest
 import torch
@@ -39,12 +39,14 @@ def test_real_models_match_with_uneven_and_tiny_batches(name):
         assert report(model)["microbatches"] == min(3, rows)
 
 
-def test_the_batch_may_be_the_second_dimension():
-    layers = [nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0) for _ in range(2)]
+@pytest.mark.filterwarnings("error:.*mix samples")
+@pytest.mark.parametrize("depth", [2, 5])
+def test_the_batch_may_be_the_second_dimension(depth):
+    layers = [nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0) for _ in range(depth)]
     model, reference = split(nn.Sequential(*layers), split_at=[1], microbatches=3)
     assert_same_step(model, reference, torch.randn(6, 6, 16))
     assert fxsplit.explain(model).to_dict()["microbatches"] == 3
-    assert "mix" not in str(fxsplit.explain(model))
+    assert "kept apart" not in " ".join(report(model)["reasons"])
 
 
 def test_a_tensor_goes_once_to_each_device_and_skips_go_straight():
@@ -244,9 +246,12 @@ def test_ctrl_c_stops_the_workers_and_the_next_step_works(monkeypatch):
     def interrupted(step, index, part):
         ran.append((index, part))
         if len(ran) == 1:
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-            while not step._board.abandoned:
-                threading.Event().wait(0.01)
+            # It goes to this thread, so it does not end the wait that the main thread is in by now.
+            time.sleep(0.1)
+            signal.raise_signal(signal.SIGINT)
+            deadline = time.monotonic() + 30
+            while not step._board.abandoned and time.monotonic() < deadline:
+                time.sleep(0.01)
         forward(step, index, part)
 
     with monkeypatch.context() as patch:
