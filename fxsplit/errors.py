@@ -1,6 +1,12 @@
-"""The errors that users catch."""
+"""The errors that users catch, and the warnings that they see."""
 
 from __future__ import annotations
+
+import sys
+import traceback
+import warnings
+
+_ON_THE_WAY = frozenset({"fxsplit", "torch", "functools", "contextlib"})
 
 
 class FxsplitError(RuntimeError):
@@ -14,3 +20,11 @@ class DoesNotFitError(FxsplitError):
         super().__init__(message)
         self.needed_bytes = needed_bytes
         self.available_bytes = available_bytes
+
+
+def warn(message: str) -> None:
+    """Warn at the line that called the model or fxsplit, however deep inside them the cause was found."""
+    stack = traceback.walk_stack(sys._getframe())
+    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in stack)
+    level = next((level for level, package in enumerate(packages, 1) if package not in _ON_THE_WAY), 2)
+    warnings.warn(message, stacklevel=level)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -16,7 +15,7 @@ from fxsplit.capture.program import Call, Program, describe, info, infos, origin
 from fxsplit.capture.sites import Site, find_sites
 from fxsplit.capture.tracing import named_tensors
 from fxsplit.codegen.partition import StageFinder
-from fxsplit.errors import FxsplitError
+from fxsplit.errors import FxsplitError, warn
 from fxsplit.measure.links import probe_links
 from fxsplit.measure.problems import Cluster, Step, formulate, tighten
 from fxsplit.measure.profile import measure
@@ -61,9 +60,7 @@ def plan_for(
     recompute = options.recompute if program.training and not _reason(program, options) else False
     solution = tighten(solve.solve(problems, solve.Goal(options.objective, recompute, by_hand)))
     if solution.timed_out:
-        warnings.warn(
-            f"fxsplit ran out of time planning; the plan is within {solution.gap:.1%} of the best.", stacklevel=2
-        )
+        warn(f"fxsplit ran out of time planning; the plan is within {solution.gap:.1%} of the best.")
     return Plan(
         model=type(model).__name__,
         inputs=tuple(f"{node.target}: {info(node)}" for node in program.inputs),
@@ -198,9 +195,7 @@ def _stages_by_hand(step: Step, options: Options) -> tuple[solve.Stage, ...] | N
     for stage, cut in zip(stages, ("", *options.split_at), strict=True):
         if not stage.units:
             name = options.devices[stage.device].name
-            warnings.warn(
-                f"split_at leaves {name} nothing to run from {cut or 'the start'} to the next cut.", stacklevel=2
-            )
+            warn(f"split_at leaves {name} nothing to run from {cut or 'the start'} to the next cut.")
     return tuple(stage for stage in stages if stage.units)
 
 

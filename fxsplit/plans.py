@@ -50,7 +50,8 @@ class Plan:
 
     def __repr__(self) -> str:
         problem, stages = self.solution.problem, self.solution.stages
-        devices = ", ".join(dict.fromkeys(problem.devices[stage.device].name for stage in stages))
+        names = list(dict.fromkeys(problem.devices[stage.device].name for stage in stages))
+        devices = ", ".join(names) if len(names) <= 4 else f"{len(names)} devices"
         return f"<Plan for {self.model}: stages={len(stages)}, microbatches={problem.microbatches}, on {devices}>"
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
@@ -12,7 +11,7 @@ import torch
 from torch import nn
 
 from fxsplit.checkpoints import Checkpoint, Location
-from fxsplit.errors import FxsplitError
+from fxsplit.errors import FxsplitError, warn
 from fxsplit.integrations.pretrained import Recipe, rebuild_buffers, recipes
 
 #: One checkpoint for the whole model, or one for each of some submodules.
@@ -125,9 +124,9 @@ def _match(module: nn.Module, checkpoint: Checkpoint, names: Mapping[torch.Tenso
             f"{_listed(checkpoint.tensors)}, and the model needs {_listed(dict(aliases))}."
         )
     if unused := sorted(offered.keys() - dict(aliases).keys()):
-        warnings.warn(f"The model has no use for {_listed(unused)} in {checkpoint.source}.", stacklevel=4)
+        warn(f"The model has no use for {_listed(unused)} in {checkpoint.source}.")
     if kept := [name for name, each in module.named_parameters() if names[each] not in found and not each.is_meta]:
-        warnings.warn(f"{checkpoint.source} lacks {_listed(kept)}, so the model's own values stay.", stacklevel=4)
+        warn(f"{checkpoint.source} lacks {_listed(kept)}, so the model's own values stay.")
     return found
 
 

@@ -52,7 +52,7 @@ class ProgramCache:
 
     def lookup(self, inputs: Inputs, trace: Trace) -> Entry:
         if inputs.opaque:
-            return Entry(None, f"takes a {inputs.opaque}")
+            return Entry(None, f"takes an object of type {inputs.opaque}")
         self._credit = min(self._credit + 1 / _CALLS_PER_CAPTURE, _BURST)
         signature, shapes = inputs.signature(), inputs.shapes
         similar = []

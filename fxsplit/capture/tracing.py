@@ -167,7 +167,7 @@ class _Tracer:
                 self._recorder.result_node(leaf)
             elif not isinstance(leaf, (*VALUES, torch.SymInt, torch.SymFloat)):
                 self._kept.append(leaf)
-                self._audit.doubt(f"returns a {type(leaf).__name__}")
+                self._audit.doubt(f"returns an object of type {type(leaf).__name__}")
         self._results = [
             self._recorder.result_node(leaf) if isinstance(leaf, torch.Tensor) else leaf
             for leaf in leaves
@@ -188,7 +188,7 @@ class _Tracer:
         with self._audit.suspended(), private.without_function_modes():
             for leaf in flatten((args, kwargs))[0]:
                 if not is_transparent(leaf):
-                    self._audit.doubt(f"takes a {type(leaf).__name__}")
+                    self._audit.doubt(f"takes an object of type {type(leaf).__name__}")
 
     def _module_caller(self) -> Callable[..., Any]:
         call, audit = getattr(nn.Module, private.CALL), self._audit

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import os
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch import nn
 
 from fxsplit.cli.failures import failing_as
 from fxsplit.cli.inputs import InputSpec
-from fxsplit.errors import FxsplitError
+from fxsplit.errors import FxsplitError, warn
 
 DEFAULT_BATCH = 8
 DEFAULT_SEQ = 512
@@ -45,7 +44,7 @@ def builder(name: str) -> Callable[[], nn.Module]:
     if architecture and not hasattr(transformers, architecture):
         raise FxsplitError(f"transformers has no {architecture}. Build the model in a file, and give file.py:name.")
     if getattr(config, "quantization_config", None):
-        warnings.warn(f"{name} is quantized, but is planned as if it were not.", stacklevel=1)
+        warn(f"{name} is quantized, but is planned as if it were not.")
 
     def build() -> nn.Module:
         with failing_as(f"Building {name}"):
@@ -67,7 +66,7 @@ def example_inputs(model: Any, batch: int | None, seq: int | None, training: boo
     text = config.get_text_config()
     longest = getattr(text, "max_position_embeddings", None) or getattr(text, "max_target_positions", None)
     if seq and longest and seq > longest > 0:
-        warnings.warn(f"--seq {seq} is more than the {longest} positions in the model's config.", stacklevel=1)
+        warn(f"--seq {seq} is more than the {longest} positions in the model's config.")
     seq = seq or (min(DEFAULT_SEQ, longest) if longest and longest > 0 else DEFAULT_SEQ)
     accepted = inspect.signature(model.forward).parameters
     shapes = {model.main_input_name: _sample_shape(model.main_input_name, config, seq)}

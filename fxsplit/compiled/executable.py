@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +20,7 @@ from fxsplit.codegen.emit import Target, bypassed_results, emit
 from fxsplit.codegen.interleaved import Interleaved, emit_interleaved
 from fxsplit.codegen.partition import partition
 from fxsplit.compiled.returned import protect
+from fxsplit.errors import warn
 from fxsplit.options import Options
 from fxsplit.plans import Plan
 from fxsplit.runtime.context import Context
@@ -87,10 +87,9 @@ class Executable:
             and batching.mixing
             and places[batching.mixing].rank < max(each.rank for each in places.values())
         ):
-            warnings.warn(
+            warn(
                 f"microbatches={self._count} gains little: {describe(batching.mixing)} can mix samples, so it runs "
-                "on the whole batch and empties the pipeline. The results are exact.",
-                stacklevel=2,
+                "on the whole batch and empties the pipeline. The results are exact."
             )
         # A lesser phase within one stage has nothing to overlap with.
         ranks: dict[int, set[int]] = {}

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import inspect
-import warnings
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 from torch import nn
 
+from fxsplit.errors import warn
 from fxsplit.torch_private import CALL, CALL_OVERRIDE, CONVERT
 
 #: The attribute of a compiled model that holds its ``Split``. Pickled models store this name.
@@ -78,10 +78,9 @@ class Convert:
 
         getattr(type(self.model), CONVERT)(self.model, in_place, recurse)
         if refused:
-            warnings.warn(
+            warn(
                 f"The model is split by fxsplit, so it was not moved to {refused[0]}. Its inputs may be on any "
-                f'device. To undo the split, call fxsplit.restore(model, "{refused[0]}").',
-                stacklevel=3,
+                f'device. To undo the split, call fxsplit.restore(model, "{refused[0]}").'
             )
         return self.model
 

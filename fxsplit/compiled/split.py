@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -25,7 +24,7 @@ from fxsplit.compiled.executable import Executable
 from fxsplit.compiled.generation import route_generation, unroute_generation
 from fxsplit.compiled.returned import results_to
 from fxsplit.devices import trace_device
-from fxsplit.errors import FxsplitError
+from fxsplit.errors import FxsplitError, warn
 from fxsplit.options import Options, Settings, parse_options
 from fxsplit.plans import LastCall, Plan
 from fxsplit.remote.refusals import check_may_run_eagerly
@@ -253,10 +252,9 @@ class Split:
         self.last_call = LastCall("eager", max(graphs.values(), default=1), f"the model {reason}", paths)
         if self._is_pipelined() and self.last_call.microbatches == 1 and not self._has_warned:
             self._has_warned = True
-            warnings.warn(
+            warn(
                 f"fxsplit runs the model eagerly, without its pipeline, because it {reason}. "
-                "The results are the same. fxsplit.explain(model) says more.",
-                stacklevel=2,
+                "The results are the same. fxsplit.explain(model) says more."
             )
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -25,7 +24,7 @@ from fxsplit.distributed.planning import MeshPlan, check_program, refusal
 from fxsplit.distributed.stages import Dependencies, Staging, assign_stages, written_tensors
 from fxsplit.distributed.tensor_shards import shard
 from fxsplit.distributed.world import World
-from fxsplit.errors import FxsplitError
+from fxsplit.errors import FxsplitError, warn
 from fxsplit.integrations.caches import cache_switch
 from fxsplit.options import Options
 
@@ -98,10 +97,7 @@ class Calls:
             entry = self._caches.setdefault(function.__name__, ProgramCache()).lookup(inputs, trace)
         if not entry.signature and not inputs.opaque:
             # The cache has given up tracing, and ranks have no eager mode to fall back on.
-            warnings.warn(
-                f"The model {entry.reason}, and is traced again each time. Pass numbers that change as tensors.",
-                stacklevel=2,
-            )
+            warn(f"The model {entry.reason}, and is traced again each time. Pass numbers that change as tensors.")
             del self._caches[function.__name__]
             return self._compile(function, inputs)
         if entry.program is None:
@@ -134,10 +130,9 @@ class Calls:
         batching = find_batching(program)
         if (obstacle := dependencies.obstacle(batching)) is None:
             return batching
-        warnings.warn(
+        warn(
             f"The batch passes through the stages whole, not in {self._count} micro-batches: {obstacle} can mix "
-            "samples. The results are exact.",
-            stacklevel=2,
+            "samples. The results are exact."
         )
         return Batching()
 

@@ -302,6 +302,7 @@ def test_the_graph_returns_when_a_hook_is_removed():
         for _ in range(2):
             assert_same_step(model, reference, torch.randn(4, 8))
     assert (len(caught), seen, report(model)["mode"]) == (1, [(4, 8)] * 4, "eager")
+    assert caught[0].filename == assert_same_step.__code__.co_filename, "it points at the line that called the model"
     for handle in handles:
         handle.remove()
     assert_same_step(model, reference, torch.randn(4, 8))
