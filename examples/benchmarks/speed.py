@@ -44,7 +44,7 @@ def print_table(rows: list[Row]) -> None:
         table.add_row(
             row["case"], row["method"], f"{statistics.median(each):.3f}", spread, row["base"], predicted, peak
         )
-    Console(width=120).print(table)
+    Console(width=130).print(table)
 
 
 def draw(rows: list[Row], path: Path) -> None:

@@ -1,8 +1,7 @@
 """What fxsplit is compared with: other ways to train a BERT classifier on several devices."""
 
+import functools
 import os
-import resource
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -61,27 +60,15 @@ def gpipe(model: Any, batch: Batch, devices: list[str], microbatches: int = 8) -
     return step
 
 
-def pipelining_rank(rank: int, build: Callable[[], Any], store: str, steps: int, results: Any) -> None:
-    """One of two processes of torch.distributed.pipelining. It reports its best count's step times, and its memory."""
+def pipelining(model: Any, batch: Batch, rank: int, store: str, counts: tuple[int, ...]) -> list[Step]:
+    """One of two processes of torch.distributed.pipelining: its step for each count of micro-batches."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(max(1, (os.cpu_count() or 2) // 2))
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
-    model, batch = build()
-    module, timings = EvenStage(model, rank, 2), []
-    for microbatches in (4, 8, 16):
-        schedule = ScheduleGPipe(PipelineStage(module, rank, 2, torch.device("cpu")), microbatches, F.cross_entropy)
-        seconds = []
-        for _ in range(steps + 1):
-            module.zero_grad()
-            dist.barrier()
-            began = time.perf_counter()
-            schedule.step(batch["input_ids"]) if rank == 0 else schedule.step(target=batch["labels"])
-            dist.barrier()
-            seconds.append(time.perf_counter() - began)
-        timings.append(seconds[1:])
-    results.put((min(timings, key=sum), peak_resident_bytes()))
-    dist.destroy_process_group()
-
-
-def peak_resident_bytes() -> int:
-    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    part = EvenStage(model, rank, 2)
+    schedules = [
+        ScheduleGPipe(PipelineStage(part, rank, 2, torch.device("cpu")), count, F.cross_entropy) for count in counts
+    ]
+    if rank == 0:
+        return [functools.partial(schedule.step, batch["input_ids"]) for schedule in schedules]
+    return [functools.partial(schedule.step, target=batch["labels"]) for schedule in schedules]

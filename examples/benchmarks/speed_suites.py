@@ -3,6 +3,7 @@
 import functools
 import gc
 import json
+import resource
 import statistics
 import sys
 import tempfile
@@ -74,22 +75,20 @@ def measure(
     torch.manual_seed(0)
     model, batch = build()
     step = method(model, {name: value.to(torch.device(devices[0])) for name, value in batch.items()}, devices)
-    accelerators = [device for device in devices if not device.startswith("cpu")]
     seconds = []
     # The first step plans, and the second may capture again if the first one set a flag in the model.
     for index in range(-2 if method is split else -1, steps):
         model.zero_grad()
-        for device in accelerators if index == 0 else ():
+        for device in devices if index == 0 else ():
             torch.accelerator.reset_peak_memory_stats(device)
         began = time.perf_counter()
         step()
-        for device in accelerators:
+        for device in devices:
             torch.accelerator.synchronize(device)
         seconds.append(time.perf_counter() - began)
     return {
         "steps_s": seconds[-steps:],
-        "peak_bytes": max(map(torch.accelerator.max_memory_allocated, accelerators), default=0)
-        or peers.peak_resident_bytes(),
+        "peak_bytes": max(map(torch.accelerator.max_memory_allocated, devices)),
         "predicted_s": fxsplit.explain(model).to_dict()["step_time_s"] if method is split else None,
     }
 
@@ -127,23 +126,49 @@ def models() -> None:
     on_rig("Checkpointed LoRA, speeds 3:2", checkpointed_lora, [16, 24], {"fxsplit": split})
 
 
+# The speed of shared cores drifts, so the methods take turns, each in processes of its own for its own peak of memory.
+PEER_COUNTS = (4, 8, 16)
+TURNS = ("unsplit, all cores", *PEER_COUNTS, "fxsplit")
+WARM_ROUNDS, ROUNDS = 2, 15
+
+
+def take_turns(index: int, store: str, barrier: Any, results: Any) -> None:
+    """Processes 0 and 1 are the peer's ranks, 2 is the unsplit model, and 3 is fxsplit."""
+    torch.manual_seed(0)
+    model, batch = bert(hidden_size=256, intermediate_size=1024, num_hidden_layers=8)
+    steps: dict[str | int, peers.Step]
+    if index < 2:
+        steps = dict(zip(PEER_COUNTS, peers.pipelining(model, batch, index, store, PEER_COUNTS), strict=True))
+    elif index == 2:
+        steps = {TURNS[0]: unsplit(model, batch, ["cpu"])}
+    else:
+        steps = {TURNS[-1]: split(model, batch, ["cpu:0", "cpu:1"])}
+    seconds: dict[str | int, list[float]] = {turn: [] for turn in steps}
+    for turn in TURNS * (WARM_ROUNDS + ROUNDS):
+        model.zero_grad()
+        barrier.wait()
+        began = time.perf_counter()
+        if turn in steps:
+            steps[turn]()
+        barrier.wait()
+        if turn in steps:
+            seconds[turn].append(time.perf_counter() - began)
+    results[index] = {
+        "steps_s": min((each[WARM_ROUNDS:] for each in seconds.values()), key=statistics.median),
+        "peak_bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
+        "predicted_s": fxsplit.explain(model).to_dict()["step_time_s"] if index == 3 else None,
+    }
+
+
 def cpu() -> None:
-    build = functools.partial(bert, hidden_size=256, intermediate_size=1024, num_hidden_layers=8)
     context = torch.multiprocessing.get_context("spawn")
-    results = {}
-    # A process each, so that each has its own peak of memory.
-    for label, method, devices in (("unsplit, all cores", unsplit, ["cpu"]), ("fxsplit", split, ["cpu:0", "cpu:1"])):
-        with context.Pool(1) as pool:
-            results[label] = pool.apply(measure, (method, build, devices, 7))
-    queue = context.SimpleQueue()
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(peers.pipelining_rank, (build, f"{folder}/store", 5, queue), nprocs=2)
-    ranks = [queue.get(), queue.get()]
-    peer = {"steps_s": ranks[0][0], "peak_bytes": sum(peak for _, peak in ranks), "predicted_s": None}
-    base_s = statistics.median(results["unsplit, all cores"]["steps_s"])
-    results = {"unsplit, all cores": results["unsplit, all cores"], "torch.distributed.pipelining": peer, **results}
-    for label, measured in results.items():
-        report("Two CPU workers (real)", label, "unsplit", base_s, measured)
+    with context.Manager() as manager, tempfile.TemporaryDirectory() as folder:
+        results = manager.dict()
+        torch.multiprocessing.spawn(take_turns, (f"{folder}/store", context.Barrier(4), results), nprocs=4)
+        peer, other_rank, plain, ours = (results[index] for index in range(4))
+    peer["peak_bytes"] += other_rank["peak_bytes"]
+    for label, measured in {TURNS[0]: plain, "torch.distributed.pipelining": peer, TURNS[-1]: ours}.items():
+        report("Two CPU workers (real)", label, "unsplit", statistics.median(plain["steps_s"]), measured)
 
 
 def gpu() -> None:
