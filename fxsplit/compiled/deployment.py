@@ -133,11 +133,12 @@ class Deployment:
             raise FxsplitError(f"{empty} is on the meta device and has no values. Pass weights= with a checkpoint.")
         move(self.model, {name: device.location for name, device in homes.items()})
         self._homes = {id(tensor): homes[name].name for name, tensor in named_tensors(self.model)}
+        self._map = None
         self._on_change()
         tables = [vars(module)[table] for module in self.model.modules() for table in ("_parameters", "_modules")]
         # TorchScript keeps its members in C++, where they cannot be replaced.
         tables = [table for table in tables if isinstance(table, dict)]
-        self._members, self._map = Guard(tables, tensors=self.model.parameters()), None
+        self._members = Guard(tables, tensors=self.model.parameters())
 
     def map(self) -> Map:
         if self._map is None or not self._map.guard.holds():

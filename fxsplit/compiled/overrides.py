@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 from torch import nn
 
+from fxsplit.capture.inputs import Inputs
+from fxsplit.compiled.operands import Colocate
+from fxsplit.compiled.returned import results_to
 from fxsplit.errors import warn
 from fxsplit.torch_private import CALL, CALL_OVERRIDE, CONVERT
 
@@ -86,21 +90,34 @@ class Convert:
 
 
 class _Call:
-    """Sends ``module(...)`` to the handler."""
+    """Sends ``module(...)`` to the handler, which keeps the whole model alive unless it is held weakly."""
 
-    def __init__(self, handler: Handler, module: nn.Module) -> None:
-        self.handler, self.module = handler, module
+    def __init__(self, handler: Handler, module: nn.Module, weakly: bool) -> None:
+        self.module, self._handler, self._kept = module, weakref.ref(handler), None if weakly else handler
+
+    @property
+    def handler(self) -> Handler | None:
+        return self._handler()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.handler.call(self.module, getattr(self.module, CALL), args, kwargs)
+        function = getattr(self.module, CALL)
+        if (handler := self._handler()) is not None:
+            return handler.call(self.module, function, args, kwargs)
+        # The rest of the model is gone, and this part still takes inputs from any device.
+        device = Inputs.of(args, kwargs).device
+        if all(tensor.device == device for tensor in (*self.module.parameters(), *self.module.buffers())):
+            return function(*args, **kwargs)
+        with Colocate():
+            result = function(*args, **kwargs)
+        return results_to(device, result)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of one layer is a plain layer, and must not bring the whole model with it.
         return type(None), ()
 
 
-def route_calls(module: nn.Module, handler: Handler) -> None:
-    vars(module)[CALL_OVERRIDE] = _Call(handler, module)
+def route_calls(module: nn.Module, handler: Handler, *, weakly: bool = False) -> None:
+    vars(module)[CALL_OVERRIDE] = _Call(handler, module, weakly)
 
 
 def handler_of(module: nn.Module) -> Any:

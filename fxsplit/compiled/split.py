@@ -57,7 +57,7 @@ class Split:
 
     @cached_property
     def deployment(self) -> Deployment:
-        return Deployment(self.model, self.options, self._first_plan or self.options.plan, self._adopt_modules)
+        return Deployment(self.model, self.options, self._first_plan or self.options.plan, self._follow_placement)
 
     @property
     def plan(self) -> Plan | None:
@@ -97,6 +97,13 @@ class Split:
         integrations.announce(self.model)
         self._caches.clear()
         self.last_graph = None
+
+    def _follow_placement(self) -> None:
+        """A part on one device can run without this split, so keeping it must not keep the rest of the model."""
+        self._adopt_modules()
+        for module, region in self.deployment.map().regions.items() if self.plan else ():
+            if region.device is not None and not region.spans:
+                overrides.route_calls(module, self, weakly=True)
 
     def _unroute(self) -> None:
         for module in (*self._routed, *self.model.modules()):

@@ -7,6 +7,7 @@ import io
 import pickle
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -186,6 +187,32 @@ def test_a_dropped_model_frees_its_memory(options):
     del model
     gc.collect()
     assert [torch.accelerator.memory_allocated(device) for device in TWO] == held
+
+
+@pytest.mark.parametrize("options", [{}, {"mode": "eager"}])
+def test_a_layer_that_outlives_its_model_keeps_only_its_own_memory_and_still_works(options):
+    model, reference = split(nn.Sequential(*(nn.Linear(8, 8) for _ in range(3))), split_at=[1], **options)
+    model(torch.randn(4, 8))
+    layer, other = model[2], weakref.ref(model[0].weight)
+    del model
+    gc.collect()
+    assert other() is None
+    for device in ("cpu", "sim:0", "sim:1"):
+        assert_same_step(layer, reference[2], torch.randn(4, 8), device=device)
+    assert_same_step(fxsplit.compile(nn.Sequential(layer), devices=TWO), nn.Sequential(reference[2]), torch.randn(4, 8))
+
+
+def test_a_part_that_spans_devices_stays_split_when_the_rest_is_dropped():
+    def build():
+        return nn.Sequential(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), nn.Linear(8, 2))
+
+    model, reference = split(build(), split_at=["0.1"], microbatches=2)
+    model(torch.randn(4, 8))
+    backbone, whole = model[0], weakref.ref(model)
+    del model
+    gc.collect()
+    assert whole() is not None
+    assert_same_step(backbone, reference[0], torch.randn(4, 8))
 
 
 FIRST_USE = """
