@@ -14,6 +14,7 @@ from torch import nn
 from torch.fx import Node
 
 from fxsplit.errors import FxsplitError
+from fxsplit.integrations.hub_kernels import resume_kernels, suspend_kernels
 from fxsplit.torch_private import patched
 
 aten = torch.ops.aten
@@ -33,6 +34,7 @@ def announce(model: nn.Module) -> None:
 
 def withdraw(model: nn.Module) -> None:
     vars(model).pop("hf_device_map", None)
+    resume_kernels(model)
 
 
 def check_not_offloaded(model: nn.Module) -> None:
@@ -45,12 +47,13 @@ def check_not_offloaded(model: nn.Module) -> None:
 
 
 def take_over(model: nn.Module) -> None:
-    """Remove the hooks of accelerate's ``device_map``."""
+    """Remove the hooks of accelerate's ``device_map``, and the kernels that were chosen for one device."""
     check_not_offloaded(model)
     for _, module in _hooked(model):
         sys.modules["accelerate"].hooks.remove_hook_from_module(module)
         if vars(module).get("forward") == type(module).forward.__get__(module):
             del module.forward
+    suspend_kernels(model)
 
 
 def _hooked(model: nn.Module) -> list[tuple[str, Any]]:

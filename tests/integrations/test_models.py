@@ -17,6 +17,22 @@ def batch():
     return zoo.labelled(4, 0)[1]
 
 
+def test_hub_kernels_are_off_while_a_loaded_model_is_split(tmp_path):
+    zoo.llama().save_pretrained(tmp_path)
+    model, reference = (T.LlamaForCausalLM.from_pretrained(tmp_path).train() for _ in range(2))
+    assert model.use_kernels
+    for each in (model, reference):
+        each.model.norm.forward = torch.tanh
+    fxsplit.compile(model, devices=TWO, objective="memory")
+    assert_same_step(model, reference, **batch())
+    # With kernels on, these would ask the hub for those of the first weight's device.
+    assert not model.eval().train().use_kernels
+    assert_same_step(model, reference, **batch())
+    assert report(model)["mode"] == "graph"
+    assert fxsplit.restore(model, "cpu").eval().use_kernels
+    assert vars(model).keys() == vars(reference).keys()
+
+
 def test_resized_embeddings_stay_tied_and_are_saved(tmp_path):
     model, reference = split(zoo.gpt2())
     assert_same_step(model, reference, **batch())

@@ -1,0 +1,43 @@
+"""Keeps a split transformers model on torch's own layers.
+
+``from_pretrained`` turns hub kernels on by default, and each ``train()`` or ``eval()`` picks them anew for the device
+of the first weight. They would fail in layers on another type of device, and a graph cannot hold their backward.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxsplit.integrations.pretrained import is_pretrained
+from fxsplit.torch_private import patched
+
+_SUSPENDED = "_fxsplit_suspended_kernels"
+
+
+def suspend_kernels(model: nn.Module) -> None:
+    """Kernels that the user configured, or turned on again since, stay."""
+    for module in filter(is_pretrained, model.modules()):
+        if getattr(module, "use_kernels", False) and module.kernel_config is None and _SUSPENDED not in vars(module):
+            _reset(module)
+            vars(module)[_SUSPENDED] = True
+
+
+def resume_kernels(model: nn.Module) -> None:
+    """They return at the next ``train()`` or ``eval()``, for the device that the model is on by then."""
+    for module in model.modules():
+        if vars(module).pop(_SUSPENDED, False):
+            vars(module)["_use_kernels"] = True
+
+
+def _reset(model: Any) -> None:
+    # Resetting would also remove a forward that the user has put on a layer.
+    own = {
+        each: each.forward for each in model.modules() if "forward" in vars(each) and "_kernel_repo" not in vars(each)
+    }
+    with patched(model, "_kernels_device", torch.device("cpu")):
+        model.reset_kernels()
+    for layer, forward in own.items():
+        layer.forward = forward
