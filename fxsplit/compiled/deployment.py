@@ -122,6 +122,10 @@ class Deployment:
         finally:
             self._generation = outer
 
+    @property
+    def is_generating(self) -> bool:
+        return self._generation is not None
+
     def place(self) -> None:
         options = self.options
         homes = (

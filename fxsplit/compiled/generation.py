@@ -8,7 +8,10 @@ from typing import Any
 from torch import nn
 
 from fxsplit import integrations
+from fxsplit.capture.inputs import Inputs
 from fxsplit.compiled.overrides import handler_of
+from fxsplit.compiled.returned import results_to
+from fxsplit.trees import map_tensors
 
 
 class Generate:
@@ -23,9 +26,13 @@ class Generate:
         module, handler = self.__self__, handler_of(self.__self__)
         if handler is None:
             return self._method(*args, **kwargs)
+        inputs = Inputs.of(args, kwargs)
         growth = integrations.cache_growth(module, args, kwargs)
         with handler.deployment.generating(module, growth), integrations.split_generation(module):
-            return self._method(*args, **kwargs)
+            if (device := integrations.prompt_device(module, kwargs)) is not None:
+                args, kwargs = map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
+            result = self._method(*args, **kwargs)
+        return results_to(inputs.device, result)
 
     @property
     def __signature__(self) -> inspect.Signature:

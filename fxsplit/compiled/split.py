@@ -257,7 +257,9 @@ class Split:
         graphs = self._inner_graphs
         paths = tuple(path for path, module in self.model.named_modules() if module in graphs) if graphs else ()
         self.last_call = LastCall("eager", max(graphs.values(), default=1), f"the model {reason}", paths)
-        if self._is_pipelined() and self.last_call.microbatches == 1 and not self._has_warned:
+        # Generation goes one token at a time, so it has no pipeline to lose.
+        is_slower = self._is_pipelined() and self.last_call.microbatches == 1 and not self.deployment.is_generating
+        if is_slower and not self._has_warned:
             self._has_warned = True
             warn(
                 f"fxsplit runs the model eagerly, without its pipeline, because it {reason}. "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fxsplit.integrations.generation import cache_growth, can_generate, split_generation
+from fxsplit.integrations.generation import cache_growth, can_generate, prompt_device, split_generation
 from fxsplit.integrations.huggingface import (
     announce,
     check_not_offloaded,
@@ -26,6 +26,7 @@ __all__ = [
     "move_companions",
     "opaque_layer",
     "prepare_call",
+    "prompt_device",
     "split_generation",
     "stored_bytes",
     "take_over",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -14,6 +15,7 @@ from fxsplit.integrations.pretrained import is_pretrained
 
 #: What transformers generates when no length is given.
 _DEFAULT_NEW_TOKENS = 20
+_OTHER_LOOPS = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "custom_generate")
 
 
 def can_generate(module: nn.Module) -> bool:
@@ -21,13 +23,17 @@ def can_generate(module: nn.Module) -> bool:
     return hasattr(type(module), "generate") and any(map(is_pretrained, module.modules()))
 
 
+def prompt_device(model: Any, kwargs: Mapping[str, Any]) -> torch.device | None:
+    """Where ``generate`` needs its inputs. Its usual loops take them anywhere, but others assume the model's device."""
+    if not is_pretrained(model):
+        return None
+    is_own = type(model).generate.__qualname__ != "GenerationMixin.generate"
+    return model.device if is_own or any(_setting(model, kwargs, name) for name in _OTHER_LOOPS) else None
+
+
 def cache_growth(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> float:
     """How many times larger than after the first step the KV cache can get."""
-    configs = [kwargs.get("generation_config"), getattr(model, "generation_config", None)]
-
-    def setting(name: str) -> Any:
-        return kwargs.get(name) or next(filter(None, (getattr(config, name, None) for config in configs)), None)
-
+    setting = functools.partial(_setting, model, kwargs)
     prompt = [*args[:1], *map(kwargs.get, ("inputs_embeds", "input_ids", "inputs", "input_features"))]
     length = next((each.shape[1] for each in prompt if isinstance(each, torch.Tensor) and each.dim() > 1), 1) or 1
     new_tokens = setting("max_new_tokens") or (setting("max_length") or length + _DEFAULT_NEW_TOKENS) - length
@@ -48,3 +54,8 @@ def split_generation(model: Any) -> Iterator[None]:
             if vars(module).setdefault(name, value) is value:
                 undo.callback(vars(module).pop, name)
         yield
+
+
+def _setting(model: Any, kwargs: Mapping[str, Any], name: str) -> Any:
+    configs = [kwargs.get("generation_config"), getattr(model, "generation_config", None)]
+    return kwargs.get(name) or next(filter(None, (getattr(config, name, None) for config in configs)), None)

@@ -36,9 +36,32 @@ def test_generating_between_training_steps_keeps_the_pipeline():
     batch = zoo.labelled(4, 0)[1]
     assert_same_step(model, reference, **batch)
     stages = report(model)["stages"]
-    assert_same_text(model.eval(), reference.eval(), zoo.tokens(2, 6))
+    with warnings.catch_warnings(action="error"):
+        assert_same_text(model.eval(), reference.eval(), zoo.tokens(2, 6))
     assert_same_step(model.train(), reference.train(), **batch)
     assert (report(model)["mode"], report(model)["microbatches"], report(model)["stages"]) == ("graph", 2, stages)
+
+
+def test_a_generate_of_the_models_own_returns_to_the_inputs_device():
+    sizes = {f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads")}
+    tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 1)
+    config = T.WhisperConfig(
+        **sizes, **tokens, vocab_size=50, d_model=16, max_source_positions=8, begin_suppress_tokens=None
+    )
+    model, reference = split(T.WhisperForConditionalGeneration(config).eval(), THREE)
+    speech, settings = torch.randn(2, 80, 16), {"max_new_tokens": 4, "min_new_tokens": 4}
+    for device in ("cpu", "sim:2"):
+        got = model.generate(speech.to(device), **settings)
+        assert got.device == torch.device(device)
+        assert torch.equal(got.cpu(), reference.generate(speech, **settings))
+
+
+def test_assisted_generation_takes_a_prompt_from_anywhere():
+    model, reference = split(zoo.llama().eval(), THREE)
+    prompt = zoo.tokens(1, 3).repeat(1, 2)
+    assert_same_text(model, reference, prompt, "sim:2", prompt_lookup_num_tokens=2)
+    assisted = model.generate(prompt, assistant_model=zoo.llama().eval().to(model.device), **GREEDY)
+    assert torch.equal(assisted, reference.generate(prompt, **GREEDY))
 
 
 def test_a_cache_filled_elsewhere_is_used():
