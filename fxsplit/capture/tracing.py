@@ -22,7 +22,7 @@ from fxsplit import integrations
 from fxsplit import torch_private as private
 from fxsplit.capture.audit import Audit, DoubtError
 from fxsplit.capture.guards import VALUES
-from fxsplit.capture.inputs import Inputs, is_transparent
+from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.libraries import defined_in, is_framework, is_trusted
 from fxsplit.capture.mutation import functionalize
 from fxsplit.capture.program import Doubt, Program, descendants, info
@@ -186,9 +186,8 @@ class _Tracer:
 
     def _check_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         with self._audit.suspended(), private.without_function_modes():
-            for leaf in flatten((args, kwargs))[0]:
-                if not is_transparent(leaf):
-                    self._audit.doubt(f"takes an object of type {type(leaf).__name__}")
+            if kind := Inputs.of(args, kwargs).opaque:
+                self._audit.doubt(f"takes an object of type {kind}")
 
     def _module_caller(self) -> Callable[..., Any]:
         call, audit = getattr(nn.Module, private.CALL), self._audit
