@@ -96,7 +96,7 @@ def test_weights_are_not_copied_on_their_devices():
         torch.accelerator.reset_peak_memory_stats(1)
         held = torch.accelerator.memory_allocated(1)
         assert fxsplit.verify(model, x)
-    assert torch.accelerator.max_memory_allocated(1) - held < layers[-1].weight.nbytes / 2
+    assert torch.accelerator.max_memory_allocated(1) - held < 0.39 * layers[-1].weight.nbytes
 
 
 def test_inference_mode_checks_the_outputs_alone():

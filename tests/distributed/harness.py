@@ -23,7 +23,8 @@ TOLERANCE = {"rtol": 1e-3, "atol": 2e-5}
 def run(scenarios):
     """Write each scenario's failure, or null, to a file for each rank in the folder that the command names."""
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
-    warnings.filterwarnings("error", module="fxsplit")
+    # fxsplit's warnings point at its caller: a scenario, this file, or an example.
+    warnings.filterwarnings("error", module=r"fxsplit|tests\.|__main__|<run_path>")
     outcomes = {}
     for scenario in scenarios:
         if sys.argv[2:] and scenario.__name__ not in sys.argv[2:]:
