@@ -15,7 +15,9 @@ from tests.distributed.models import TiedTransformer, rows, text
 
 def a_llama_matches_under_pipeline_and_tensor_parallelism():
     plain, (tokens, _) = models.llama(), text()
-    model = compile(copy.deepcopy(plain), example_kwargs={"input_ids": tokens}, mesh="pp=2,tp=2", microbatches=4)
+    # The cut is given, since the share of the weights that a rank holds would otherwise depend on timings.
+    options = {"mesh": "pp=2,tp=2", "microbatches": 4, "split_at": "model.layers.1"}
+    model = compile(copy.deepcopy(plain), example_kwargs={"input_ids": tokens}, **options)
     pair = Pair(plain, text, compiled=model)
     for size in (8, 6):
         tokens, labels = text(size)

@@ -37,7 +37,8 @@ def adamw(parameters):
 
 @scenario
 def ties_ignored_labels_accumulation_and_clipping_match_one_process():
-    for options in EVERY_WAY:
+    # A measured cut may leave a busy rank only the tied head, and so every weight on the other.
+    for options in [{"mesh": PP, "split_at": "blocks.1"}, *EVERY_WAY[1:]]:
         pair = Pair(TiedTransformer(), text, adamw, microbatches=4, **options)
         pair.backward()
         pair.backward()
