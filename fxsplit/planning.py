@@ -10,16 +10,16 @@ from torch import nn
 from torch.fx import Node
 
 from fxsplit import solve
-from fxsplit.capture.batching import Batching, find_batching
 from fxsplit.capture.program import Call, Program, describe, info, infos, origin
-from fxsplit.capture.sites import Site, find_sites
 from fxsplit.capture.tracing import named_tensors
-from fxsplit.codegen.partition import StageFinder
 from fxsplit.errors import FxsplitError, warn
+from fxsplit.lower.partition import StageFinder
 from fxsplit.measure.links import probe_links
 from fxsplit.measure.problems import Cluster, Step, formulate, tighten
 from fxsplit.measure.profile import measure
 from fxsplit.options import Options
+from fxsplit.passes.batching import Batching, find_batching
+from fxsplit.passes.sites import Site, find_sites
 from fxsplit.paths import is_within, nearest
 from fxsplit.plans import Plan, Weight
 

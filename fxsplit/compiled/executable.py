@@ -11,17 +11,17 @@ import torch
 from torch.fx import GraphModule
 
 from fxsplit import torch_private as private
-from fxsplit.capture.batching import Batching, find_batching
 from fxsplit.capture.cache import Entry
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.program import describe
 from fxsplit.capture.sizes import evaluate, read_sizes, source_of
-from fxsplit.codegen.emit import Target, bypassed_results, emit
-from fxsplit.codegen.interleaved import Interleaved, emit_interleaved
-from fxsplit.codegen.partition import partition
 from fxsplit.compiled.returned import protect
 from fxsplit.errors import warn
+from fxsplit.lower.emit import Target, bypassed_results, emit
+from fxsplit.lower.interleaved import Interleaved, emit_interleaved
+from fxsplit.lower.partition import partition
 from fxsplit.options import Options
+from fxsplit.passes.batching import Batching, find_batching
 from fxsplit.plans import Plan
 from fxsplit.runtime.context import Context
 from fxsplit.solve import evaluate as evaluate_plan

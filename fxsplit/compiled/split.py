@@ -16,7 +16,6 @@ from fxsplit.capture.cache import Entry, ProgramCache
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.sizes import Shapes
 from fxsplit.capture.tracing import Capture, capture, is_tracing
-from fxsplit.codegen.partition import UnplaceableError
 from fxsplit.compiled import overrides
 from fxsplit.compiled.deployment import Deployment
 from fxsplit.compiled.eager import EagerCall, current_call
@@ -25,6 +24,7 @@ from fxsplit.compiled.generation import route_generation, unroute_generation
 from fxsplit.compiled.returned import results_to
 from fxsplit.devices import trace_device
 from fxsplit.errors import FxsplitError, warn
+from fxsplit.lower.partition import UnplaceableError
 from fxsplit.options import Options, Settings, parse_options
 from fxsplit.plans import LastCall, Plan
 from fxsplit.remote.refusals import check_may_run_eagerly

@@ -12,9 +12,9 @@ from torch.fx import GraphModule
 from fxsplit.capture.cache import Entry
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.sizes import read_sizes
-from fxsplit.codegen.emit import emit_callable
 from fxsplit.compiled.executable import Executable
 from fxsplit.errors import FxsplitError
+from fxsplit.lower.emit import emit_callable
 from fxsplit.runtime.context import Context
 from fxsplit.runtime.transfers import transfer
 from fxsplit.trees import Structure

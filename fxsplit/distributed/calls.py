@@ -11,14 +11,11 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from fxsplit.capture.batching import Batching, find_batching
 from fxsplit.capture.cache import ProgramCache
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.program import Program
-from fxsplit.capture.sites import find_sites
 from fxsplit.capture.sizes import Shapes, read_sizes
 from fxsplit.capture.tracing import Capture, capture
-from fxsplit.codegen.builder import is_random
 from fxsplit.distributed.engine import Engine, RankContext, Stage
 from fxsplit.distributed.planning import MeshPlan, check_program, refusal
 from fxsplit.distributed.stages import Dependencies, Staging, assign_stages, written_tensors
@@ -26,7 +23,10 @@ from fxsplit.distributed.tensor_shards import shard
 from fxsplit.distributed.world import World
 from fxsplit.errors import FxsplitError, warn
 from fxsplit.integrations.caches import cache_switch
+from fxsplit.lower.builder import is_random
 from fxsplit.options import Options
+from fxsplit.passes.batching import Batching, find_batching
+from fxsplit.passes.sites import find_sites
 
 #: Each engine keeps buffers for all that it receives in a step.
 _MAX_ENGINES = 3

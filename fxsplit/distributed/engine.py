@@ -21,12 +21,12 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 from torch.fx import Node
 
 from fxsplit.capture.program import Size, info
-from fxsplit.capture.samples import Layout
 from fxsplit.capture.sizes import source_of
-from fxsplit.codegen.interleaved import is_linear
 from fxsplit.devices import Device
 from fxsplit.distributed.gradients import deliver
 from fxsplit.distributed.stages import Staging, differentiated
+from fxsplit.lower.interleaved import is_linear
+from fxsplit.passes.samples import Layout
 from fxsplit.runtime.context import Context, drawing_from
 from fxsplit.runtime.wiring import Axis
 

@@ -11,12 +11,12 @@ from torch.fx import Node
 
 from fxsplit import solve
 from fxsplit.capture.program import base_of, info, infos
-from fxsplit.capture.sites import Site
 from fxsplit.distributed.chain import Traits
 from fxsplit.distributed.stages import Dependencies
 from fxsplit.distributed.tensor_groups import Group, sharded_dims
 from fxsplit.measure.problems import Step
 from fxsplit.measure.profile import DeviceProfile
+from fxsplit.passes.sites import Site
 
 T = TypeVar("T")
 

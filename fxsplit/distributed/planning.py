@@ -11,7 +11,6 @@ from torch import nn
 from cost_models.link import SHARED_MEMORY
 from fxsplit import solve
 from fxsplit import torch_private as private
-from fxsplit.capture.batching import Batching
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.program import Program, info
 from fxsplit.capture.tracing import capture, named_tensors
@@ -28,6 +27,7 @@ from fxsplit.integrations import OpaqueLayer
 from fxsplit.integrations.caches import cache_switch
 from fxsplit.measure import problems
 from fxsplit.measure.profile import measure
+from fxsplit.passes.batching import Batching
 from fxsplit.paths import is_within
 from fxsplit.planning import Situation, first_site, step_of
 from fxsplit.plans import Plan

@@ -14,14 +14,14 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from fxsplit.capture.batching import Batching
-from fxsplit.capture.blocks import find_blocks
 from fxsplit.capture.program import Program, alias_of, base_of, describe, info, infos, origin, writes
-from fxsplit.capture.regions import checkpoint_regions, recompute_regions
-from fxsplit.capture.sites import Site
-from fxsplit.codegen.builder import boundary, start_function
-from fxsplit.codegen.partition import Place
 from fxsplit.devices import Device
+from fxsplit.lower.builder import boundary, start_function
+from fxsplit.lower.partition import Place
+from fxsplit.passes.batching import Batching
+from fxsplit.passes.blocks import find_blocks
+from fxsplit.passes.regions import checkpoint_regions, recompute_regions
+from fxsplit.passes.sites import Site
 
 
 class Dependencies:

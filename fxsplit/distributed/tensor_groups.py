@@ -18,8 +18,8 @@ import sympy
 from torch.fx import Node
 
 from fxsplit.capture.program import Program, arguments, info, op_name, writes
-from fxsplit.capture.samples import Division, Layout, divide
 from fxsplit.distributed.mesh import divisors
+from fxsplit.passes.samples import Division, Layout, divide
 
 #: The names of the input, the weight and the bias, and the dimension of the weight that counts results.
 _LINEAR = {"linear": ("input", "weight", "bias", 0), "addmm": ("mat1", "mat2", "self", 1)}

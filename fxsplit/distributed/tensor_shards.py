@@ -12,9 +12,9 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.fx import Graph, Node, map_arg
 
 from fxsplit.capture.program import Program, TensorInfo, alias_of, info, infos, origin, writes
-from fxsplit.capture.samples import Division, Layout, call_of
 from fxsplit.distributed.tensor_groups import Group, Linear, find_groups, sharded_dims
 from fxsplit.errors import FxsplitError
+from fxsplit.passes.samples import Division, Layout, call_of
 
 aten = torch.ops.aten
 

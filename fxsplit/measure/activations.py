@@ -9,9 +9,9 @@ from itertools import accumulate
 
 from torch.fx import Node
 
-from fxsplit.capture.batching import Batching
 from fxsplit.capture.program import Program, base_of, info, infos
 from fxsplit.measure.footprint import Footprint
+from fxsplit.passes.batching import Batching
 
 
 @dataclass(frozen=True)

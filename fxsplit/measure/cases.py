@@ -13,8 +13,8 @@ from torch.fx.node import map_aggregate
 
 from fxsplit.capture.guesses import stand_in_for
 from fxsplit.capture.program import Program, info, origin
-from fxsplit.capture.samples import Division, call_of
 from fxsplit.integrations import OpaqueLayer
+from fxsplit.passes.samples import Division, call_of
 from fxsplit.torch_private import OpOverload
 from fxsplit.trees import tensors_in
 

@@ -11,15 +11,15 @@ from torch.fx import Node
 from cost_models.link import Link
 from cost_models.memory import Memory
 from fxsplit import solve
-from fxsplit.capture.batching import Batching
 from fxsplit.capture.program import Program, base_of, info, origin, writes
-from fxsplit.capture.regions import checkpoint_regions, recompute_regions
-from fxsplit.capture.sites import Site
 from fxsplit.integrations import stored_bytes
 from fxsplit.measure.activations import Activations, account
 from fxsplit.measure.cache import Timing
 from fxsplit.measure.optimizers import OptimizerCost
 from fxsplit.measure.profile import DeviceProfile
+from fxsplit.passes.batching import Batching
+from fxsplit.passes.regions import checkpoint_regions, recompute_regions
+from fxsplit.passes.sites import Site
 
 #: What the runtime's Python takes to start a task, and a copy on side streams.
 _TASK_S = 1e-4

@@ -13,13 +13,13 @@ from rich.progress import Progress
 from torch.fx import Node
 
 from cost_models.compute import Kernel
-from fxsplit.capture.batching import Batching
 from fxsplit.capture.program import Program, info
 from fxsplit.devices import Device
 from fxsplit.measure.cache import Timing
 from fxsplit.measure.cases import Case, case_of
 from fxsplit.measure.footprint import Footprint, footprint
 from fxsplit.measure.timing import Timer, estimate, timers_for
+from fxsplit.passes.batching import Batching
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,11 @@ from torch.fx import GraphModule, Node
 
 from fxsplit import torch_private as private
 from fxsplit.capture.program import Size, describe, info, infos
-from fxsplit.capture.samples import Division
 from fxsplit.capture.sizes import source_of
-from fxsplit.codegen.partition import Place
 from fxsplit.errors import FxsplitError
 from fxsplit.integrations import OpaqueLayer
+from fxsplit.lower.partition import Place
+from fxsplit.passes.samples import Division
 from fxsplit.remote.commands import PortableGraph, dumps
 from fxsplit.remote.stream import Handle, Stream
 from fxsplit.remote.tensor import Form, RemoteTensor, draw_seed, operand

@@ -1,1 +1,1 @@
-"""Runs the graphs that codegen emits: pipelines, transfers and workers."""
+"""Runs the graphs that lowering emits: pipelines, transfers and workers."""

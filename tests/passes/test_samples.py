@@ -6,12 +6,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from cost_models.schedule import StageCost
-from fxsplit.capture.batching import find_batching
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.tracing import capture
-from fxsplit.codegen.emit import Target, emit
-from fxsplit.codegen.partition import Place
 from fxsplit.devices import CPU, Device
+from fxsplit.lower.emit import Target, emit
+from fxsplit.lower.partition import Place
+from fxsplit.passes.batching import find_batching
 from fxsplit.runtime.context import Context
 from tests.support import assert_close
 

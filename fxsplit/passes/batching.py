@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 
 from torch.fx import Node
 
-from fxsplit.capture.blocks import Block, find_blocks
 from fxsplit.capture.program import Program, Size, base_of, descendants, info, infos, writes
-from fxsplit.capture.samples import Division, Layout, divide
+from fxsplit.passes.blocks import Block, find_blocks
+from fxsplit.passes.samples import Division, Layout, divide
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from cost_models.schedule import StageCost
-from fxsplit.capture.batching import Batching
 from fxsplit.capture.program import Program, infos
-from fxsplit.codegen.builder import Builder
-from fxsplit.codegen.partition import Place
-from fxsplit.codegen.stages import build_pipeline
 from fxsplit.devices import CPU
+from fxsplit.lower.builder import Builder
+from fxsplit.lower.partition import Place
+from fxsplit.lower.stages import build_pipeline
+from fxsplit.passes.batching import Batching
 from fxsplit.runtime.transfers import transfer
 
 

@@ -15,8 +15,8 @@ from torch import nn
 from torch.fx import Node
 from torch.jit import ScriptModule
 
-from fxsplit.capture.blocks import Block, find_blocks
 from fxsplit.capture.program import Call, Program, alias_of, origin
+from fxsplit.passes.blocks import Block, find_blocks
 
 
 @dataclass(frozen=True, eq=False)

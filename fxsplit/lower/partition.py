@@ -10,10 +10,10 @@ from torch.fx import Node
 
 from fxsplit.capture.mutation import write_groups
 from fxsplit.capture.program import Program, base_of, writes
-from fxsplit.capture.regions import checkpoint_regions, recompute_regions
-from fxsplit.capture.sites import Site, find_sites
 from fxsplit.devices import Device
 from fxsplit.integrations import OpaqueLayer
+from fxsplit.passes.regions import checkpoint_regions, recompute_regions
+from fxsplit.passes.sites import Site, find_sites
 from fxsplit.paths import nearest
 from fxsplit.plans import Plan
 

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from fxsplit.capture.batching import Batching
 from fxsplit.capture.program import Program, arguments, descendants, info, infos, op_name, writes
-from fxsplit.codegen.builder import boundary
-from fxsplit.codegen.emit import Emitter, Target, sources_of
+from fxsplit.lower.builder import boundary
+from fxsplit.lower.emit import Emitter, Target, sources_of
+from fxsplit.passes.batching import Batching
 from fxsplit.runtime.context import Context
 from fxsplit.runtime.pipeline import Pipeline
 

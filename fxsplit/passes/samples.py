@@ -12,8 +12,8 @@ import sympy
 import torch
 from torch.fx import Node
 
-from fxsplit.capture.dimensions import dimension_of_part, label
 from fxsplit.capture.program import Size, info, infos, op_name, operands_of
+from fxsplit.passes.dimensions import dimension_of_part, label
 
 aten = torch.ops.aten
 

@@ -14,10 +14,10 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from fxsplit.capture.program import arguments, base_of, origin, writes
-from fxsplit.capture.samples import Division, call_of
 from fxsplit.capture.sizes import source_of
-from fxsplit.codegen.partition import Place
 from fxsplit.integrations import OpaqueLayer
+from fxsplit.lower.partition import Place
+from fxsplit.passes.samples import Division, call_of
 from fxsplit.remote.stage import RemoteStage
 from fxsplit.runtime.context import recompute
 from fxsplit.torch_private import OpOverload

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from fxsplit.capture.mutation import write_groups
 from fxsplit.capture.program import Program, infos, origin
-from fxsplit.capture.sites import Site
+from fxsplit.passes.sites import Site
 
 
 def recompute_regions(program: Program, sites: Sequence[Site]) -> dict[Node, int]:

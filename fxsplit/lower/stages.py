@@ -12,13 +12,13 @@ import torch
 from torch.fx import Node
 
 from cost_models.schedule import StageCost, Transfer
-from fxsplit.capture.batching import Batching
 from fxsplit.capture.program import Size, info, infos
-from fxsplit.capture.samples import Layout
 from fxsplit.capture.sizes import source_of
-from fxsplit.codegen.builder import boundary, start_function
-from fxsplit.codegen.partition import Place
 from fxsplit.devices import Device
+from fxsplit.lower.builder import boundary, start_function
+from fxsplit.lower.partition import Place
+from fxsplit.passes.batching import Batching
+from fxsplit.passes.samples import Layout
 from fxsplit.remote.stage import RemoteStage
 from fxsplit.runtime.pipeline import Pipeline
 from fxsplit.runtime.wiring import Axis, Result, Stage, Wiring

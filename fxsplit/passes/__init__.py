@@ -1,0 +1,1 @@
+"""What is worked out from a captured graph: where it can be cut, divided into micro-batches and recomputed."""
