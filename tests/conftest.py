@@ -44,6 +44,11 @@ def ctrl_c_raises():
 
 @pytest.fixture(autouse=True)
 def fresh_devices():
+    """Every test fails on a race or a device-side assert that the simulator saw."""
     if not ON_CUDA:
         simdev.reset()
+        simdev.hazards()
     torch.manual_seed(0)
+    yield
+    if not ON_CUDA:
+        assert not (hazards := simdev.hazards()), hazards
