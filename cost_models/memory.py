@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,8 @@ class Memory:
         activations: Tensors saved for backward, autocast's copies and outputs.
         cache: The keys and values that generation keeps.
         transient: The most that one op needs while it runs. Parts take turns, so it does not add up.
+        undivided: The part of ``activations`` that ops on the whole batch keep, and so no micro-batch frees.
+        copies: The pools of the side streams, which receive micro-batches from other devices.
     """
 
     weights: int = 0
@@ -26,6 +29,13 @@ class Memory:
     activations: int = 0
     cache: int = 0
     transient: int = 0
+    undivided: int = 0
+    copies: int = 0
+
+    @staticmethod
+    def total(parts: Sequence[Memory]) -> Memory:
+        sums = {kind: sum(getattr(part, kind) for part in parts) for kind in _KINDS}
+        return Memory(**sums | {"transient": max((part.transient for part in parts), default=0)})
 
     def __add__(self, other: Memory) -> Memory:
         return Memory(
@@ -36,9 +46,18 @@ class Memory:
             self.activations + other.activations,
             self.cache + other.cache,
             max(self.transient, other.transient),
+            self.undivided + other.undivided,
+            self.copies + other.copies,
         )
 
     @property
+    def lasting_bytes(self) -> int:
+        """What is held both while the model runs and while the optimizer does."""
+        return self.weights + self.gradients + self.optimizer + self.cache + self.copies
+
+    @property
     def peak_bytes(self) -> int:
-        lasting = self.weights + self.gradients + self.optimizer + self.cache
-        return lasting + max(self.activations + self.transient, self.update)
+        return self.lasting_bytes + max(self.activations + self.transient, self.update)
+
+
+_KINDS = [field.name for field in fields(Memory)]

@@ -1,22 +1,21 @@
-"""The order in which stages run their micro-batches, and how long that takes.
+"""Orders the actions of a step, by simulating the host, the devices and the links.
 
 Four stages on two devices and three micro-batches, forward; ``b1`` is stage b on micro-batch 1::
 
     device 0   a0 a1 a2 c0.... c1.... c2....
     device 1      b0.... b1.... b2.... d0 d1 d2
 
-One Python thread issues the tasks. Each device runs its own in that order, and each direction of a
-link carries one copy at a time, in the order of the tasks that made them.
+One Python thread issues the actions. Each device runs its own in that order, and each direction of a
+link carries one copy at a time, in the order of the actions that made them.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-#: Forward only; every forward before any backward; or each backward as early as it can go.
-Kind = Literal["inference", "flush", "1f1b"]
+from cost_models.actions import Action, Backward, Forward, Schedule, ScheduleKind, Slot
 
 
 class Transfer(NamedTuple):
@@ -41,44 +40,48 @@ class StageCost:
     host_s: float = 0.0
     receives: tuple[Transfer, ...] = ()
 
-
-class Slot(NamedTuple):
-    stage: int
-    microbatch: int
-    backward: bool
-    start_s: float
-    end_s: float
+    def reading(self, sources: Iterable[int]) -> StageCost:
+        """The same times for a stage that reads from ``sources``. A copy that was not foreseen takes no time."""
+        known = {transfer.source: transfer for transfer in self.receives}
+        return replace(self, receives=tuple(known.get(source, Transfer(source)) for source in sources))
 
 
-def timeline(stages: Sequence[StageCost], microbatches: int, kind: Kind) -> tuple[Slot, ...]:
-    """Every task of a step, in the order that the host issues them: each after all that it needs."""
+def make_schedule(stages: Sequence[StageCost], microbatches: int, kind: ScheduleKind, spare: bool = True) -> Schedule:
+    """The schedule of one step. Equal arguments give equal schedules.
+
+    With ``spare``, a stage under ``"1f1b"`` may keep one more micro-batch, to work on while its copies are under way.
+    """
     if kind == "1f1b":
-        return tuple(_one_forward_one_backward(stages, microbatches).slots)
+        return Schedule(tuple(_one_forward_one_backward(stages, microbatches, spare).slots))
     first = _fastest_pass(_forward_jobs(stages, alone=kind == "inference"), microbatches, 0.0, 0.0)
     if kind == "inference":
-        return tuple(first.slots)
+        return Schedule(tuple(first.slots))
     second = _fastest_pass(_backward_jobs(stages), microbatches, first.end_s, first.host_s)
-    return (*first.slots, *second.slots)
+    return Schedule((*first.slots, *second.slots))
 
 
-def in_flight(stages: Sequence[StageCost]) -> list[int]:
-    """The most micro-batches whose activations each stage holds under ``"1f1b"``."""
+def most_in_flight(devices: int) -> int:
+    """The most micro-batches whose activations any stage keeps under ``"1f1b"``."""
+    return 2 * devices
+
+
+def _in_flight(stages: Sequence[StageCost], spare: bool) -> list[int]:
+    """How many micro-batches each stage may keep: one, and one for each stage on the longest path after it."""
     depth = [0] * len(stages)
     for index in reversed(range(len(stages))):
         for source, _, _ in stages[index].receives:
             depth[source] = max(depth[source], depth[index] + 1)
-    # One spare micro-batch lets a stage work while its copies are under way.
-    spare = any(transfer.forward_s for stage in stages for transfer in stage.receives)
-    most = 2 * len({stage.device for stage in stages})
+    spare = spare and any(transfer.forward_s for stage in stages for transfer in stage.receives)
+    most = most_in_flight(len({stage.device for stage in stages}))
     return [min(after + 1 + spare, most) if after else 1 for after in depth]
 
 
 @dataclass(frozen=True)
 class _Job:
-    """One stage in one direction. It ``feeds`` later jobs, each by a copy of so many seconds."""
+    """One kind of action of one stage. It ``feeds`` later jobs, each by a copy of so many seconds."""
 
     stage: int
-    backward: bool
+    action: type[Action]
     device: int
     time_s: float
     host_s: float
@@ -92,7 +95,7 @@ def _forward_host_s(stage: StageCost) -> float:
 
 def _forward_jobs(stages: Sequence[StageCost], alone: bool = False) -> list[_Job]:
     jobs = [
-        _Job(index, False, stage.device, stage.forward_s, stage.host_s if alone else _forward_host_s(stage))
+        _Job(index, Forward, stage.device, stage.forward_s, stage.host_s if alone else _forward_host_s(stage))
         for index, stage in enumerate(stages)
     ]
     for index, stage in enumerate(stages):
@@ -106,12 +109,13 @@ def _backward_jobs(stages: Sequence[StageCost], offset: int = 0) -> list[_Job]:
     jobs, last = [], offset + len(stages) - 1
     for index, stage in reversed(list(enumerate(stages))):
         feeds = [(last - source, backward_s) for source, _, backward_s in stage.receives]
-        jobs.append(_Job(index, True, stage.device, stage.backward_s, stage.host_s - _forward_host_s(stage), feeds))
+        host_s = stage.host_s - _forward_host_s(stage)
+        jobs.append(_Job(index, Backward, stage.device, stage.backward_s, host_s, feeds))
     return jobs
 
 
 class _Run:
-    """Devices, links and the host, as tasks are issued. Each job takes its micro-batches in order."""
+    """Devices, links and the host, as actions are issued. Each job takes its micro-batches in order."""
 
     def __init__(self, jobs: list[_Job], microbatches: int, begin_s: float = 0.0, host_s: float = 0.0) -> None:
         self.jobs, self.microbatches, self.host_s, self.end_s = jobs, microbatches, host_s, begin_s
@@ -132,7 +136,7 @@ class _Run:
         self.device_s[job.device] = end_s = max(start_s + job.time_s, self.host_s)
         self.end_s = max(self.end_s, end_s)
         self.issued[index] += 1
-        self.slots.append(Slot(job.stage, part, job.backward, start_s, end_s))
+        self.slots.append(Slot(job.action(job.stage, part), start_s, end_s))
         for target, copy_s in job.feeds:
             arrival_s = end_s
             if copy_s:
@@ -147,7 +151,10 @@ class _Run:
         return self
 
     def earliest_first(self, priority: Sequence[int], ahead: Sequence[int] = ()) -> _Run:
-        """Always issue the task that can start soonest. Job j leads its mirror job by at most ``ahead[j]``."""
+        """Always issue the action that can start soonest.
+
+        Forward job j leads its stage's backward job, the j-th from the end, by at most ``ahead[j]`` micro-batches.
+        """
         jobs, issued, missing, ready_s, device_s = self.jobs, self.issued, self.missing, self.ready_s, self.device_s
         for _ in range(len(jobs) * self.microbatches):
             chosen, soonest_s = -1, float("inf")
@@ -165,23 +172,23 @@ class _Run:
 def _fastest_pass(jobs: list[_Job], microbatches: int, begin_s: float, host_s: float) -> _Run:
     """The better of two orders: never leave a device idle, or let it finish one stage before its next.
 
-    The planner's formula describes the second. The first usually beats it, but can delay an urgent task.
+    The planner's formula describes the second. The first usually beats it, but can delay an urgent action.
     """
     eager = _Run(jobs, microbatches, begin_s, host_s).earliest_first(range(len(jobs)))
     if len({job.device for job in jobs}) == len(jobs):
         return eager
     by_stage = [index for index in range(len(jobs)) for _ in range(microbatches)]
     slots = _Run([replace(job, host_s=0.0) for job in jobs], microbatches).in_order(by_stage).slots
-    by_start = sorted(range(len(slots)), key=lambda task: slots[task].start_s)
-    looped = _Run(jobs, microbatches, begin_s, host_s).in_order(by_stage[task] for task in by_start)
+    by_start = sorted(range(len(slots)), key=lambda at: slots[at].start_s)
+    looped = _Run(jobs, microbatches, begin_s, host_s).in_order(by_stage[at] for at in by_start)
     return looped if looped.end_s < eager.end_s else eager
 
 
-def _one_forward_one_backward(stages: Sequence[StageCost], microbatches: int) -> _Run:
+def _one_forward_one_backward(stages: Sequence[StageCost], microbatches: int, spare: bool) -> _Run:
     forward, count = _forward_jobs(stages), len(stages)
     # The loss may read any stage that feeds no other, so all of those end before any turns round.
     ends = [job for job in forward if not job.feeds]
     for job in ends:
         job.feeds.extend((2 * count - 1 - end.stage, 0.0) for end in ends)
     run = _Run(forward + _backward_jobs(stages, offset=count), microbatches)
-    return run.earliest_first(range(2 * count - 1, -1, -1), ahead=in_flight(stages))
+    return run.earliest_first(range(2 * count - 1, -1, -1), ahead=_in_flight(stages, spare))

@@ -10,8 +10,9 @@ from typing import Any
 
 from fxsplit.errors import FxsplitError
 from fxsplit.solve import Problem, Solution, evaluate
+from fxsplit.solve.problem import upgraded
 
-FORMAT = 1
+FORMAT = 2
 MAX_FILE_BYTES = 256 << 20
 MAX_TASKS = 1 << 20
 MAX_NUMBER = 1e30
@@ -28,7 +29,7 @@ def dumps(fields: Document) -> str:
         stage
         | {
             "device": problem["devices"][stage["device"]]["name"],
-            "units": [problem["units"][unit]["name"] for unit in stage["units"]],
+            "sites": [problem["sites"][site]["name"] for site in stage["sites"]],
         }
         for stage in solution["stages"]
     ]
@@ -40,44 +41,51 @@ def dumps(fields: Document) -> str:
     return _block("{", sections, "}") + "\n"
 
 
-def read(path: Path) -> Document:
-    """The fields that ``dumps`` was given, not yet validated. Raises ValueError with the cause."""
+def read(path: Path) -> bytes:
     with path.open("rb") as file:
         data = file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"it is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+    return data
+
+
+def loads(data: bytes | str) -> Document:
+    """The fields that ``dumps`` was given, in today's format and not yet validated. Raises ValueError."""
     try:
         document = json.loads(data, parse_int=_integer, parse_float=_number, parse_constant=_number)
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ValueError(f"it is damaged, or is not JSON ({error})") from None
     if not isinstance(document, dict) or "format" not in document:
         raise ValueError('it has no "format", so it is not a saved plan')
-    if (found := document.pop("format")) != FORMAT:
+    if (found := document.pop("format")) not in range(1, FORMAT + 1):
         advice = "it is from a newer fxsplit, so upgrade" if type(found) is int and found > FORMAT else "it is damaged"
-        raise ValueError(f"it has format {found!r} and this version reads format {FORMAT}; {advice}")
+        raise ValueError(f"it has format {found!r} and this version reads formats 1 to {FORMAT}; {advice}")
     solution = {key: document.pop(key) for key in Solution.__dataclass_fields__ if key in document}
     try:
+        if found == 1:
+            solution["problem"] = upgraded({**solution["problem"]})
+            solution["stages"] = [upgraded({**stage}) for stage in solution["stages"]]
         return document | {"solution": solution | {"stages": _numbered_stages(solution)}}
     except KeyError as error:
         raise ValueError(f"the field {error} is missing") from None
     except TypeError:
-        raise ValueError("its stages, units or devices are malformed") from None
+        raise ValueError("its stages, sites or devices are malformed") from None
 
 
 def faults(solution: Solution) -> Iterator[str]:
     """Ways in which the parts disagree. Stop at the first: later checks rely on earlier ones."""
     problem = solution.problem
     yield from _problem_faults(problem)
-    if not solution.stages or not all(stage.units for stage in solution.stages):
+    if not solution.stages or not all(stage.sites for stage in solution.stages):
         yield "a stage is empty"
     if not 1 <= problem.microbatches <= MAX_TASKS // len(solution.stages):
         yield f"{problem.microbatches} micro-batches are outside 1 to {MAX_TASKS // len(solution.stages)}"
     if len(solution.alone_s) not in (0, len(problem.devices)):
         yield "alone_s does not have one entry for each device"
-    placings = Counter(unit for stage in solution.stages for unit in stage.units)
-    for index, unit in enumerate(problem.units):
+    placings = Counter(site for stage in solution.stages for site in stage.sites)
+    for index, site in enumerate(problem.sites):
         if placings[index] != 1:
-            yield f"{unit.name!r} is in {placings[index]} stages, not in one"
+            yield f"{site.name!r} is in {placings[index]} stages, not in one"
     try:
         evaluate(problem, solution.stages)
     except FxsplitError as error:
@@ -90,25 +98,28 @@ def _problem_faults(problem: Problem) -> Iterator[str]:
         yield "there is not one link for each pair of devices"
     if any(link.bytes_per_s < 1 for row in problem.links for link in row):
         yield "a link has no bandwidth"
-    if any(len(unit.costs) != devices for unit in problem.units):
-        yield "a unit does not have one cost for each device"
+    if any(len(site.costs) != devices for site in problem.sites):
+        yield "a site does not have one cost for each device"
+    costs = (cost for site in problem.sites for cost in site.costs if cost)
+    if any(each.undivided > each.activations for cost in costs for each in (cost.memory, cost.recomputing)):
+        yield "a site's undivided activations exceed all its activations"
     if problem.home is not None and problem.home >= devices:
         yield "home is not one of the devices"
     groups = [*problem.ties, *((value.producer or 0, *value.consumers) for value in problem.values)]
-    if any(unit >= len(problem.units) for group in groups for unit in group):
-        yield "a value or a tie refers to a unit that does not exist"
+    if any(site >= len(problem.sites) for group in groups for site in group):
+        yield "a value or a tie refers to a site that does not exist"
 
 
 def _numbered_stages(solution: Document) -> list[Document]:
-    devices, units = _Positions(solution["problem"], "device"), _Positions(solution["problem"], "unit")
+    devices, sites = _Positions(solution["problem"], "device"), _Positions(solution["problem"], "site")
     return [
-        stage | {"device": devices[stage["device"]], "units": [units[name] for name in stage["units"]]}
+        stage | {"device": devices[stage["device"]], "sites": [sites[name] for name in stage["sites"]]}
         for stage in solution["stages"]
     ]
 
 
 class _Positions(dict[str, int]):
-    """The position of each of a problem's units or devices, by name."""
+    """The position of each of a problem's sites or devices, by name."""
 
     def __init__(self, problem: Document, kind: str) -> None:
         super().__init__()

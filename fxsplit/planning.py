@@ -15,7 +15,7 @@ from fxsplit.capture.tracing import named_tensors
 from fxsplit.errors import FxsplitError, warn
 from fxsplit.lower.partition import StageFinder
 from fxsplit.measure.links import probe_links
-from fxsplit.measure.problems import Cluster, Step, formulate, tighten
+from fxsplit.measure.problems import Cluster, Step, formulate
 from fxsplit.measure.profile import measure
 from fxsplit.options import Options
 from fxsplit.passes.batching import Batching, find_batching
@@ -58,7 +58,7 @@ def plan_for(
     by_hand = _stages_of(keep, step.sites) if keep else _stages_by_hand(step, options)
     # Only a graph can be told to recompute.
     recompute = options.recompute if program.training and not _reason(program, options) else False
-    solution = tighten(solve.solve(problems, solve.Goal(options.objective, recompute, by_hand)))
+    solution = solve.solve(problems, solve.Goal(options.objective, recompute, by_hand))
     if solution.timed_out:
         warn(f"fxsplit ran out of time planning; the plan is within {solution.gap:.1%} of the best.")
     return Plan(
@@ -68,8 +68,8 @@ def plan_for(
         weights={
             name: Weight(tuple(tensor.shape), options.devices[stage.device].name)
             for stage in solution.stages
-            for unit in stage.units
-            for name, tensor in step.weights[unit].items()
+            for site in stage.sites
+            for name, tensor in step.weights[site].items()
         },
         solution=solution,
         batch_size=step.batching.example,
@@ -93,7 +93,7 @@ def step_of(model: nn.Module, program: Program, options: Options, situation: Sit
         weights=weights,
         allowed=[_allowed(site, held, options) for site, held in zip(sites, weights, strict=True)],
         optimizer=options.optimizer,
-        in_flight=2 * len(options.devices) if situation.one_f_one_b else None,
+        schedule="1f1b" if situation.one_f_one_b else "flush",
         cache_growth=situation.cache_growth,
     )
 
@@ -193,10 +193,10 @@ def _stages_by_hand(step: Step, options: Options) -> tuple[solve.Stage, ...] | N
     spans = zip(starts, [*starts[1:], len(step.sites)], strict=True)
     stages = [solve.Stage(device, tuple(range(*span))) for device, span in enumerate(spans)]
     for stage, cut in zip(stages, ("", *options.split_at), strict=True):
-        if not stage.units:
+        if not stage.sites:
             name = options.devices[stage.device].name
             warn(f"split_at leaves {name} nothing to run from {cut or 'the start'} to the next cut.")
-    return tuple(stage for stage in stages if stage.units)
+    return tuple(stage for stage in stages if stage.sites)
 
 
 def first_site(cut: str, step: Step, options: Options) -> int:

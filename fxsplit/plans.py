@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
@@ -56,9 +56,8 @@ class Plan:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON, for ``compile(model, plan=path)`` or ``fxsplit explain path``."""
-        fields = TypeAdapter(Plan).dump_python(self, mode="json", exclude_defaults=True)
         try:
-            write_atomically(path, plan_file.dumps(fields))
+            write_atomically(path, self._as_text())
         except OSError as error:
             raise FxsplitError(f"Cannot save the plan as {path}: {error.strerror}.") from None
 
@@ -66,7 +65,7 @@ class Plan:
     def load(cls, path: str | os.PathLike[str]) -> Plan:
         """Read a saved plan. One that is damaged, inconsistent or of a newer format is refused."""
         try:
-            plan = TypeAdapter(cls).validate_python(plan_file.read(Path(path).expanduser()))
+            plan = parse_plan(plan_file.read(Path(path).expanduser()))
             fault = next(plan._faults(), None)
         except OSError as error:
             raise FxsplitError(f"Cannot read the plan {path}: {error.strerror}.") from None
@@ -80,6 +79,16 @@ class Plan:
             raise FxsplitError(f"Cannot use the plan {path}: {fault}. Make it again with fxsplit.plan(...).save(path).")
         return plan
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the plan in its file format, so it does not depend on the planner's classes."""
+        return parse_plan, (self._as_text(),)
+
+    def __deepcopy__(self, memo: Any) -> Plan:
+        return self
+
+    def _as_text(self) -> str:
+        return plan_file.dumps(TypeAdapter(Plan).dump_python(self, mode="json", exclude_defaults=True))
+
     def _faults(self) -> Iterator[str]:
         yield from plan_file.faults(self.solution)
         if self.objective not in ("time", "memory"):
@@ -91,13 +100,18 @@ class Plan:
             if weight.device not in devices:
                 yield f"the weight {name!r} is on {weight.device}, which is not one of the plan's devices"
         # A shared weight stays with its first user, which may be another module.
-        tied = {unit for tie in problem.ties for unit in tie}
+        tied = {site for tie in problem.ties for site in tie}
         for stage in self.solution.stages:
             device = problem.devices[stage.device].name
-            for unit in (problem.units[index] for index in stage.units if index not in tied):
-                cost = unit.costs[stage.device]
-                if cost and cost.memory.weights and device not in homes.get(unit.name, {device}):
-                    yield f"{unit.name!r} runs on {device}, but its weights are on {min(homes[unit.name])}"
+            for site in (problem.sites[index] for index in stage.sites if index not in tied):
+                cost = site.costs[stage.device]
+                if cost and cost.memory.weights and device not in homes.get(site.name, {device}):
+                    yield f"{site.name!r} runs on {device}, but its weights are on {min(homes[site.name])}"
+
+
+def parse_plan(text: bytes | str) -> Plan:
+    """The plan in a file's text, of any format. Pickled models name this function, so it must stay here."""
+    return TypeAdapter(Plan).validate_python(plan_file.loads(text))
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,5 @@
 import json
+import pickle
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,13 +13,17 @@ from fxsplit import plan_file
 from fxsplit.errors import FxsplitError
 from fxsplit.plans import Plan, Weight
 from fxsplit.report import Report
-from fxsplit.solve import Cost, Device, Problem, Solution, Stage, Unit, Value
+from fxsplit.solve import Cost, Device, Problem, SiteCosts, Solution, Stage, Value
 
-SAMPLE = Path(__file__).with_name("plan_format_1.json")
+FORMAT_1, SAMPLE = (Path(__file__).with_name(f"plan_format_{number}.json") for number in (1, 2))
 
 COST = Cost(0.1 + 0.2, 1 / 3, 1e-5, 2e-6, Memory(1, 2, 3, 4, 5, 6, 2**53 + 1), Memory(weights=1))
 PROBLEM = Problem(
-    units=(Unit("embed", (COST, None), 10, "net.py:7"), Unit("tête", (COST, Cost(0.5))), Unit("embed@1", (COST, None))),
+    sites=(
+        SiteCosts("embed", (COST, None), 10, "net.py:7"),
+        SiteCosts("tête", (COST, Cost(0.5))),
+        SiteCosts("embed@1", (COST, None)),
+    ),
     values=(
         Value(None, (0,), 64, differentiable=False, label="int64[2, 4]"),
         Value(0, (1,), 256),
@@ -50,14 +55,30 @@ def test_a_plan_comes_back_exactly(tmp_path):
 
 
 def test_format_1_stays_readable():
-    assert Plan.load(SAMPLE) == PLAN
+    assert Plan.load(FORMAT_1) == PLAN
+
+
+def test_a_plan_of_format_1_for_inference_stays_one(tmp_path):
+    (tmp_path / "plan.json").write_text(FORMAT_1.read_text().replace('"home": 0', '"home": 0, "training": false'))
+    assert Plan.load(tmp_path / "plan.json").solution.problem == replace(PROBLEM, schedule="inference")
+
+
+def test_format_2_stays_readable():
+    assert Plan.load(SAMPLE).solution.problem == replace(PROBLEM, schedule="1f1b")
+
+
+def test_a_pickled_plan_names_none_of_the_planners_classes():
+    data = pickle.dumps(PLAN)
+    assert pickle.loads(data) == PLAN
+    assert b"fxsplit.solve" not in data
+    assert b"cost_models" not in data
 
 
 def test_the_stages_come_first_and_by_name(tmp_path):
     PLAN.save(tmp_path / "plan.json")
     document = json.loads((tmp_path / "plan.json").read_text())
-    assert document["format"] == 1
-    assert document["stages"][1] == {"device": "t4:0", "units": ["tête"], "recompute": True}
+    assert document["format"] == 2
+    assert document["stages"][1] == {"device": "t4:0", "sites": ["tête"], "recompute": True}
     assert list(document).index("stages") < list(document).index("problem")
 
 
@@ -65,15 +86,16 @@ def test_the_stages_come_first_and_by_name(tmp_path):
 def test_a_plan_saved_again_by_another_editor_is_the_same_plan(tmp_path, encoding):
     text = json.dumps(json.loads(SAMPLE.read_text()), indent="\t", sort_keys=True, ensure_ascii=False)
     (tmp_path / "plan.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
-    assert Plan.load(tmp_path / "plan.json") == PLAN
+    assert Plan.load(tmp_path / "plan.json") == Plan.load(SAMPLE)
 
 
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [
-        ('"format": 1', '"format": 2', "format 2.*newer"),
-        ('"format": 1', '"format": "1"', "damaged"),
-        ('"format": 1,', "", "not a saved plan"),
+        ('"format": 2', '"format": 3', "format 3.*newer"),
+        ('"1f1b"', '"zigzag"', "schedule"),
+        ('"format": 2', '"format": "2"', "damaged"),
+        ('"format": 2,', "", "not a saved plan"),
         ('"weights": {\n', '"weights": {{\n', "not JSON.*line"),
         ('"stages"', '"stage"', "'stages' is missing"),
         ('"model": "Net",', "", "model: Field required"),
@@ -81,9 +103,9 @@ def test_a_plan_saved_again_by_another_editor_is_the_same_plan(tmp_path, encodin
         ('"gap": 0.01', '"gap": NaN', "NaN"),
         ('"size_bytes": 64', '"size_bytes": -64', "-64"),
         ('"size_bytes": 64', '"size_bytes": "many"', "values.0.size_bytes"),
-        ('"embed@1"\n', '"other"\n', "unit 'other'"),
+        ('"embed@1"\n', '"other"\n', "site 'other'"),
         ('"embed@1"\n', '"embed"\n', "'embed' is in 2 stages"),
-        ('"name": "embed@1"', '"name": "embed"', "two units"),
+        ('"name": "embed@1"', '"name": "embed"', "two sites"),
         ('"device": "cuda:0",', '"device": "t4:0",', "may not run on t4:0"),
         ('"device": "cuda:0",', '"device": "cuda:1",', "device 'cuda:1'"),
         ('"device": "cuda:0"}', '"device": "cuda:1"}', "'embed.weight' is on cuda:1"),
@@ -136,7 +158,8 @@ def places(node):
 @settings(max_examples=150)
 @given(st.data())
 def test_any_one_change_is_either_refused_or_can_be_explained(tmp_path_factory, data):
-    document, path = json.loads(SAMPLE.read_text()), tmp_path_factory.getbasetemp() / "changed.json"
+    sample = data.draw(st.sampled_from([FORMAT_1, SAMPLE]))
+    document, path = json.loads(sample.read_text()), tmp_path_factory.getbasetemp() / "changed.json"
     parent, key = data.draw(st.sampled_from(list(places(document))))
     parent[key] = data.draw(st.sampled_from([..., None, 0, 7, 0.5, "", [], {}, [[]], True]))
     if parent[key] is ...:

@@ -80,12 +80,12 @@ def graph_of(workload: Workload, group_of: dict[int, int], edges: nx.DiGraph) ->
 def place(workload: Workload, contiguous: bool) -> dict[int, str]:
     group_of, edges = groups_of(workload)
     graph = graph_of(workload, group_of, edges)
-    layout, _ = balance(graph, Busiest(limits=1), Deadline(7.0), orders=4, revisit=not contiguous)
-    if layout is None:
+    assignment, _ = balance(graph, Busiest(limits=1), Deadline(7.0), orders=4, revisit=not contiguous)
+    if assignment is None:
         raise SystemExit("No placement keeps every accelerator within its memory.")
     names = [f"acc{index}" for index in range(workload["maxFPGAs"])]
     names += [f"cpu{index}" for index in range(workload["maxCPUs"])]
-    return {node: names[layout.places[layout.stage_of[group]]] for node, group in group_of.items()}
+    return {node: names[assignment.places[assignment.stage_of[group]]] for node, group in group_of.items()}
 
 
 if __name__ == "__main__":

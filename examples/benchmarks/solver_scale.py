@@ -17,7 +17,7 @@ import time
 from cost_models.compute import Kernel, Roofline
 from cost_models.link import SHARED_MEMORY, Link
 from cost_models.memory import Memory
-from fxsplit.solve import Cost, Device, Goal, Problem, Unit, Value, evaluate, solve
+from fxsplit.solve import Cost, Device, Goal, Problem, SiteCosts, Value, evaluate, solve
 
 DEVICES, MICROBATCHES, MIB = 16, 128, 1 << 20
 #: For each op of a block, how far back its inputs are.
@@ -28,20 +28,20 @@ def problem_of(nodes: int) -> Problem:
     """One model's worth of work and memory, divided into ``nodes`` ops."""
     rng, part = random.Random(0), 1000 / nodes
     rooflines = [Roofline(rng.uniform(20e12, 80e12), rng.uniform(0.4e12, 1.6e12), 0.0) for _ in range(DEVICES)]
-    units, users = [], [[] for _ in range(nodes)]
+    sites, users = [], [[] for _ in range(nodes)]
     for index in range(nodes):
         size = part * rng.uniform(0.5, 1.5)
         kernel = Kernel(int(size * 20e9 * (index % 2)), int(size * 100 * MIB), "bfloat16")
         weights = int(size * 16 * MIB * (index % 2))
         memory = Memory(weights, weights, 2 * weights, weights, activations=int(size * 64 * MIB))
         times_s = (roofline.time_s([kernel]) for roofline in rooflines)
-        units.append(Unit(f"op{index}", tuple(Cost(each, 2 * each, 0.0, 0.0, memory, memory) for each in times_s)))
+        sites.append(SiteCosts(f"op{index}", tuple(Cost(each, 2 * each, 0.0, 0.0, memory, memory) for each in times_s)))
         for back in BLOCK[index % len(BLOCK)]:
             if back <= index:
                 users[index - back].append(index)
     link = Link(latency_s=1e-5, bytes_per_s=25e9)
     return Problem(
-        units=tuple(units),
+        sites=tuple(sites),
         values=tuple(Value(index, tuple(each), 512 * MIB) for index, each in enumerate(users) if each),
         devices=tuple(Device(f"gpu:{index}", rng.choice([24, 40, 80]) << 30) for index in range(DEVICES)),
         links=tuple(tuple(SHARED_MEMORY if a == b else link for b in range(DEVICES)) for a in range(DEVICES)),

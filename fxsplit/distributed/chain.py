@@ -53,7 +53,7 @@ class Workload:
     @cached_property
     def entering_bytes(self) -> Array:
         """What would cross a cut before each layer."""
-        change = np.zeros(len(self.example.units) + 1)
+        change = np.zeros(len(self.example.sites) + 1)
         for value in self.example.values:
             if value.producer is not None and value.consumers:
                 change[[value.producer + 1, max(value.consumers) + 1]] += value.size_bytes, -value.size_bytes
@@ -82,7 +82,7 @@ class Workload:
             lasting = held.weights + held.cache, held.gradients, held.optimizer, held.update
             return *times, cost.host_s, *lasting, held.activations, held.transient
 
-        return np.max([[column(unit.costs[0]) for unit in self.problems[kind][count].units] for kind in kinds], 0).T
+        return np.max([[column(unit.costs[0]) for unit in self.problems[kind][count].sites] for kind in kinds], 0).T
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +103,7 @@ class Chain:
 
     def _balance(self, points: Array, fitting: Callable[[int, int], int]) -> list[int] | None:
         """Bisect on the time of the longest stage."""
-        layers = len(self.workload.example.units)
+        layers = len(self.workload.example.sites)
 
         def cut(limit_s: float) -> list[int] | None:
             bounds = [0]
@@ -165,14 +165,14 @@ class Chain:
             forward_s, backward_s = map(float, column[:HOST])
             return solve.Cost(forward_s, backward_s, float(gradients_s) * (layer == 0), 0.0, memory, memory)
 
-        units = (replace(unit, costs=tuple(cost(at, each) for each in stages)) for at, unit in enumerate(example.units))
+        units = (replace(unit, costs=tuple(cost(at, each) for each in stages)) for at, unit in enumerate(example.sites))
         return solve.Problem(
-            units=tuple(units),
+            sites=tuple(units),
             values=example.values,
             devices=tuple(map(self._device, stages)),
             links=tuple(tuple(self._link(*sorted((a, b))) for b in stages) for a in stages),
             microbatches=self.microbatches,
-            training=example.training,
+            schedule=example.schedule,
         )
 
     def _device(self, stage: int) -> solve.Device:

@@ -121,12 +121,12 @@ def _refined(layout: _Layout) -> tuple[_Layout, float]:
     formulator = Formulator(layout.problem, (layout.chain.recompute,))
     graph, objective = formulator.for_time()
     search = Search(graph, objective, Deadline(_SOLVER_LIMIT_S))
-    stages = formulator.stages(search.refine(formulator.layout(layout.stages)))
-    if all(stage.units for stage in stages):
-        moved = _Layout(layout.chain, [0, *accumulate(len(stage.units) for stage in stages)])
+    stages = formulator.stages(search.refine(formulator.assignment(layout.stages)))
+    if all(stage.sites for stage in stages):
+        moved = _Layout(layout.chain, [0, *accumulate(len(stage.sites) for stage in stages)])
         if moved.fits and moved.evaluation.step_time_s < layout.evaluation.step_time_s:
             layout = moved
-    return layout, search.gap(formulator.layout(layout.stages), objective.bound(graph, len(stages)))
+    return layout, search.gap(formulator.assignment(layout.stages), objective.bound(graph, len(stages)))
 
 
 def _shortfall(workload: Workload, freedom: Freedom) -> Exception:

@@ -84,13 +84,13 @@ class Study:
     @property
     def time_s(self) -> float:
         """For a step of the whole model on this rank."""
-        costs = [cost for problem in self.problems.values() for unit in problem.units if (cost := unit.costs[0])]
+        costs = [cost for problem in self.problems.values() for unit in problem.sites if (cost := unit.costs[0])]
         return sum(cost.forward_s + cost.backward_s for cost in costs)
 
     def plan(self, measured: Sequence[Mapping[int, solve.Problem]], cluster: Cluster) -> MeshPlan:
         """``measured`` has the ``problems`` of each kind of rank."""
         choices, solution = choose(Workload(measured, self._traits, cluster), self._freedom)
-        stage_of_layer = {layer: index for index, stage in enumerate(solution.stages) for layer in stage.units}
+        stage_of_layer = {layer: index for index, stage in enumerate(solution.stages) for layer in stage.sites}
         stages = [stage_of_layer[layer] for layer in self._layer_of]
         groups = self._groups if choices[0].mesh.tp > 1 else []
         return MeshPlan(

@@ -39,8 +39,8 @@ class StageFinder:
     """Looks up sites in a plan."""
 
     def __init__(self, plan: Plan) -> None:
-        units, self._stages = plan.solution.problem.units, plan.solution.stages
-        self._planned = {units[unit].name: index for index, stage in enumerate(self._stages) for unit in stage.units}
+        sites, self._stages = plan.solution.problem.sites, plan.solution.stages
+        self._planned = {sites[site].name: index for index, stage in enumerate(self._stages) for site in stage.sites}
         self._paths = {name: index for name, index in self._planned.items() if "@" not in name}
 
     def ranks(self, sites: Sequence[Site], after: Mapping[Node, Sequence[Node]] | None = None) -> list[int]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch.fx import Node
 
+from cost_models.actions import ScheduleKind
 from cost_models.link import Link
 from cost_models.memory import Memory
 from fxsplit import solve
@@ -41,7 +42,7 @@ class Step:
         sites: Those of the program, and one without nodes for each layer that the trace did not reach.
         weights: The parameters and buffers that each site holds.
         allowed: The devices that each site may use.
-        in_flight: How many micro-batches keep their activations at once, if not all of them.
+        schedule: The kind of schedule that it runs if it trains.
         cache_growth: How many times larger the cache will get.
     """
 
@@ -51,7 +52,7 @@ class Step:
     weights: Sequence[Mapping[str, torch.Tensor]]
     allowed: Sequence[frozenset[int]]
     optimizer: OptimizerCost
-    in_flight: int | None = None
+    schedule: ScheduleKind = "flush"
     cache_growth: float = 1.0
 
 
@@ -66,18 +67,18 @@ def formulate(
         for site in step.sites
     ]
 
-    def unit(index: int, count: int) -> solve.Unit:
+    def site(index: int, count: int) -> solve.SiteCosts:
         own = (costs[id(each)][count][index] if at in step.allowed[index] else None for at, each in enumerate(profiles))
-        return solve.Unit(step.sites[index].name, tuple(own), flops[index], step.sites[index].source)
+        return solve.SiteCosts(step.sites[index].name, tuple(own), flops[index], step.sites[index].source)
 
     return [
         solve.Problem(
-            units=tuple(unit(index, count) for index in range(len(step.sites))),
+            sites=tuple(site(index, count) for index in range(len(step.sites))),
             values=values,
             devices=cluster.devices,
             links=cluster.links,
             microbatches=count,
-            training=step.program.training,
+            schedule=step.schedule if step.program.training else "inference",
             ties=ties,
             home=cluster.home,
             task_s=_TASK_S if count > 1 else 0.0,
@@ -85,30 +86,6 @@ def formulate(
         )
         for count in counts
     ]
-
-
-def tighten(solution: solve.Solution) -> solve.Solution:
-    """With the cuts known, lower each transient peak by what is not there at that moment.
-
-    While a unit runs on a micro-batch, forward or backward, its device's later units hold nothing of it.
-    The gradients of its stage's results may all have arrived, though.
-    """
-    problem, units = solution.problem, list(solution.problem.units)
-    later = [0] * len(problem.devices)
-    for stage in reversed(solution.stages):
-        field, inside = "recomputing" if stage.recompute else "memory", set(stage.units)
-        sent = (each for each in problem.values if each.producer in inside and not inside.issuperset(each.consumers))
-        waiting = sum(each.size_bytes for each in sent if each.differentiable and problem.microbatches > 1)
-        for index in reversed(stage.units):
-            costs = list(units[index].costs)
-            cost = costs[stage.device]
-            assert cost is not None
-            memory = getattr(cost, field)
-            transient = max(memory.transient - max(later[stage.device] // problem.microbatches - waiting, 0), 0)
-            costs[stage.device] = replace(cost, **{field: replace(memory, transient=transient)})
-            units[index] = replace(units[index], costs=tuple(costs))
-            later[stage.device] += memory.activations
-    return replace(solution, problem=replace(problem, units=tuple(units)))
 
 
 def _costs(step: Step, profile: DeviceProfile, counts: Sequence[int]) -> dict[int, list[solve.Cost]]:
@@ -162,12 +139,13 @@ def _lasting(step: Step, index: int) -> Memory:
 
 
 def _passing(step: Step, site: Site, activations: Activations, count: int) -> Memory:
-    share = min(step.in_flight or count, count) / count
-    kept = sum(activations.kept[node] * (share if step.batching.is_main(node) else 1) for node in site.nodes)
+    kept = sum(activations.kept[node] for node in site.nodes)
+    undivided = sum(activations.kept[node] for node in site.nodes if not step.batching.is_main(node))
     transient = max((activations.transient_bytes(node, count) for node in site.nodes), default=0)
     # Each step copies a layer's keys and values, and attention may repeat them for every head.
     cached = (_largest_copy(node) for node in site.nodes if node in step.program.cache_bytes and step.cache_growth > 1)
-    return Memory(activations=int(kept), transient=transient + int(2 * step.cache_growth * max(cached, default=0)))
+    transient += int(2 * step.cache_growth * max(cached, default=0))
+    return Memory(activations=kept, undivided=undivided, transient=transient)
 
 
 def _largest_copy(node: Node) -> int:

@@ -34,42 +34,42 @@ class Box:
 def model_map(solution: Solution) -> list[Box]:
     """The stages in the first row, and below them the module tree: each as wide as its share of the work."""
     problem = solution.problem
-    stage_of = {unit: at for at, stage in enumerate(solution.stages) for unit in stage.units}
+    stage_of = {site: at for at, stage in enumerate(solution.stages) for site in stage.sites}
     order = sorted(stage_of)
-    device_of = [solution.stages[stage_of[unit]].device for unit in order]
-    work_s = [work_of_s(problem, unit) for unit in order]
+    device_of = [solution.stages[stage_of[site]].device for site in order]
+    work_s = [work_of_s(problem, site) for site in order]
     total_s = sum(work_s) or 1.0
     edges = [0.0, *accumulate(100 * each_s / total_s for each_s in work_s)]
 
-    def box(row: int, units: list[int], name: str, label: str) -> Box:
-        devices = list(dict.fromkeys(device_of[unit] for unit in units))
+    def box(row: int, sites: list[int], name: str, label: str) -> Box:
+        devices = list(dict.fromkeys(device_of[site] for site in sites))
         tooltip = f"{name} on {', '.join(problem.devices[device].name for device in devices)}"
-        left, right = edges[units[0]], edges[units[-1] + 1]
+        left, right = edges[sites[0]], edges[sites[-1] + 1]
         return Box(row, left, right - left, tooltip, label, devices[0] if len(devices) == 1 else None)
 
-    boxes = [box(0, list(units), f"Stage {at}", str(at)) for at, units in groupby(order, stage_of.__getitem__)]
-    paths = [ancestry(unit.name) for unit in problem.units]
+    boxes = [box(0, list(sites), f"Stage {at}", str(at)) for at, sites in groupby(order, stage_of.__getitem__)]
+    paths = [ancestry(site.name) for site in problem.sites]
     for depth in range(MAX_DEPTH):
         level = [path[depth] if depth < len(path) else "" for path in paths]
-        for path, units in groupby(order, level.__getitem__):
+        for path, sites in groupby(order, level.__getitem__):
             if path:
-                boxes.append(box(depth + 1, list(units), path, path.rpartition(".")[2]))
+                boxes.append(box(depth + 1, list(sites), path, path.rpartition(".")[2]))
     return [box for box in boxes if box.width >= MIN_WIDTH]
 
 
 def timeline(solution: Solution) -> list[Box]:
-    """A row for each device in use, in the order of the devices, with a box for each task of the schedule."""
+    """A row for each device in use, in the order of the devices, with a box for each action of the schedule."""
     evaluation = evaluate(solution.problem, solution.stages)
     rows = sorted({stage.device for stage in solution.stages})
     scale = 100 / (evaluation.step_time_s or 1.0)
     boxes = []
-    for at, part, backward, start_s, end_s in evaluation.slots:
-        device, direction = solution.stages[at].device, "backward" if backward else "forward"
-        tooltip = f"Stage {at}, micro-batch {part}, {direction}: {duration(end_s - start_s)}"
+    for action, start_s, end_s in evaluation.schedule.slots:
+        device, kind = solution.stages[action.stage].device, type(action).__name__.lower()
+        tooltip = f"Stage {action.stage}, micro-batch {action.microbatch}, {kind}: {duration(end_s - start_s)}"
         width = scale * (end_s - start_s)
-        boxes.append(Box(rows.index(device), scale * start_s, width, tooltip, str(part), device, direction))
+        boxes.append(Box(rows.index(device), scale * start_s, width, tooltip, str(action.microbatch), device, kind))
     # The model of the step adds up work on the whole batch without saying when it runs, so it is drawn last.
-    start_s = max((slot.end_s for slot in evaluation.slots), default=0.0)
+    start_s = evaluation.schedule.end_s
     for at, (stage, whole_s) in enumerate(zip(solution.stages, whole_batch_s(solution), strict=True)):
         if scale * whole_s >= MIN_WIDTH:
             tooltip = f"Stage {at}, on the whole batch: {duration(whole_s)}"

@@ -40,7 +40,7 @@ def _memory(summary: Summary) -> Iterator[str]:
 
 def _one_device(solution: Solution, summary: Summary) -> Iterator[str]:
     best, speedup = summary.best_alone, summary.speedup_over_one_device
-    pinned = any(None in unit.costs for unit in solution.problem.units)
+    pinned = any(None in site.costs for site in solution.problem.sites)
     if len(summary.peak_bytes) == 1:
         if len(summary.devices) > 1 and summary.objective == "time":
             yield f"One device is better: no split that was found beats {summary.stages[0].device} alone."
@@ -75,7 +75,7 @@ def _left_out(solution: Solution, summary: Summary) -> Iterator[str]:
 
 def _why_left_out(solution: Solution, summary: Summary, device: int) -> str:
     problem = solution.problem
-    allowed = [index for index, unit in enumerate(problem.units) if unit.costs[device]]
+    allowed = [index for index, site in enumerate(problem.sites) if site.costs[device]]
     if not allowed:
         return "No module may run there."
     outcome = with_device(problem, solution.stages, device)
@@ -110,7 +110,7 @@ def _samples(plan: Plan, summary: Summary) -> Iterator[str]:
 def _recomputation(solution: Solution, summary: Summary) -> Iterator[str]:
     problem = solution.problem
     stages = [stage for stage in solution.stages if stage.recompute and problem.training]
-    costs = list(filter(None, (problem.units[unit].costs[stage.device] for stage in stages for unit in stage.units)))
+    costs = list(filter(None, (problem.sites[site].costs[stage.device] for stage in stages for site in stage.sites)))
     if stages:
         saved = size(max(0, sum(cost.memory.activations - cost.recomputing.activations for cost in costs)))
         extra = duration(problem.microbatches * sum(cost.forward_s for cost in costs))

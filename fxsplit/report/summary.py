@@ -6,11 +6,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
+from cost_models.actions import ScheduleKind
 from cost_models.memory import Memory
 from fxsplit.plans import LastCall, Plan
 from fxsplit.report.alternatives import Outcome, even_split, moved_cut
 from fxsplit.report.module_names import outermost
-from fxsplit.solve import Evaluation, Problem, Solution, evaluate
+from fxsplit.solve import Evaluation, Solution, evaluate
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class Summary:
     model: str
     inputs: list[str]
     training: bool
+    schedule: ScheduleKind
     objective: str
     mode: Literal["graph", "eager"]
     microbatches: int
@@ -117,6 +119,7 @@ def summarize(plan: Plan, last_call: LastCall | None) -> Summary:
         model=plan.model,
         inputs=list(plan.inputs),
         training=problem.training,
+        schedule=problem.schedule,
         objective=plan.objective,
         mode=call.mode,
         microbatches=call.microbatches,
@@ -138,29 +141,29 @@ def summarize(plan: Plan, last_call: LastCall | None) -> Summary:
 
 def whole_batch_s(solution: Solution) -> list[float]:
     """Each stage's time outside the pipeline, while the other stages wait."""
-    units = solution.problem.units
+    sites = solution.problem.sites
     return [
-        sum(cost.serial_s for unit in stage.units if (cost := units[unit].costs[stage.device]))
+        sum(cost.serial_s for site in stage.sites if (cost := sites[site].costs[stage.device]))
         for stage in solution.stages
     ]
 
 
 def _by_kind(memory: Memory) -> dict[str, int]:
-    """Parts that add up to the peak: ``temporary`` is what ops or the optimizer need on top of the rest."""
+    """Parts that add up to the peak: ``temporary`` is what ops, copies or the optimizer need on top of the rest."""
     kinds = {kind: getattr(memory, kind) for kind in ("weights", "gradients", "optimizer", "activations", "cache")}
     return kinds | {"temporary": memory.peak_bytes - sum(kinds.values())}
 
 
 def _stages(solution: Solution, evaluation: Evaluation) -> list[StageSummary]:
     problem = solution.problem
-    names = [[problem.units[unit].name for unit in stage.units] for stage in solution.stages]
+    names = [[problem.sites[site].name for site in stage.sites] for stage in solution.stages]
     return [
         StageSummary(
             device=problem.devices[stage.device].name,
             modules=names[at],
             blocks=blocks,
             time_s=evaluation.stage_time_s[at],
-            flops=sum(problem.units[unit].flops for unit in stage.units),
+            flops=sum(problem.sites[site].flops for site in stage.sites),
             recompute=stage.recompute,
             memory_bytes=_by_kind(evaluation.stage_memory[at]),
         )
@@ -192,7 +195,7 @@ def _cut(solution: Solution, evaluation: Evaluation, stage: int, module: str) ->
     return CutSummary(
         stage=stage,
         module=module,
-        source=problem.units[solution.stages[stage].units[0]].source,
+        source=problem.sites[solution.stages[stage].sites[0]].source,
         tensors=[TensorSummary(value.label, value.size_bytes, crossing.source) for value, crossing in arriving],
         transfer_s=sum(crossing.time_s for _, crossing in arriving),
         earlier=moved_cut(problem, solution.stages, stage, later=False),
@@ -204,8 +207,10 @@ def _bottleneck(solution: Solution, evaluation: Evaluation, used: list[DeviceSum
     problem = solution.problem
     link_s: dict[str, float] = defaultdict(float)
     for crossing in evaluation.crossings:
-        ends = (problem.home if at is None else solution.stages[at].device for at in (crossing.source, crossing.target))
-        link_s[_link_name(problem, *ends)] += crossing.time_s
+        if crossing.origin is not None:
+            link_s[f"{problem.devices[crossing.origin].name} to {problem.devices[crossing.device].name}"] += (
+                crossing.time_s
+            )
     candidates = [
         *(Bottleneck("device", device.name, device.busy_s) for device in used),
         *(Bottleneck("link", name, busy_s) for name, busy_s in link_s.items()),
@@ -215,7 +220,3 @@ def _bottleneck(solution: Solution, evaluation: Evaluation, used: list[DeviceSum
         in_turn_s = whole_batch_s(solution) if problem.microbatches > 1 else evaluation.stage_time_s
         candidates.append(Bottleneck("whole_batch", "the whole batch", sum(in_turn_s)))
     return max(candidates, key=lambda candidate: candidate.busy_s)
-
-
-def _link_name(problem: Problem, *ends: int | None) -> str:
-    return " to ".join(problem.devices[end].name for end in ends if end is not None)

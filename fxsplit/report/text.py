@@ -61,7 +61,7 @@ def _memory(summary: Summary) -> Table:
     kinds = wording.memory_kinds(summary)
     used = [device for device in summary.devices if device.used]
     largest = max(summary.peak_bytes.values())
-    unit, scale = ("GiB", 2**30) if largest >= 2**30 else ("MiB", 2**20) if largest >= 2**20 else ("KiB", 2**10)
+    site, scale = ("GiB", 2**30) if largest >= 2**30 else ("MiB", 2**20) if largest >= 2**20 else ("KiB", 2**10)
     rows = [
         (
             device.name,
@@ -72,7 +72,7 @@ def _memory(summary: Summary) -> Table:
         for device in used
     ]
     short = {"gradients": "grads", "optimizer": "optim", "temporary": "temp"}
-    headers = (f"Memory, {unit}", *(short.get(kind, kind) for kind in kinds), "peak", "capacity")
+    headers = (f"Memory, {site}", *(short.get(kind, kind) for kind in kinds), "peak", "capacity")
     return table("<" + ">" * (len(kinds) + 2), headers, rows)
 
 

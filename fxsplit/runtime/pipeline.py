@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from cost_models.schedule import Kind, Slot, timeline
+from cost_models.actions import Schedule, ScheduleKind
+from cost_models.schedule import make_schedule
 from fxsplit import torch_private as private
 from fxsplit.runtime.context import Context
 from fxsplit.runtime.step import Step
@@ -25,13 +26,13 @@ class Pipeline(nn.Module):
     def __init__(self, wiring: Wiring) -> None:
         super().__init__()
         self.wiring = wiring
-        self._timelines: dict[tuple[int, Kind], tuple[Slot, ...]] = {}
+        self._schedules: dict[tuple[int, ScheduleKind], Schedule] = {}
 
-    def slots(self, context: Context, kind: Kind) -> tuple[Slot, ...]:
+    def schedule(self, context: Context, kind: ScheduleKind) -> Schedule:
         key = len(context.rows), kind
-        if key not in self._timelines:
-            self._timelines[key] = timeline(self.wiring.costs, *key)
-        return self._timelines[key]
+        if key not in self._schedules:
+            self._schedules[key] = make_schedule(self.wiring.costs, *key)
+        return self._schedules[key]
 
     def forward(self, context: Context, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         if torch.is_grad_enabled() and any(result.requires_grad for result in self.wiring.results):
@@ -40,7 +41,7 @@ class Pipeline(nn.Module):
             return [result.view_as(result) for result in results] if len(results) > 1 else results
         step = Step(self.wiring, context, inputs, training=False)
         step.feed(inputs)
-        step.run(self.slots(context, "inference"))
+        step.run(self.schedule(context, "inference").actions)
         return [tensor for tensor, _ in step.results()]
 
     def deferred(self, results: list[torch.Tensor], context: Context, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
@@ -61,10 +62,10 @@ class _Flush(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs)
         ctx.parameters = _leaves(inputs)
-        ctx.slots = pipeline.slots(context, "flush")
+        ctx.schedule = pipeline.schedule(context, "flush")
         ctx.step = step = Step(pipeline.wiring, context, inputs, training=True)
         step.feed(inputs)
-        step.run(slot for slot in ctx.slots if not slot.backward)
+        step.run(ctx.schedule.forward_pass)
         # Unlike a view, a detached tensor may be changed in place by the caller.
         results = [(tensor.detach(), differentiable) for tensor, differentiable in step.results()]
         ctx.towers = [result.tower for result in pipeline.wiring.results]
@@ -83,10 +84,10 @@ class _Flush(torch.autograd.Function):
             ctx.waiting -= {tower for tower, each in zip(ctx.towers, gradients, strict=True) if each is not None}
         ctx.step = step if ctx.waiting else None
         if torch.is_grad_enabled() or any(each is not None and private.is_vmapped(each) for each in gradients):
-            return None, None, None, *_unpipelined(step, ctx.slots, ctx.saved_tensors, gradients)
+            return None, None, None, *_unpipelined(step, ctx.schedule, ctx.saved_tensors, gradients)
         with _accumulating_in_place(step, ctx.parameters):
             step.feed_gradients(gradients)
-            step.run((slot for slot in ctx.slots if slot.backward), retain_graph=retain_graph, again=bool(ctx.waiting))
+            step.run(ctx.schedule.backward_pass, retain_graph=retain_graph, again=bool(ctx.waiting))
         return None, None, None, *step.input_gradients()
 
 
@@ -116,7 +117,7 @@ class _OneForwardOneBackward(torch.autograd.Function):
         with _accumulating_in_place(step, _leaves(ctx.inputs)):
             step.feed(ctx.inputs)
             step.feed_gradients(gradients)
-            step.run(ctx.pipeline.slots(ctx.context, "1f1b"))
+            step.run(ctx.pipeline.schedule(ctx.context, "1f1b").actions)
         ctx.results += [tensor for tensor, _ in step.results()]
         return None, None, None, None, *step.input_gradients()
 
@@ -156,13 +157,13 @@ def _take_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
     return gradient if parameter.grad is None else None
 
 
-def _unpipelined(step: Step, slots: Sequence[Slot], inputs: Sequence[torch.Tensor], gradients: Gradients) -> Gradients:
+def _unpipelined(step: Step, schedule: Schedule, inputs: Sequence[torch.Tensor], gradients: Gradients) -> Gradients:
     """The gradients for ``create_graph=True`` or under ``vmap``, from a second forward pass in one autograd graph."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # One tensor may be several inputs, and each must get only its own part of the gradient.
         inputs = [tensor.view_as(tensor) for tensor in inputs]
-        results = step.replay((slot for slot in slots if not slot.backward), inputs)
+        results = step.replay(schedule.forward_pass, inputs)
     roots = [(result, each) for result, each in zip(results, gradients, strict=True) if each is not None]
     wanted = [tensor for tensor in inputs if tensor.requires_grad]
     if not (roots and wanted):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from cost_models.schedule import Slot
+from cost_models.actions import Action, Backward, Forward
 from fxsplit.runtime.context import Context, drawing_from, random_state
 from fxsplit.runtime.transfers import send, transfer
 from fxsplit.runtime.wiring import Wiring
@@ -74,16 +74,17 @@ class Step:
             for value, parts in divided.items():
                 self._post(value, part, parts[part], self._training and inputs[value].requires_grad)
 
-    def run(self, slots: Iterable[Slot], *, retain_graph: bool = False, again: bool = False) -> None:
+    def run(self, actions: Iterable[Action], *, retain_graph: bool = False, again: bool = False) -> None:
         """With ``again``, the tapes stay for another backward pass, though this one frees what it goes through."""
-        backward = functools.partial(self._backward, retain_graph=retain_graph, again=again)
-        tasks = [
-            (
-                self._wiring.stages[slot.stage].device,
-                functools.partial(backward if slot.backward else self._forward, slot.stage, slot.microbatch),
-            )
-            for slot in slots
-        ]
+
+        def perform(action: Action) -> None:
+            match action:
+                case Forward(stage, part):
+                    self._forward(stage, part)
+                case Backward(stage, part):
+                    self._backward(stage, part, retain_graph=retain_graph, again=again)
+
+        tasks = [(self._wiring.stages[action.stage].device, functools.partial(perform, action)) for action in actions]
         with without_autocast():
             run_tasks(tasks, self._board)
 
@@ -115,17 +116,17 @@ class Step:
                 gradients.append(None if parts[0] is None else axis.join(parts, self._context))
         return gradients
 
-    def replay(self, slots: Iterable[Slot], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def replay(self, actions: Iterable[Action], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The results again, from the same random draws, in one autograd graph that can be differentiated twice."""
         values: dict[tuple[int, int], torch.Tensor] = {}
         for value, (tensor, axis) in enumerate(zip(inputs, self._wiring.feeds, strict=True)):
             parts = axis.split(tensor, self._context) if axis else [tensor] * len(self._parts)
             values |= {(value, part): each for part, each in enumerate(parts)}
         with drawing_from(self._random_states), without_autocast():
-            for slot in slots:
-                stage, part = self._wiring.stages[slot.stage], slot.microbatch
+            for action in actions:
+                stage, part = self._wiring.stages[action.stage], action.microbatch
                 operands = [transfer(values[value, part], stage.device.location) for value in stage.inputs]
-                outputs = stage.graph.forward(self._context_of(slot.stage, part), *operands)
+                outputs = stage.graph.forward(self._context_of(action.stage, part), *operands)
                 values |= {(value, part): output for value, output in zip(stage.outputs, outputs, strict=True)}
         return [
             result.axis.join(

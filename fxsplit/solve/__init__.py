@@ -1,8 +1,9 @@
 """The planner: from a problem in plain numbers to stages on devices. Nothing here imports torch."""
 
-from fxsplit.solve.evaluate import Crossing, Evaluation, evaluate
-from fxsplit.solve.planner import solve
-from fxsplit.solve.problem import Cost, Device, Goal, Problem, Solution, Stage, Unit, Value
+from fxsplit.solve.crossings import Crossing
+from fxsplit.solve.evaluate import Evaluation, evaluate
+from fxsplit.solve.planner import bound_s, solve
+from fxsplit.solve.problem import Cost, Device, Goal, Problem, SiteCosts, Solution, Stage, Value
 
 __all__ = [
     "Cost",
@@ -11,10 +12,11 @@ __all__ = [
     "Evaluation",
     "Goal",
     "Problem",
+    "SiteCosts",
     "Solution",
     "Stage",
-    "Unit",
     "Value",
+    "bound_s",
     "evaluate",
     "solve",
 ]

@@ -16,7 +16,7 @@ import numpy as np
 from numpy import ndarray as Array
 
 from fxsplit.solve.busiest import Busiest
-from fxsplit.solve.graph import Graph, Layout
+from fxsplit.solve.graph import Assignment, Graph
 from fxsplit.solve.search import TIE, Deadline, Search
 
 WIDTH = 16
@@ -30,8 +30,8 @@ REACH = 0.03
 
 def balance(
     graph: Graph, objective: Busiest, deadline: Deadline, orders: int = 0, revisit: bool = False
-) -> tuple[Layout | None, float]:
-    """The best layout found, if any is within the limits, and its gap.
+) -> tuple[Assignment | None, float]:
+    """The best assignment found, if any is within the limits, and its gap.
 
     ``orders`` is how many more topological orders to try. With ``revisit``, a device may take several
     stages even where no tie or pin needs that.
@@ -47,15 +47,17 @@ def balance(
     return best, search.gap(best, bound)
 
 
-def _start(search: Search) -> Layout | None:
+def _start(search: Search) -> Assignment | None:
     """The devices in their given order, unless another order is clearly better."""
     starts = search.starts(WIDTH // 4, revisit=False, in_given_order=True)[:1]
     if any(search.graph.kinds) or not starts:
         starts += search.starts(2 * WIDTH, revisit=False, cutoff=starts[0].value * (1 - TIE) if starts else np.inf)[:1]
-    return starts[-1].layout if starts else None
+    return starts[-1].assignment if starts else None
 
 
-def _along_other_orders(searches: list[Search], best: Layout | None, value: float, revisit: bool) -> Layout | None:
+def _along_other_orders(
+    searches: list[Search], best: Assignment | None, value: float, revisit: bool
+) -> Assignment | None:
     """Refine each order's own start, then the best of them in every order."""
     tried: list[float] = []
     # Sweeps that revisit cost the most, so there are two. They come first because a good value prunes the rest.
@@ -66,9 +68,9 @@ def _along_other_orders(searches: list[Search], best: Layout | None, value: floa
         for start in search.starts(WIDTH, again, cutoff=value * (1 + REACH))[:1]:
             if not np.isclose(start.value, tried).any():
                 tried.append(start.value)
-                layout = search.refine(search.zoom(start.layout), FREE // (1 + 2 * again), GAIN)
-                if (lower := search.value(layout)) < value * (1 - GAIN):
-                    best, value = layout, lower
+                assignment = search.refine(search.zoom(start.assignment), FREE // (1 + 2 * again), GAIN)
+                if (lower := search.value(assignment)) < value * (1 - GAIN):
+                    best, value = assignment, lower
     if best is not None and len(tried) > 1 and not searches[0].revisits(best):
         for search in searches:
             best = search.refine(best, FREE, GAIN)

@@ -19,7 +19,7 @@ def speeds(time: Array) -> Array:
 
 
 def least_work(graph: Graph, work: Array, stages: int) -> float:
-    """The least sum of ``work[node, device]`` that a layout of at most ``stages`` stages can have.
+    """The least sum of ``work[node, device]`` that an assignment of at most ``stages`` stages can have.
 
     A segment with no cut in it is on one device, the same as its neighbours. In a segment with a cut,
     each node is granted its best device.

@@ -1,28 +1,19 @@
-"""Scores a placement from the problem alone. It shares no code with the search, so it can check it."""
+"""Scores a placement by simulating its schedule. It shares no formula with the search, so it can check it."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
 
+from cost_models.actions import Schedule
 from cost_models.memory import Memory
-from cost_models.schedule import Slot, StageCost, Transfer, timeline
+from cost_models.occupancy import Sample
+from cost_models.schedule import StageCost, Transfer, make_schedule
 from fxsplit.errors import FxsplitError
+from fxsplit.solve.crossings import Crossing, find_crossings
+from fxsplit.solve.holdings import simulate_memory
 from fxsplit.solve.problem import Cost, Problem, Stage
-
-
-class Crossing(NamedTuple):
-    """A value's one trip to a device, with its time on the links in a step, gradient included.
-
-    ``source`` and ``target`` are stages; None stands for the model's inputs and its outputs.
-    """
-
-    value: int
-    source: int | None
-    target: int | None
-    time_s: float
 
 
 @dataclass(frozen=True)
@@ -30,70 +21,67 @@ class Evaluation:
     """What a placement costs.
 
     Attributes:
-        memory: For each device.
+        memory: What each device holds when it is fullest.
+        memory_over_time: What each device holds during each of its actions.
+        stage_memory: The most of each kind that each stage holds.
         stage_time_s: How long each stage keeps its device busy in a step.
-        stage_costs: For one micro-batch.
-        slots: The pipelined part of the step, under ``"flush"`` or ``"inference"``.
+        stage_costs: For one micro-batch. The runtime makes the same schedule from them.
+        schedule: The pipelined part of the step, which both the time and the memory come from.
     """
 
     step_time_s: float
     fits: bool
     memory: tuple[Memory, ...]
+    memory_over_time: tuple[tuple[Sample, ...], ...]
     stage_memory: tuple[Memory, ...]
     stage_time_s: tuple[float, ...]
     stage_costs: tuple[StageCost, ...]
     crossings: tuple[Crossing, ...]
-    slots: tuple[Slot, ...]
+    schedule: Schedule
 
 
-class _Trip(NamedTuple):
-    """A crossing, with the time of one of its ``copies`` in each direction."""
+def evaluate(problem: Problem, stages: Sequence[Stage], timed_as: Sequence[StageCost] = ()) -> Evaluation:
+    """Predict the step time and the memory of ``stages``. Raises FxsplitError if they are not a valid placement.
 
-    value: int
-    source: int | None
-    target: int | None
-    link: tuple[int, int]
-    copies: int
-    forward_s: float
-    backward_s: float
-
-    @property
-    def time_s(self) -> float:
-        return self.copies * (self.forward_s + self.backward_s)
-
-
-def evaluate(problem: Problem, stages: Sequence[Stage]) -> Evaluation:
-    """Predict the step time and the memory of ``stages``. Raises FxsplitError if they are not a valid placement."""
-    stage_of = _stage_of_each_unit(problem, stages)
+    ``timed_as`` gives each stage's times, in place of the problem's. A call of another shape than the planned one runs
+    in the order that the plan's times give, so that is the order to check its memory in.
+    """
+    stage_of = _stage_of_each_site(problem, stages)
     costs = [_costs(problem, stage) for stage in stages]
-    trips = list(_trips(problem, stages, stage_of))
-    stage_costs = _stage_costs(problem, stages, costs, stage_of, trips)
-    slots = timeline(stage_costs, problem.microbatches, "flush" if problem.training else "inference")
+    crossings = tuple(find_crossings(problem, stages, stage_of))
+    stage_costs = _stage_costs(problem, stages, costs, stage_of, crossings)
+    if timed_as:
+        pairs = zip(timed_as, stage_costs, strict=True)
+        stage_costs = tuple(timed.reading(each.source for each in own.receives) for timed, own in pairs)
+    schedule = make_schedule(stage_costs, problem.microbatches, problem.schedule, spare=not problem.in_order)
+    memory = simulate_memory(problem, stages, costs, stage_of, crossings, schedule)
     serial_s = [sum(cost.serial_s for cost in each) for each in costs]
-    stage_memory, memory = _memory(problem, stages, costs, trips)
     return Evaluation(
-        step_time_s=sum(serial_s) + _with_copies_s(problem, trips, max((slot.end_s for slot in slots), default=0.0)),
-        fits=all(held.peak_bytes <= at.capacity_bytes for held, at in zip(memory, problem.devices, strict=True)),
-        memory=memory,
-        stage_memory=stage_memory,
+        step_time_s=sum(serial_s) + _with_copies_s(problem, crossings, schedule.end_s),
+        fits=all(
+            held.peak_bytes <= at.capacity_bytes for held, at in zip(memory.devices, problem.devices, strict=True)
+        ),
+        memory=memory.devices,
+        memory_over_time=memory.over_time,
+        stage_memory=memory.stages,
         stage_time_s=tuple(
             whole_s + problem.microbatches * (cost.forward_s + cost.backward_s)
             for whole_s, cost in zip(serial_s, stage_costs, strict=True)
         ),
         stage_costs=stage_costs,
-        crossings=tuple(Crossing(trip.value, trip.source, trip.target, trip.time_s) for trip in trips),
-        slots=slots,
+        crossings=crossings,
+        schedule=schedule,
     )
 
 
-def _stage_of_each_unit(problem: Problem, stages: Sequence[Stage]) -> dict[int, int]:
-    if sorted(unit for stage in stages for unit in stage.units) != list(range(len(problem.units))):
-        raise FxsplitError(f"The stages must hold each of the model's {len(problem.units)} parts exactly once.")
-    stage_of = {unit: index for index, stage in enumerate(stages) for unit in stage.units}
+def _stage_of_each_site(problem: Problem, stages: Sequence[Stage]) -> dict[int, int]:
+    if sorted(site for stage in stages for site in stage.sites) != list(range(len(problem.sites))):
+        raise FxsplitError(f"The stages must hold each of the model's {len(problem.sites)} parts exactly once.")
+    stage_of = {site: index for index, stage in enumerate(stages) for site in stage.sites}
     for value in problem.values:
         for consumer in value.consumers:
             if value.producer is not None and stage_of[consumer] < stage_of[value.producer]:
-                early, late = problem.units[consumer].name, problem.units[value.producer].name
+                early, late = problem.sites[consumer].name, problem.sites[value.producer].name
                 raise FxsplitError(f"{early!r} needs the result of {late!r}, which is in a later stage.")
     return stage_of
 
@@ -102,36 +90,19 @@ def _costs(problem: Problem, stage: Stage) -> list[Cost]:
     if not 0 <= stage.device < len(problem.devices):
         raise FxsplitError(f"A stage is on device {stage.device}, but there are {len(problem.devices)} devices.")
     costs = []
-    for unit in (problem.units[index] for index in stage.units):
-        if (cost := unit.costs[stage.device]) is None:
-            raise FxsplitError(f"{unit.name!r} may not run on {problem.devices[stage.device].name}; check `pin`.")
+    for site in (problem.sites[index] for index in stage.sites):
+        if (cost := site.costs[stage.device]) is None:
+            raise FxsplitError(f"{site.name!r} may not run on {problem.devices[stage.device].name}; check `pin`.")
         costs.append(cost)
     return costs
 
 
-def _trips(problem: Problem, stages: Sequence[Stage], stage_of: dict[int, int]) -> Iterator[_Trip]:
-    for index, value in enumerate(problem.values):
-        source = None if value.producer is None else stage_of[value.producer]
-        origin = problem.home if source is None else stages[source].device
-        if origin is None or not value.size_bytes:
-            continue
-        first_user: dict[int, int | None] = {}
-        for stage in sorted(stage_of[consumer] for consumer in value.consumers):
-            first_user.setdefault(stages[stage].device, stage)
-        if value.returned and problem.home is not None:
-            first_user.setdefault(problem.home, None)
-        first_user.pop(origin, None)
-        copies = problem.microbatches if value.split else 1
-        for device, target in first_user.items():
-            there, back = problem.links[origin][device], problem.links[device][origin]
-            back_s = back.time_s(value.size_bytes / copies) if problem.training and value.differentiable else 0.0
-            yield _Trip(
-                index, source, target, (origin, device), copies, there.time_s(value.size_bytes / copies), back_s
-            )
-
-
 def _stage_costs(
-    problem: Problem, stages: Sequence[Stage], costs: list[list[Cost]], stage_of: dict[int, int], trips: list[_Trip]
+    problem: Problem,
+    stages: Sequence[Stage],
+    costs: list[list[Cost]],
+    stage_of: dict[int, int],
+    crossings: Sequence[Crossing],
 ) -> tuple[StageCost, ...]:
     needs: list[dict[int, Transfer]] = [{} for _ in stages]
     copies = [0] * len(stages)
@@ -145,16 +116,15 @@ def _stage_costs(
         if value.producer is not None:
             for consumer in value.consumers:
                 need(stage_of[consumer], stage_of[value.producer])
-    for trip in trips:
-        value = problem.values[trip.value]
-        if value.split and trip.target is not None:
-            copies[trip.target] += 1 + bool(problem.training and value.differentiable)
-            if trip.source is not None:
-                need(trip.target, trip.source, trip.forward_s, trip.backward_s)
+    for crossing in crossings:
+        value = problem.values[crossing.value]
+        if value.split and crossing.target is not None:
+            copies[crossing.target] += 1 + bool(problem.training and value.differentiable)
+            if crossing.source is not None:
+                need(crossing.target, crossing.source, crossing.forward_s, crossing.backward_s)
                 # Later stages on that device use the copy that the first one received.
-                for user in {stage_of[consumer] for consumer in value.consumers}:
-                    if stages[user].device == stages[trip.target].device:
-                        need(user, trip.target)
+                for reader in crossing.readers:
+                    need(reader, crossing.target)
     return tuple(
         _stage_cost(problem, stage, each, count, tuple(sorted(needed.values())))
         for stage, each, count, needed in zip(stages, costs, copies, needs, strict=True)
@@ -173,43 +143,12 @@ def _stage_cost(
     return StageCost(stage.device, forward_s, backward_s, host_s, receives)
 
 
-def _with_copies_s(problem: Problem, trips: list[_Trip], pipeline_s: float) -> float:
-    """Add the copies that the timeline leaves out: whole-batch values, and the model's inputs and outputs."""
+def _with_copies_s(problem: Problem, crossings: Sequence[Crossing], pipeline_s: float) -> float:
+    """Add the copies that the schedule leaves out: whole-batch values, and the model's inputs and outputs."""
     exposed_s = 0.0
-    hidden_s: dict[tuple[int, int], float] = defaultdict(float)
-    for trip in trips:
-        if not problem.values[trip.value].split or trip.source is None or trip.target is None:
-            exposed_s += trip.time_s / trip.copies
-            hidden_s[trip.link] += trip.time_s - trip.time_s / trip.copies
+    hidden_s: dict[tuple[int | None, int], float] = defaultdict(float)
+    for each in crossings:
+        if not problem.values[each.value].split or each.source is None or each.target is None:
+            exposed_s += each.time_s / each.copies
+            hidden_s[each.origin, each.device] += each.time_s - each.time_s / each.copies
     return exposed_s + max([pipeline_s, *hidden_s.values()])
-
-
-def _memory(
-    problem: Problem, stages: Sequence[Stage], costs: list[list[Cost]], trips: list[_Trip]
-) -> tuple[tuple[Memory, ...], tuple[Memory, ...]]:
-    """What each stage holds, and each device."""
-    received = [0] * len(stages)
-    devices = [Memory() for _ in problem.devices]
-    for trip in trips:
-        size_bytes = problem.values[trip.value].size_bytes
-        if trip.target is None:
-            devices[trip.link[1]] += Memory(activations=size_bytes)
-        else:
-            received[trip.target] += size_bytes
-    held = []
-    for stage, each, size_bytes in zip(stages, costs, received, strict=True):
-        recompute = stage.recompute and problem.training
-        memory = _total([cost.recomputing if recompute else cost.memory for cost in each])
-        if problem.training:
-            memory = replace(memory, activations=memory.activations + size_bytes)
-        else:
-            memory = replace(memory, transient=memory.transient + size_bytes)
-        held.append(memory)
-        devices[stage.device] += memory
-    return tuple(held), tuple(devices)
-
-
-def _total(parts: list[Memory]) -> Memory:
-    """As ``sum``, without making an object for each part."""
-    sums = Memory(*map(sum, zip(*(vars(part).values() for part in parts), strict=True)))
-    return replace(sums, transient=max((part.transient for part in parts), default=0))

@@ -9,9 +9,10 @@ import numpy as np
 from numpy import ndarray as Array
 
 from cost_models.memory import Memory
+from cost_models.schedule import most_in_flight
 from fxsplit.errors import FxsplitError
 from fxsplit.solve import step_time
-from fxsplit.solve.graph import Flow, Graph, Layout, dag, disjoint
+from fxsplit.solve.graph import Assignment, Flow, Graph, dag, disjoint
 from fxsplit.solve.problem import Cost, Problem, Stage
 from fxsplit.solve.step_time import BYTES, COPIES, HOST, SERIAL, TIME, StepTime
 
@@ -35,68 +36,69 @@ class Formulator:
 
     def for_time(self) -> tuple[Graph, StepTime]:
         """Minimise the step's time, within each device's memory."""
-        problem, (own, largest, entering) = self.problem, self._memory_rows(reserve_outputs=True)
-        if ((own.sum(0) + largest.max(0) + entering.sum(0)) <= 1).all():
-            own, largest, entering = own[:, :0], largest[:, :0], entering[:, :0]
-        own, entering = np.concatenate([own, self._unit_times()], 1), np.concatenate([entering, self._flow_times()], 1)
+        problem, (own, largest, entering, leaving) = self.problem, self._memory_rows(reserve_outputs=True)
+        if ((own.sum(0) + largest.max(0) + entering.sum(0) + leaving.sum(0)) <= 1).all():
+            own, largest, entering, leaving = (rows[:, :0] for rows in (own, largest, entering, leaving))
+        own, entering = np.concatenate([own, self._site_times()], 1), np.concatenate([entering, self._flow_times()], 1)
+        leaving = np.pad(leaving, [(0, 0), (0, step_time.ROWS), (0, 0)])
         latency_s, s_per_byte = (np.stack([each, each.T]) for each in self.links)
         stage_host_s = problem.microbatches * (1 + problem.training) * problem.task_s
         objective = StepTime(problem.microbatches, latency_s, s_per_byte, stage_host_s, limits=largest.shape[1])
-        return self._graph(own, largest, entering, self.links), objective
+        return self._graph(own, largest, entering, leaving, self.links), objective
 
     def for_memory(self) -> Graph:
         """Minimise the largest share of a device's memory. It takes one mode only."""
-        own, largest, entering = self._memory_rows(reserve_outputs=False)
+        own, largest, entering, leaving = self._memory_rows(reserve_outputs=False)
         if not self.problem.training:
             # Copies that are freed at once only break ties. Counted in full, they would keep small weights together.
             entering = entering * 1e-3
-        # Tied units share a device, so the first can carry their costs, and the sweep sees them coming.
+        # Tied sites share a device, so the first can carry their costs, and the sweep sees them coming.
         for first, *others in self.ties:
             own[first], own[others] = own[[first, *others]].sum(0), 0
-        return self._graph(own, largest, entering, self.links[:0])
+        return self._graph(own, largest, entering, leaving, self.links[:0])
 
-    def stages(self, layout: Layout) -> tuple[Stage, ...]:
+    def stages(self, assignment: Assignment) -> tuple[Stage, ...]:
         return tuple(
             Stage(
                 int(self.device_of[place]),
-                tuple(np.flatnonzero(layout.stage_of == stage).tolist()),
+                tuple(np.flatnonzero(assignment.stage_of == stage).tolist()),
                 bool(self.recomputes[place]),
             )
-            for stage, place in enumerate(layout.places)
+            for stage, place in enumerate(assignment.places)
         )
 
-    def layout(self, stages: Sequence[Stage]) -> Layout:
-        stage_of = np.zeros(len(self.problem.units), int)
+    def assignment(self, stages: Sequence[Stage]) -> Assignment:
+        stage_of = np.zeros(len(self.problem.sites), int)
         for index, stage in enumerate(stages):
-            stage_of[list(stage.units)] = index
-        return Layout(tuple(self.modes.index(s.recompute) * self.devices + s.device for s in stages), stage_of)
+            stage_of[list(stage.sites)] = index
+        return Assignment(tuple(self.modes.index(s.recompute) * self.devices + s.device for s in stages), stage_of)
 
     @cached_property
     def allowed(self) -> Array:
-        """``[unit, device]``. Raises FxsplitError if the pins leave a unit nowhere to run."""
-        units = self.problem.units
-        allowed = np.array([[cost is not None for cost in unit.costs] for unit in units])
-        for unit in np.flatnonzero(~allowed.any(1)):
-            raise FxsplitError(f"No device may run {units[unit].name!r}. Check `pin`, and name at least one device.")
+        """``[site, device]``. Raises FxsplitError if the pins leave a site nowhere to run."""
+        sites = self.problem.sites
+        allowed = np.array([[cost is not None for cost in site.costs] for site in sites])
+        for site in np.flatnonzero(~allowed.any(1)):
+            raise FxsplitError(f"No device may run {sites[site].name!r}. Check `pin`, and name at least one device.")
         for tie in self.ties:
             if not (shared := allowed[tie].all(0)).any():
-                names = " and ".join(repr(units[unit].name) for unit in tie if not allowed[unit].all())
+                names = " and ".join(repr(sites[site].name) for site in tie if not allowed[site].all())
                 raise FxsplitError(f"{names} share a weight, but `pin` keeps them apart. Pin them to one device.")
             allowed[tie] = shared
         return allowed
 
     @cached_property
     def _costs(self) -> list[list[Cost]]:
-        """Where a unit may not run, another device's cost stands in, which keeps the estimates finite."""
+        """Where a site may not run, another device's cost stands in, which keeps the estimates finite."""
         stand_ins = (
-            unit.costs[device] for unit, device in zip(self.problem.units, self.allowed.argmax(1), strict=True)
+            site.costs[device] for site, device in zip(self.problem.sites, self.allowed.argmax(1), strict=True)
         )
         return [
-            [cost or stand_in or Cost(0.0) for cost in unit.costs]
-            for unit, stand_in in zip(self.problem.units, stand_ins, strict=True)
+            [cost or stand_in or Cost(0.0) for cost in site.costs]
+            for site, stand_in in zip(self.problem.sites, stand_ins, strict=True)
         ]
 
-    def _graph(self, own: Array, largest: Array, entering: Array, links: Array) -> Graph:
+    def _graph(self, own: Array, largest: Array, entering: Array, leaving: Array, links: Array) -> Graph:
         edges = ((v.producer, user) for v in self.problem.values if v.producer is not None for user in v.consumers)
         return Graph(
             edges=dag(len(own), edges),
@@ -108,7 +110,8 @@ class Formulator:
             own=own,
             largest=largest,
             entering=entering,
-            leaving=np.zeros_like(entering),
+            leaving=leaving,
+            in_order=self.problem.in_order,
         )
 
     def _kinds(self, totals: Array, links: Array) -> list[int]:
@@ -124,25 +127,49 @@ class Formulator:
             kinds.append(next((kind for kind in sorted(set(kinds)) if alike(kind, device)), device))
         return kinds
 
-    def _memory_rows(self, reserve_outputs: bool) -> tuple[Array, Array, Array]:
-        """Shares of each device's memory while the model runs, and while the optimizer does."""
+    def _memory_rows(self, reserve_outputs: bool) -> tuple[Array, Array, Array, Array]:
+        """Shares of each device's memory while the model runs, and while the optimizer does.
+
+        They are a linear overestimate of what ``evaluate`` simulates: a stage holds as many micro-batches as the
+        schedule ever lets it, of its activations, of what it receives and of its results' gradients.
+        """
         problem, capacity_bytes = self.problem, self.capacity_bytes.copy()
+        pipelined = problem.microbatches > 1
         if reserve_outputs and problem.home is not None:
-            returned_bytes = sum(value.size_bytes for value in problem.values if value.returned)
+            returned_bytes = sum(v.size_bytes * (1 + (pipelined and v.split)) for v in problem.values if v.returned)
             capacity_bytes[problem.home] = max(capacity_bytes[problem.home] - returned_bytes, 1e-3)
         capacity_bytes = capacity_bytes[self.device_of]
         held = [
             [_sizes(cost.recomputing if recompute else cost.memory) for recompute in self.modes for cost in costs]
             for costs in self._costs
         ]
-        shares = np.array(held, float).swapaxes(1, 2) / capacity_bytes
-        entering = np.zeros((len(self.values), 2, len(self.device_of)))
-        entering[:, 0] = self.size_bytes[:, None] / capacity_bytes
-        is_input = np.array([value.producer is None for value in self.values], bool)
-        entering[is_input] *= problem.home is not None and self.device_of != problem.home
-        return shares[:, :2].copy(), shares[:, 2:] * [[1], [0]], entering
+        lasting, divided, undivided, update, transient = np.moveaxis(np.array(held, float), 2, 0) / capacity_bytes
+        own = np.stack([lasting + divided * self._share_in_flight() + undivided, lasting + update], 1)
 
-    def _unit_times(self) -> Array:
+        flags = [
+            (v.producer is None, pipelined and v.split, problem.training and v.differentiable) for v in self.values
+        ]
+        is_input, pooled, both_ways = np.array(flags, bool).reshape(-1, 3).T[..., None]
+        # A pool also has the micro-batch that is arriving and the one that was just read.
+        share = (
+            np.where(pooled & ~is_input, self._share_in_flight(more=2), 1) * self.size_bytes[:, None] / capacity_bytes
+        )
+        entering, leaving = share * ~(is_input & (self.device_of == problem.home)), share * (pooled & both_ways)
+        return (
+            own,
+            np.stack([transient, 0 * transient], 1),
+            np.stack([entering, entering * pooled], 1),
+            np.stack([leaving, leaving], 1),
+        )
+
+    def _share_in_flight(self, more: int = 0) -> Array:
+        """``[place]``: the most of the batch that a stage keeps at once, with ``more`` micro-batches added."""
+        problem, count = self.problem, np.full(len(self.device_of), self.problem.microbatches)
+        if problem.schedule == "1f1b":
+            count[:] = self.devices - self.device_of if problem.in_order else most_in_flight(self.devices)
+        return np.minimum((count + more) / problem.microbatches, 1)
+
+    def _site_times(self) -> Array:
         problem = self.problem
         times = [[(c.forward_s, c.backward_s, c.serial_s, c.host_s) for c in costs] for costs in self._costs]
         forward_s, backward_s, serial_s, host_s = np.array(times).transpose(2, 0, 1)
@@ -181,6 +208,6 @@ class Formulator:
         return rows
 
 
-def _sizes(memory: Memory) -> tuple[int, int, int]:
-    lasting = memory.weights + memory.gradients + memory.optimizer + memory.cache
-    return lasting + memory.activations, lasting + memory.update, memory.transient
+def _sizes(memory: Memory) -> tuple[int, ...]:
+    divided = memory.activations - memory.undivided
+    return memory.lasting_bytes, divided, memory.undivided, memory.update, memory.transient

@@ -26,7 +26,7 @@ class Flow(NamedTuple):
     targets: tuple[int, ...]
 
 
-class Layout(NamedTuple):
+class Assignment(NamedTuple):
     """Each stage's place, and each node's stage."""
 
     places: tuple[int, ...]
@@ -56,6 +56,7 @@ class Graph:
             Only a device's largest entry counts.
         entering: ``[flow, row, place]``: paid by each stage that uses a flow from elsewhere.
         leaving: Likewise, paid once by the stage that makes a flow used elsewhere.
+        in_order: Whether device k must run stage k and no other.
     """
 
     edges: nx.DiGraph[int]
@@ -68,6 +69,7 @@ class Graph:
     largest: Array
     entering: Array
     leaving: Array
+    in_order: bool = False
 
     def __len__(self) -> int:
         return len(self.own)
@@ -99,6 +101,7 @@ class Graph:
             largest=np.maximum.reduceat(self.largest[order], starts),
             entering=_sums(self.entering, crossing.values()),
             leaving=_sums(self.leaving, crossing.values()),
+            in_order=self.in_order,
         )
 
     def spans(self) -> Iterator[Span]:
@@ -130,9 +133,9 @@ class Graph:
                 terms[last][first] = terms[last][first] + term
         return terms  # type: ignore[return-value]
 
-    def costs(self, layout: Layout) -> tuple[Array, Array]:
+    def costs(self, assignment: Assignment) -> tuple[Array, Array]:
         """``[stage, row]`` for every row, and ``[row, device]`` for those that are summed over a device."""
-        places, stage_of = np.array(layout.places), layout.stage_of
+        places, stage_of = np.array(assignment.places), assignment.stage_of
         nodes, place_of, stage = np.arange(len(self)), places[stage_of], stage_of.tolist()
         by_stage = np.zeros((len(places), self.own.shape[1]))
         np.add.at(by_stage, stage_of, self.own[nodes, :, place_of])

@@ -16,7 +16,7 @@ import numpy as np
 import pulp
 from numpy import ndarray as Array
 
-from fxsplit.solve.graph import Graph, Layout
+from fxsplit.solve.graph import Assignment, Graph
 from fxsplit.solve.objective import Objective
 
 # PuLP keeps the errors from looking for other solvers. Their tracebacks hold the frame that first used fxsplit,
@@ -27,7 +27,7 @@ for _solver in vars(pulp).values():
 
 #: The value to beat, in the programme's own unit. HiGHS cannot tell very small numbers apart.
 TARGET = 100.0
-#: The sweep has already found a good layout, so these searches for one only cost time: most of it, in fact.
+#: The sweep has already found a good assignment, so these searches for one only cost time: most of it, in fact.
 OPTIONS = {
     "mip_allow_restart": False,
     "mip_heuristic_run_feasibility_jump": False,
@@ -46,9 +46,9 @@ class Effort(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """A layout that reaches the target, if one was found, and a value that none in the windows goes below."""
+    """An assignment that reaches the target, if one was found, and a value that none in the windows goes below."""
 
-    layout: Layout | None
+    assignment: Assignment | None
     bound: float
 
 
@@ -214,4 +214,4 @@ class Formulation:
         stage_of = np.array([window[-1] for window in self._windows])
         for (node, _), done in self._done.items():
             stage_of[node] -= round(values[done.name])
-        return Outcome(Layout(self.places, stage_of), bound)
+        return Outcome(Assignment(self.places, stage_of), bound)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import numpy as np
 from numpy import ndarray as Array
 
-from fxsplit.solve.graph import Graph, Layout
+from fxsplit.solve.graph import Assignment, Graph
 
 if TYPE_CHECKING:
     from fxsplit.solve.ilp import Formulation
@@ -19,12 +19,12 @@ FULL = 1 + 1e-9
 
 
 class Outlook(NamedTuple):
-    """Partial layouts that end at one node, along the last axis, and what is still to be placed.
+    """Partial assignments that end at one node, along the last axis, and what is still to be placed.
 
     Attributes:
-        held: ``[row, device, layout]``: the rows that are summed over a device.
+        held: ``[row, device, assignment]``: the rows that are summed over a device.
         rest: ``[row, device]``: the cost if one device took all the remaining nodes; None if there are none.
-        share: ``[device, layout]``: the largest part of them that a device may still take.
+        share: ``[device, assignment]``: the largest part of them that a device may still take.
         revisit: Whether devices may take several stages.
     """
 
@@ -37,7 +37,7 @@ class Outlook(NamedTuple):
 class Objective(Protocol):
     """A value to minimise, in three forms: stage by stage, as linear constraints, and as a lower bound.
 
-    A *state* is whatever the objective remembers of a partial layout: arrays whose last axis runs over layouts.
+    A *state* is whatever the objective remembers of a partial assignment: arrays whose last axis runs over assignments.
     """
 
     @property
@@ -45,37 +45,37 @@ class Objective(Protocol):
         """How many leading rows may not exceed 1 on any device."""
 
     def start(self, devices: int) -> list[Array]:
-        """The state of the one empty layout."""
+        """The state of the one empty assignment."""
 
     def advance(self, state: list[Array], cost: Array, previous: Array, device: Array) -> None:
         """Add a stage of ``cost[row]`` on ``device`` after one on ``previous``, in place."""
 
     def floor(self, cost: Array) -> Array:
-        """``[stage, place]``: the least value of a layout with a stage of ``cost[stage, row, place]``."""
+        """``[stage, place]``: the least value of an assignment with a stage of ``cost[stage, row, place]``."""
 
     def estimate(self, state: list[Array], outlook: Outlook) -> Array:
-        """The value that each layout may reach; its exact value if nothing remains."""
+        """The value that each assignment may reach; its exact value if nothing remains."""
 
     def formulate(self, ilp: Formulation) -> None:
         """Constrain ``ilp.value`` from below."""
 
     def bound(self, graph: Graph, stages: int) -> float:
-        """A value that no layout of exactly this many stages goes below."""
+        """A value that no assignment of exactly this many stages goes below."""
 
 
-def value_of(graph: Graph, objective: Objective, layout: Layout) -> float:
-    """The objective's value for a whole layout; infinite if it breaks a limit."""
-    by_stage, held = graph.costs(layout)
+def value_of(graph: Graph, objective: Objective, assignment: Assignment) -> float:
+    """The objective's value for a whole assignment; infinite if it breaks a limit."""
+    by_stage, held = graph.costs(assignment)
     if (held[: objective.limits] > FULL).any():
         return float("inf")
-    state, devices = objective.start(len(graph.kinds)), graph.device_of[list(layout.places), None]
+    state, devices = objective.start(len(graph.kinds)), graph.device_of[list(assignment.places), None]
     for stage, cost in enumerate(by_stage):
         objective.advance(state, cost[:, None], devices[max(stage - 1, 0)], devices[stage])
     return float(objective.estimate(state, Outlook(held[..., None]))[0])
 
 
 def water_level(start: Array, rest: Array, share: Array) -> Array:
-    """When devices that begin at ``start[row, device, layout]`` could finish the rest together.
+    """When devices that begin at ``start[row, device, assignment]`` could finish the rest together.
 
     It is the level L at which the sum over devices of  min((L - start) / rest, share)  is 1.
     """

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fxsplit.errors import FxsplitError
 from fxsplit.solve.balance import balance
 from fxsplit.solve.busiest import Busiest
+from fxsplit.solve.candidates import Candidate, best_count
 from fxsplit.solve.fastest import Fastest
 from fxsplit.solve.formulate import Formulator
-from fxsplit.solve.options import Option, best_count
 from fxsplit.solve.problem import Goal, Problem, Solution, Stage
 from fxsplit.solve.search import Deadline
 from fxsplit.solve.shortfall import does_not_fit, without_optimizer_state
@@ -23,28 +24,41 @@ def solve(problems: Sequence[Problem], goal: Goal) -> Solution:
     """
     if not problems or not problems[0].devices:
         raise FxsplitError("There is nothing to plan for: give at least one device and one micro-batch count.")
-    if not problems[0].units:
+    if not problems[0].sites:
         return Solution(problems[0], (Stage(problems[0].home or 0, ()),), alone_s=(0.0,) * len(problems[0].devices))
+    if problems[0].in_order and len(problems[0].sites) < len(problems[0].devices):
+        raise FxsplitError(f"The model has only {len(problems[0].sites)} parts, too few for a stage on each device.")
     if not problems[0].training:
         goal = replace(goal, recompute=False)
     deadline = Deadline(goal.time_limit_s)
     alone = [_alone(problems[0], device, goal) for device in range(len(problems[0].devices))]
-    best = _plan(problems, goal, [option for option in alone if option], deadline)
+    singles = [] if problems[0].in_order and len(alone) > 1 else list(filter(None, alone))
+    best = _plan(problems, goal, singles, deadline)
     if not best.fits:
         raise does_not_fit(best.problem, best.stages, best.evaluation, list(_remedies(problems[-1], goal, deadline)))
-    alone_s = tuple(option.time_s if option else None for option in alone)
+    alone_s = tuple(candidate.time_s if candidate else None for candidate in alone)
     return Solution(best.problem, best.stages, best.gap, deadline.struck, alone_s)
 
 
-def _alone(problem: Problem, device: int, goal: Goal) -> Option | None:
-    if not all(unit.costs[device] for unit in problem.units):
+def bound_s(problem: Problem, goal: Goal) -> float:
+    """A step time that no placement goes below, found without a search. It is infinite if none can fit."""
+    modes = (False, True) if goal.recompute == "auto" else (goal.recompute is True,)
+    graph, objective = Formulator(problem, modes if problem.training else (False,)).for_time()
+    # Under any schedule, what lasts and the optimizer's temporaries are held at once. They are the second row.
+    if objective.limits and graph.cheapest[:, 1].min(1).sum() > len(problem.devices):
+        return math.inf
+    return objective.bound(graph, len(problem.devices)) if problem.in_order else objective.bound_for_any_stages(graph)
+
+
+def _alone(problem: Problem, device: int, goal: Goal) -> Candidate | None:
+    if not all(site.costs[device] for site in problem.sites):
         return None
-    option = Option.of(problem, [Stage(device, tuple(range(len(problem.units))), goal.recompute is True)])
-    return option if option.fits else None
+    candidate = Candidate.of(problem, [Stage(device, tuple(range(len(problem.sites))), goal.recompute is True)])
+    return candidate if candidate.fits else None
 
 
-def _plan(problems: Sequence[Problem], goal: Goal, singles: list[Option], deadline: Deadline) -> Option:
-    """When memory is tight each objective finds layouts that the other misses, so both are tried before giving up."""
+def _plan(problems: Sequence[Problem], goal: Goal, singles: list[Candidate], deadline: Deadline) -> Candidate:
+    """When memory is tight each objective finds plans that the other misses, so both are tried before giving up."""
     if goal.stages is not None:
         return best_count(problems, goal.stages, goal)
     if goal.objective == "memory":
@@ -59,20 +73,20 @@ def _plan(problems: Sequence[Problem], goal: Goal, singles: list[Option], deadli
     return fastest.finish(leanest) if leanest.fits else leanest
 
 
-def _leanest(problems: Sequence[Problem], goal: Goal, deadline: Deadline) -> Option:
+def _leanest(problems: Sequence[Problem], goal: Goal, deadline: Deadline) -> Candidate:
     """The lowest peak share of memory. If that does not fit, the same for the smallest micro-batches, recomputed."""
     attempts = [(problems[0], goal.recompute is True)]
     if len(problems) > 1 or goal.recompute == "auto":
         attempts.append((problems[-1], bool(goal.recompute)))
-    options = []
+    candidates = []
     for problem, recompute in attempts:
         formulator = Formulator(problem, (recompute,))
-        layout, gap = balance(formulator.for_memory(), Busiest(), deadline, orders=2 * (len(problem.units) >= 100))
-        assert layout is not None, "without limits, every graph has a layout"
-        options.append(replace(best_count(problems, formulator.stages(layout), goal), gap=gap))
-        if options[-1].fits:
-            return options[-1]
-    return min(options, key=lambda option: option.peak_share)
+        assignment, gap = balance(formulator.for_memory(), Busiest(), deadline, orders=2 * (len(problem.sites) >= 100))
+        assert assignment is not None, "without limits, every graph has an assignment"
+        candidates.append(replace(best_count(problems, formulator.stages(assignment), goal), gap=gap))
+        if candidates[-1].fits:
+            return candidates[-1]
+    return min(candidates, key=lambda candidate: candidate.peak_share)
 
 
 def _remedies(problem: Problem, goal: Goal, deadline: Deadline) -> Iterator[str]:

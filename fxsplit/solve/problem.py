@@ -1,10 +1,11 @@
-"""The placement problem, as plain numbers. Units and devices are referred to by position."""
+"""The placement problem, as plain numbers. Sites and devices are referred to by position."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+from cost_models.actions import ScheduleKind
 from cost_models.link import Link
 from cost_models.memory import Memory
 
@@ -20,14 +21,14 @@ class Device:
 
 @dataclass(frozen=True)
 class Cost:
-    """What one unit costs on one device.
+    """What one site costs on one device.
 
     Attributes:
         forward_s: Device time for one micro-batch.
         backward_s: Likewise, including the sum into the weights' gradients.
         serial_s: Work on the whole batch, forward and backward, during which the pipeline is empty.
         host_s: The Python thread's time to issue one micro-batch, forward and backward.
-        memory: What the unit holds.
+        memory: What the site holds.
         recomputing: What it holds instead if its stage runs forward again in backward.
     """
 
@@ -40,12 +41,12 @@ class Cost:
 
 
 @dataclass(frozen=True)
-class Unit:
-    """The smallest thing that is placed: a call of a leaf module, with the ops that follow it.
+class SiteCosts:
+    """What a site costs. A site is the smallest thing that is placed: a leaf module's call and the ops after it.
 
     Attributes:
         name: The module's or parameter's path. Later calls of it end in ``@1``, ``@2``.
-        costs: One for each device; None where the unit may not run.
+        costs: One for each device; None where the site may not run.
         flops: Forward and backward, for the whole batch.
         source: The user's line that makes the call, as ``file:line``.
     """
@@ -58,12 +59,12 @@ class Unit:
 
 @dataclass(frozen=True)
 class Value:
-    """A tensor that passes between units. It goes once to each other device that uses it.
+    """A tensor that passes between sites. It goes once to each other device that uses it.
 
     Attributes:
         producer: None for an input of the model, which starts on ``Problem.home``.
-        consumers: Later units.
-        size_bytes: For the whole batch. In training, a device that receives it keeps it until backward.
+        consumers: Later sites.
+        size_bytes: For the whole batch.
         split: Whether it travels one micro-batch at a time, or once while the pipeline is empty.
         differentiable: Whether a gradient of the same size comes back.
         returned: Whether the model returns it, to ``Problem.home``.
@@ -84,33 +85,47 @@ class Problem:
     """One step of one model at one number of micro-batches.
 
     Attributes:
-        units: In the order that the model runs them, which is topological.
+        sites: In the order that the model runs them, which is topological.
         links: ``links[a][b]`` leads from device a to device b.
-        ties: Groups of units that share a weight: one device, though not always one stage.
-        home: Where inputs start and outputs end; None if that is not one of the devices.
+        schedule: The kind of schedule that the step runs, which decides both its time and its memory.
+        ties: Groups of sites that share a weight: one device, though not always one stage.
+        home: Where inputs start and outputs end; None if that is not one of the devices, such as the host.
         task_s: The Python thread's time to start one stage on one micro-batch, in one direction.
         transfer_s: Its time to start one copy.
+        in_order: Whether device k runs stage k and no other, as the ranks of a mesh do. Their ``"1f1b"`` is the
+            textbook one, in which stage k of n keeps n - k micro-batches.
     """
 
-    units: tuple[Unit, ...]
+    sites: tuple[SiteCosts, ...]
     values: tuple[Value, ...]
     devices: tuple[Device, ...]
     links: tuple[tuple[Link, ...], ...]
     microbatches: int = 1
-    training: bool = True
+    schedule: ScheduleKind = "flush"
     ties: tuple[tuple[int, ...], ...] = ()
     home: int | None = None
     task_s: float = 0.0
     transfer_s: float = 0.0
+    in_order: bool = False
+
+    @property
+    def training(self) -> bool:
+        return self.schedule != "inference"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(upgraded(state))
 
 
 @dataclass(frozen=True)
 class Stage:
-    """Units that run together. A stage uses values only from itself and from earlier stages."""
+    """Sites that run together. A stage uses values only from itself and from earlier stages."""
 
     device: int
-    units: tuple[int, ...]
+    sites: tuple[int, ...]
     recompute: bool = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(upgraded(state))
 
 
 @dataclass(frozen=True)
@@ -143,3 +158,13 @@ class Solution:
     gap: float = 0.0
     timed_out: bool = False
     alone_s: tuple[float | None, ...] = ()
+
+
+def upgraded(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a problem or a stage of format 1, from a file or a pickled model, as they are named today."""
+    fields = {"sites" if name == "units" else name: value for name, value in fields.items()}
+    return fields if fields.pop("training", True) else fields | {"schedule": "inference"}
+
+
+#: Models pickled with a plan of format 1 look for the class under this name.
+Unit = SiteCosts

@@ -18,6 +18,7 @@ PARTS = {
     "activations": "the activations",
     "cache": "the KV cache",
     "transient": "one op's temporaries",
+    "copies": "the copies from other devices",
 }
 
 
@@ -32,17 +33,19 @@ def does_not_fit(
     needed_bytes = sum(closest.memory[device].peak_bytes for device in short)
     available_bytes = sum(problem.devices[device].capacity_bytes for device in short)
     parts = asdict(sum((closest.memory[device] for device in short), Memory()))
-    largest = max(parts, key=parts.__getitem__)
+    largest = max(PARTS, key=parts.__getitem__)
     names = _listed([problem.devices[device].name for device in short], "and")
     more = _listed(
         [f"{_size(by)} more on {at.name}" for by, at in zip(over, problem.devices, strict=True) if by > 0], "and"
     )
     lines = [
-        f"{'Training' if problem.training else 'Inference'} needs {_size(needed_bytes)} on {names}, "
+        # Tools that retry with a smaller batch, such as accelerate, look for these words.
+        f"{'Training' if problem.training else 'Inference'} would run out of memory.",
+        f"It needs {_size(needed_bytes)} on {names}, "
         f"which {'have' if len(short) > 1 else 'has'} {_size(available_bytes)} available: "
         f"{_size(needed_bytes - available_bytes)} too little.",
         f"The largest part is {PARTS[largest]}, {_size(parts[largest])}.",
-        *([] if len(short) == len(over) else [_largest_unit(problem, stages, short[0])]),
+        *([] if len(short) == len(over) else [_largest_site(problem, stages, short[0])]),
         f"It would fit {_listed([*remedies, *_smaller_batch(problem, closest), f'with {more}'], 'or')}.",
     ]
     return DoesNotFitError(" ".join(lines), needed_bytes, available_bytes)
@@ -53,13 +56,13 @@ def without_optimizer_state(problem: Problem) -> Problem:
         memory, recomputing = (replace(each, optimizer=0, update=0) for each in (cost.memory, cost.recomputing))
         return replace(cost, memory=memory, recomputing=recomputing)
 
-    units = (replace(unit, costs=tuple(cost and plain(cost) for cost in unit.costs)) for unit in problem.units)
-    return replace(problem, units=tuple(units))
+    sites = (replace(site, costs=tuple(cost and plain(cost) for cost in site.costs)) for site in problem.sites)
+    return replace(problem, sites=tuple(sites))
 
 
-def _largest_unit(problem: Problem, stages: Sequence[Stage], device: int) -> str:
-    units = (problem.units[unit] for stage in stages if stage.device == device for unit in stage.units)
-    sizes = {unit.name: cost.memory.peak_bytes for unit in units if (cost := unit.costs[device])}
+def _largest_site(problem: Problem, stages: Sequence[Stage], device: int) -> str:
+    sites = (problem.sites[site] for stage in stages if stage.device == device for site in stage.sites)
+    sizes = {site.name: cost.memory.peak_bytes for site in sites if (cost := site.costs[device])}
     if not sizes:
         return "The model's outputs return to that device."
     name = max(sizes, key=sizes.__getitem__)
@@ -71,7 +74,7 @@ def _smaller_batch(problem: Problem, closest: Evaluation) -> Iterator[str]:
     share = 1.0
     for held, device in zip(closest.memory, problem.devices, strict=True):
         room_bytes = device.capacity_bytes - held.weights - held.gradients - held.optimizer
-        running, updating = held.cache + held.activations + held.transient, held.cache
+        running, updating = held.cache + held.copies + held.activations + held.transient, held.cache + held.copies
         share = min(share, room_bytes / max(running, 1), (room_bytes - held.update) / max(updating, 1e-3))
     if share >= 0.01:
         yield f"with a batch of about {int(100 * share)}% of this one"

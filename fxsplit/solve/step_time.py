@@ -123,7 +123,7 @@ class StepTime:
     def _bound_from_memory(self, graph: Graph, time: Array, stages: int) -> float:
         """Work that does not fit on the fast devices falls to slower ones.
 
-        Put a price on each device's memory. No layout holds more than 1 there, so adding the price of what
+        Put a price on each device's memory. No assignment holds more than 1 there, so adding the price of what
         it holds and taking off the price of 1 never raises its cost, whatever the prices.
         """
         held = graph.cheapest[:, graph.cheapest[:, : self.limits].sum((0, 2)).argmax()]

@@ -1,6 +1,6 @@
 """A dynamic programme along the graph's numbering, which keeps only the most promising states.
 
-For each place where a stage can end, it keeps ``width`` partial layouts. It extends those that end
+For each place where a stage can end, it keeps ``width`` partial assignments. It extends those that end
 earlier by one more stage, in every place, and ranks them by what the objective expects of each.
 """
 
@@ -12,24 +12,24 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray as Array
 
-from fxsplit.solve.graph import Graph, Layout, Span
+from fxsplit.solve.graph import Assignment, Graph, Span
 from fxsplit.solve.objective import FULL, Objective, Outlook
 
 #: A further stage must gain this share of the value. It stands for costs that no measurement shows.
 STAGE_PRICE = 2e-4
-#: Among equal values, this weight on the spread of what the devices hold prefers the even layout.
+#: Among equal values, this weight on the spread of what the devices hold prefers the even assignment.
 EVENNESS = 1e-4
 MOST_STAGES = 64
 
 
 class Start(NamedTuple):
-    layout: Layout
+    assignment: Assignment
     value: float
 
 
 @dataclass
 class _Partials:
-    """Layouts of the first ``end`` nodes, along the last axis. ``tied`` is each tie's device, or -1."""
+    """Assignments of the first ``end`` nodes, along the last axis. ``tied`` is each tie's device, or -1."""
 
     end: Array
     parent: Array
@@ -51,7 +51,7 @@ class _Partials:
 
 
 def sweep(graph: Graph, objective: Objective, width: int, revisit: bool, cutoff: float = np.inf) -> list[Start]:
-    """The best layout found for each number of stages, best first, down to a value of ``cutoff``.
+    """The best assignment found for each number of stages, best first, down to a value of ``cutoff``.
 
     Without ``revisit``, a device gets a second stage only for a tie or a pin.
     """
@@ -91,17 +91,24 @@ class _Sweep:
                 self._keep(grown.take(self._promising(grown, rank, np.count_nonzero(value <= self.cutoff))))
         order = np.argsort(rank, kind="stable")
         _, best = np.unique(grown.stages[order], return_index=True)
-        return [Start(self._layout(grown, at), value[at]) for at in order[np.sort(best)] if value[at] <= self.cutoff]
+        return [
+            Start(self._assignment(grown, at), value[at]) for at in order[np.sort(best)] if value[at] <= self.cutoff
+        ]
 
     def _extend(self, span: Span, end: int) -> _Partials:
-        """Every kept layout with one more stage that ends at ``end``, in each place where it can be."""
+        """Every kept assignment with one more stage that ends at ``end``, in each place where it can be."""
         limits, device_of = self.objective.limits, self.graph.device_of
         usable = span.allowed & (self.objective.floor(span.cost) <= self.cutoff)
         if limits:
             usable &= (span.cost[:, :limits] + span.largest[:, :limits] <= FULL).all(1)
         parent, place = np.nonzero(usable[self.pool.end[: self.count]])
         touched = self.tie_seen[:, None] >= self.pool.end[parent]
-        permitted = self._permitted(span, parent, place, touched)
+        if self.graph.in_order:
+            device, left = device_of[place], self.devices - 1 - device_of[place]
+            permitted = (device == self.pool.stages[parent]) & (left <= len(self.graph) - end)
+            permitted &= (left > 0) | (end == len(self.graph))
+        else:
+            permitted = self._permitted(span, parent, place, touched)
         parent, place, touched = parent[permitted], place[permitted], touched[:, permitted]
 
         grown, each, device = self.pool.take(parent), np.arange(len(parent)), device_of[place]
@@ -133,7 +140,7 @@ class _Sweep:
         return permitted & (~returning | forced | (self.revisit & (pool.stages[parent] < MOST_STAGES)))
 
     def _rank(self, grown: _Partials, end: int) -> tuple[Array, Array]:
-        """What each layout may reach, and the same with ties broken."""
+        """What each assignment may reach, and the same with ties broken."""
         held = grown.sums + grown.largest
         outlook = Outlook(held)
         if end < len(self.graph):
@@ -144,7 +151,7 @@ class _Sweep:
         return value, value * (1 + STAGE_PRICE * grown.stages)
 
     def _shares(self, grown: _Partials, held: Array, end: int) -> Array:
-        """``[device, layout]``: how much of the remaining nodes each device may take."""
+        """``[device, assignment]``: how much of the remaining nodes each device may take."""
         share = self.allowed_share[end, :, None]
         if not self.revisit:
             awaited = grown.tied[self.tie_ends >= end, None] == np.arange(self.devices)[:, None]
@@ -172,10 +179,10 @@ class _Sweep:
             pool[..., self.count : self.count + len(kept.end)] = array
         self.count += len(kept.end)
 
-    def _layout(self, whole: _Partials, index: int) -> Layout:
+    def _assignment(self, whole: _Partials, index: int) -> Assignment:
         places, ends, parent = [int(whole.place[index])], [len(self.graph)], whole.parent[index]
         while parent:
             places.insert(0, int(self.pool.place[parent]))
             ends.insert(0, self.pool.end[parent])
             parent = self.pool.parent[parent]
-        return Layout(tuple(places), np.searchsorted(ends, np.arange(len(self.graph)), side="right"))
+        return Assignment(tuple(places), np.searchsorted(ends, np.arange(len(self.graph)), side="right"))

@@ -1,4 +1,4 @@
-"""Timelines obey their dependencies and match the textbook formulas."""
+"""Schedules obey their dependencies and match the textbook formulas."""
 
 from collections import Counter, defaultdict
 
@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cost_models.schedule import StageCost, Transfer, in_flight, timeline
+from cost_models.actions import Backward, Forward
+from cost_models.schedule import StageCost, Transfer, make_schedule, most_in_flight
 
 times = st.sampled_from([0.0, 0.0, 0.5, 1.0, 3.0])
 
@@ -29,14 +30,14 @@ def chain(devices, copy_s=0.0, host_s=0.0):
 
 
 def length_s(stages, microbatches, kind):
-    return max(slot.end_s for slot in timeline(stages, microbatches, kind))
+    return make_schedule(stages, microbatches, kind).end_s
 
 
-def most_held(slots):
+def most_held(schedule):
     held, most = Counter(), Counter()
-    for slot in slots:
-        held[slot.stage] += -1 if slot.backward else 1
-        most[slot.stage] = max(most[slot.stage], held[slot.stage])
+    for action in schedule.actions:
+        held[action.stage] += -1 if isinstance(action, Backward) else 1
+        most[action.stage] = max(most[action.stage], held[action.stage])
     return most
 
 
@@ -45,7 +46,8 @@ def most_held(slots):
 @given(dags(), st.integers(1, 9))
 def test_each_task_comes_once_and_after_all_that_it_needs(kind, stages, microbatches):
     ended_s, free_s = {}, defaultdict(float)
-    for stage, part, backward, start_s, end_s in timeline(stages, microbatches, kind):
+    for action, start_s, end_s in make_schedule(stages, microbatches, kind).slots:
+        stage, part, backward = action.stage, action.microbatch, isinstance(action, Backward)
         cost = stages[stage]
         needs = [((source, part, False), copy_s) for source, copy_s, _ in cost.receives]
         if backward:
@@ -68,8 +70,18 @@ def test_each_task_comes_once_and_after_all_that_it_needs(kind, stages, microbat
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)
 @given(dags())
 def test_1f1b_holds_a_bounded_number_of_microbatches(stages):
-    most = most_held(timeline(stages, 24, "1f1b"))
-    assert all(most[stage] <= limit <= 6 for stage, limit in enumerate(in_flight(stages)))
+    most = most_held(make_schedule(stages, 24, "1f1b"))
+    assert max(most.values()) <= most_in_flight(3)
+
+
+def test_without_a_spare_1f1b_is_the_textbook_one():
+    assert most_held(make_schedule(chain(range(4), copy_s=0.1), 8, "1f1b", spare=False)) == {0: 4, 1: 3, 2: 2, 3: 1}
+
+
+def test_a_flush_divides_into_the_call_and_its_backward():
+    schedule = make_schedule(chain([0]), 2, "flush")
+    assert schedule.forward_pass == (Forward(0, 0), Forward(0, 1))
+    assert schedule.backward_pass == (Backward(0, 0), Backward(0, 1))
 
 
 @pytest.mark.parametrize(("kind", "task_s"), [("inference", 1), ("flush", 3), ("1f1b", 3)])

@@ -54,7 +54,7 @@ def test_an_all_reduce_moves_each_byte_almost_twice():
 def test_first_cuts_fit_and_are_near_the_best_that_brute_force_finds(layers, slowness, capacity):
     def problem(factor):
         costs = (solve.Cost(factor * time_s, memory=Memory(weights=size)) for time_s, size in layers)
-        return {1: solve.Problem(tuple(solve.Unit("", (cost,)) for cost in costs), (), (), ())}
+        return {1: solve.Problem(tuple(solve.SiteCosts("", (cost,)) for cost in costs), (), (), ())}
 
     def longest_s(bounds):
         stages = [layers[start:end] for start, end in itertools.pairwise(bounds)]

@@ -6,16 +6,16 @@ from itertools import pairwise
 from cost_models.link import SHARED_MEMORY, Link
 from cost_models.memory import Memory
 from fxsplit.plans import Plan, Weight
-from fxsplit.solve import Cost, Device, Problem, Solution, Stage, Unit, Value
+from fxsplit.solve import Cost, Device, Problem, SiteCosts, Solution, Stage, Value
 
 MIB = 1 << 20
 PARTS = ("attention.query", "attention.output", "mlp.up", "mlp.down")
 
 
 def chain(cuts=(8,), on=None, layers=4, slowdowns=(1, 1), microbatches=4, link_s=0.0, capacity=1000 * MIB, **fields):
-    """Layers of four units. On a device of slowdown 1, each takes 4 ms forward and 8 ms backward for the batch.
+    """Layers of four sites. On a device of slowdown 1, each takes 4 ms forward and 8 ms backward for the batch.
 
-    A unit holds 1 MiB each of weights and gradients, 2 of optimizer state and 3 of activations.
+    A site holds 1 MiB each of weights and gradients, 2 of optimizer state and 3 of activations.
     The 1 MiB that it passes on takes ``link_s`` to copy.
     """
     memory = Memory(weights=MIB, gradients=MIB, optimizer=2 * MIB, activations=3 * MIB)
@@ -25,17 +25,17 @@ def chain(cuts=(8,), on=None, layers=4, slowdowns=(1, 1), microbatches=4, link_s
         for slow in slowdowns
     )
     names = [f"encoder.layer.{layer}.{part}" for layer in range(layers) for part in PARTS]
-    units = tuple(Unit(name, costs, 10**9, f"/home/me/net.py:{10 + at % 4}") for at, name in enumerate(names))
-    values = tuple(Value(at, (at + 1,), MIB, label="float32[8, 32768]") for at in range(len(units) - 1))
+    sites = tuple(SiteCosts(name, costs, 10**9, f"/home/me/net.py:{10 + at % 4}") for at, name in enumerate(names))
+    values = tuple(Value(at, (at + 1,), MIB, label="float32[8, 32768]") for at in range(len(sites) - 1))
     devices = tuple(Device(f"card:{at}", capacity, estimated=True) for at in range(len(slowdowns)))
     link = Link(0.0, MIB / link_s) if link_s else SHARED_MEMORY
     links = tuple(tuple(SHARED_MEMORY if a == b else link for b in devices) for a in devices)
-    bounds = list(pairwise([0, *cuts, len(units)]))
+    bounds = list(pairwise([0, *cuts, len(sites)]))
     on = on or [at % len(devices) for at in range(len(bounds))]
     stages = tuple(Stage(device, tuple(range(*bound))) for device, bound in zip(on, bounds, strict=True))
-    alone_s = tuple(0.012 * slow * len(units) if 7 * MIB * len(units) <= capacity else None for slow in slowdowns)
-    solution = Solution(Problem(units, values, devices, links, microbatches), stages, gap=0.004, alone_s=alone_s)
-    weights = {f"{names[u]}.weight": Weight((512, 512), devices[s.device].name) for s in stages for u in s.units}
+    alone_s = tuple(0.012 * slow * len(sites) if 7 * MIB * len(sites) <= capacity else None for slow in slowdowns)
+    solution = Solution(Problem(sites, values, devices, links, microbatches), stages, gap=0.004, alone_s=alone_s)
+    weights = {f"{names[u]}.weight": Weight((512, 512), devices[s.device].name) for s in stages for u in s.sites}
     fields = {"model": "Net", "batch_size": 8, "objective": "time"} | fields
     return Plan(inputs=("x: float32[8, 32768]",), weights=weights, solution=solution, **fields)
 
@@ -44,6 +44,6 @@ def with_problem(plan, **changes):
     return replace(plan, solution=replace(plan.solution, problem=replace(plan.solution.problem, **changes)))
 
 
-def with_units(plan, changes):
-    units = plan.solution.problem.units
-    return with_problem(plan, units=tuple(replace(unit, **changes.get(at, {})) for at, unit in enumerate(units)))
+def with_sites(plan, changes):
+    sites = plan.solution.problem.sites
+    return with_problem(plan, sites=tuple(replace(site, **changes.get(at, {})) for at, site in enumerate(sites)))

@@ -10,7 +10,7 @@ import pytest
 from fxsplit.errors import FxsplitError
 from fxsplit.report import Report
 from fxsplit.solve import Cost
-from tests.report.samples import chain, with_units
+from tests.report.samples import chain, with_sites
 
 MARKUP = '<img src=x onerror="alert(1)">'
 
@@ -28,7 +28,7 @@ document.title = JSON.stringify({
 
 def test_every_name_is_escaped():
     plan = chain(model=MARKUP, mixing=MARKUP, eager=MARKUP)
-    plan = with_units(replace(plan, inputs=(MARKUP,)), {8: {"name": MARKUP, "source": MARKUP}})
+    plan = with_sites(replace(plan, inputs=(MARKUP,)), {8: {"name": MARKUP, "source": MARKUP}})
     page = Report(plan)._repr_html_()
     assert "<img" not in page
     assert html.unescape(page).count(MARKUP) >= 6
@@ -43,7 +43,7 @@ def test_the_page_needs_no_other_file(tmp_path):
 
 def test_work_on_the_whole_batch_is_drawn_one_stage_after_the_other():
     cost = Cost(0.0, serial_s=0.1)
-    page = Report(with_units(chain(), {at: {"costs": (cost, cost)} for at in range(16)}))._repr_html_()
+    page = Report(with_sites(chain(), {at: {"costs": (cost, cost)} for at in range(16)}))._repr_html_()
     boxes = re.findall(r'x="([\d.]+)%" y="(\d+)" width="([\d.]+)%" height="22"\s+class="whole', page)
     assert boxes == [("0.0", "0", "50.0"), ("50.0", "24", "50.0")]
 

@@ -8,7 +8,7 @@ import pytest
 from fxsplit.plans import LastCall
 from fxsplit.report import Report
 from fxsplit.report.quantities import duration, size
-from tests.report.samples import MIB, chain, with_problem, with_units
+from tests.report.samples import MIB, chain, with_problem, with_sites
 
 
 def figures(plan, last_call=None):
@@ -35,11 +35,12 @@ def test_a_stage_has_its_modules_work_and_memory_by_kind():
     assert stage["modules"][:2] == ["encoder.layer.1.mlp.up", "encoder.layer.1.mlp.down"]
     assert stage["blocks"] == ["encoder.layer.1.mlp", "encoder.layer.2", "encoder.layer.3"]
     in_mib = {kind: size_bytes / MIB for kind, size_bytes in stage["memory_bytes"].items() if size_bytes}
-    assert in_mib == {"weights": 10, "gradients": 10, "optimizer": 20, "activations": 30 + 1}
+    assert in_mib == {"weights": 10, "gradients": 10, "optimizer": 20, "activations": 30, "temporary": 1}
 
 
 def test_peak_bytes_has_only_the_devices_in_use():
-    assert figures(chain(slowdowns=(1, 9, 1), on=(0, 2)))["peak_bytes"] == {"card:0": 56 * MIB, "card:2": 57 * MIB}
+    peak_bytes = figures(chain(slowdowns=(1, 9, 1), on=(0, 2), microbatches=2))["peak_bytes"]
+    assert peak_bytes == {"card:0": 57 * MIB, "card:2": 57 * MIB}
 
 
 def test_a_cut_has_its_line_its_tensors_and_their_time_there_and_back():
@@ -57,15 +58,15 @@ def test_moving_a_cut_costs_what_the_plan_with_that_cut_would_take():
 
 
 def test_a_cut_moves_past_modules_that_do_no_arithmetic():
-    (cut,) = figures(with_units(chain(), {8: {"flops": 0}}))["cuts"]
+    (cut,) = figures(with_sites(chain(), {8: {"flops": 0}}))["cuts"]
     assert len(cut["later"]["modules"]) == 2
 
 
 def test_a_cut_that_a_tie_a_pin_or_memory_holds_in_place_says_so():
     plan = chain(capacity=60 * MIB)
     assert "no room" in str(Report(plan))
-    cost = plan.solution.problem.units[7].costs[0]
-    (cut,) = figures(with_problem(with_units(plan, {7: {"costs": (cost, None)}}), ties=((8, 15),)))["cuts"]
+    cost = plan.solution.problem.sites[7].costs[0]
+    (cut,) = figures(with_problem(with_sites(plan, {7: {"costs": (cost, None)}}), ties=((8, 15),)))["cuts"]
     assert cut["earlier"] is cut["later"] is None
 
 
@@ -119,7 +120,7 @@ def test_the_last_call_overrides_the_plans_mode_and_microbatches():
 
 def test_the_text_fits_80_columns_and_keeps_names_as_text():
     names = {0: {"name": "[red]first\x1b[2J"}, 8: {"name": "x" * 200, "source": "y" * 200 + ".py:1"}}
-    text = str(Report(with_units(chain(model="M" * 100), names)))
+    text = str(Report(with_sites(chain(model="M" * 100), names)))
     assert max(map(len, text.splitlines())) <= 80
     assert "[red]first" in text
     assert "\x1b" not in text

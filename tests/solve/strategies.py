@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from cost_models.link import SHARED_MEMORY, Link
 from cost_models.memory import Memory
-from fxsplit.solve import Cost, Device, Problem, Unit, Value
-from fxsplit.solve.graph import Layout
+from fxsplit.solve import Cost, Device, Problem, SiteCosts, Value
+from fxsplit.solve.graph import Assignment
 
 MIB = 1 << 20
 milliseconds = st.integers(0, 20).map(lambda count: count / 1e3)
@@ -16,7 +16,7 @@ mebibytes = st.integers(0, 8).map(lambda count: count * MIB)
 
 
 @st.composite
-def units(draw, index, devices):
+def sites(draw, index, devices):
     memory = Memory(draw(mebibytes), update=draw(mebibytes), activations=draw(mebibytes), transient=draw(mebibytes))
     recomputing = Memory(memory.weights, update=memory.update, transient=memory.transient)
     serial_s, host_s = (draw(st.sampled_from([0.0, 0.0, 0.0, 0.002])) for _ in range(2))
@@ -25,12 +25,12 @@ def units(draw, index, devices):
     ]
     if draw(st.integers(0, 4)) == 4:
         costs[draw(st.integers(1, devices - 1))] = None  # device 0 stays open, so pins never contradict ties
-    return Unit(f"unit{index}", tuple(costs))
+    return SiteCosts(f"site{index}", tuple(costs))
 
 
 @st.composite
-def problems(draw, most_units=6, most_devices=3, capacities=(16, 32, 1024)):
-    count, devices = draw(st.integers(2, most_units)), draw(st.integers(2, most_devices))
+def problems(draw, most_sites=6, most_devices=3, capacities=(16, 32, 1024)):
+    count, devices = draw(st.integers(2, most_sites)), draw(st.integers(2, most_devices))
     values = [Value(None, (0,), draw(mebibytes), differentiable=False)]
     for producer in range(count - 1):
         consumers = draw(st.sets(st.integers(producer + 1, min(producer + 3, count - 1)), max_size=2))
@@ -40,12 +40,12 @@ def problems(draw, most_units=6, most_devices=3, capacities=(16, 32, 1024)):
     links = st.builds(Link, st.sampled_from([0.0, 1e-3]), st.sampled_from([1e8, 1e9, 1e11]))
     pairs = st.sets(st.integers(0, count - 1), min_size=2, max_size=2).map(sorted).map(tuple)
     return Problem(
-        units=tuple(draw(units(index, devices)) for index in range(count)),
+        sites=tuple(draw(sites(index, devices)) for index in range(count)),
         values=tuple(values),
         devices=tuple(Device(f"gpu:{d}", draw(st.sampled_from(capacities)) * MIB) for d in range(devices)),
         links=tuple(tuple(SHARED_MEMORY if a == b else draw(links) for b in range(devices)) for a in range(devices)),
         microbatches=draw(st.sampled_from([1, 2, 4, 16])),
-        training=draw(st.booleans()),
+        schedule=draw(st.sampled_from(["inference", "flush", "1f1b"])),
         ties=tuple(draw(st.lists(pairs, max_size=2))),
         home=draw(st.sampled_from([None, 0, 1])),
         task_s=draw(st.sampled_from([0.0, 1e-4])),
@@ -53,8 +53,8 @@ def problems(draw, most_units=6, most_devices=3, capacities=(16, 32, 1024)):
     )
 
 
-def every_layout(graph, stages):
-    """Each valid layout of exactly this many stages in which neighbours have different places."""
+def every_assignment(graph, stages):
+    """Each valid assignment of exactly this many stages in which neighbours have different places."""
     orders = [p for p in product(range(len(graph.device_of)), repeat=stages) if np.diff(p).all()]
     for stage_of in product(range(stages), repeat=len(graph)):
         if len(set(stage_of)) < stages or any(stage_of[a] > stage_of[b] for a, b in graph.edges.edges):
@@ -63,4 +63,4 @@ def every_layout(graph, stages):
             place_of = [places[stage] for stage in stage_of]
             apart = any(len({graph.device_of[place_of[node]] for node in tie}) > 1 for tie in graph.ties)
             if not apart and all(graph.allowed[node, place] for node, place in enumerate(place_of)):
-                yield Layout(places, np.array(stage_of))
+                yield Assignment(places, np.array(stage_of))

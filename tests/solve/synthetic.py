@@ -2,21 +2,21 @@
 
 from cost_models.link import SHARED_MEMORY, Link
 from cost_models.memory import Memory
-from fxsplit.solve import Cost, Device, Problem, Unit, Value
+from fxsplit.solve import Cost, Device, Problem, SiteCosts, Value
 
 GIB = 1 << 30
 
 
 class Builder:
-    """Adds units one at a time. Work is for the whole batch; ``weights`` and ``size`` are in bytes."""
+    """Adds sites one at a time. Work is for the whole batch; ``weights`` and ``size`` are in bytes."""
 
     def __init__(self, slowdowns, microbatches=1, bytes_per_s=1e8, capacities=None):
         self.slowdowns, self.microbatches, self.link = slowdowns, microbatches, Link(2e-5, bytes_per_s)
         self.capacities = capacities or [16 * GIB] * len(slowdowns)
-        self.units, self.sizes, self.users = [], [], []
+        self.sites, self.sizes, self.users = [], [], []
 
     def add(self, inputs, size, flops=0, moved=0, weights=0, ops=1, only=None):
-        index, parts = len(self.units), self.microbatches
+        index, parts = len(self.sites), self.microbatches
         work_s = (flops / 100e9 + moved / 20e9) / parts
         forward_s = work_s + ops * 1e-6
         backward_s = work_s * (2 if flops else 1.5) + 3 * ops * 1e-6 + (1 - 1 / parts) * 3 * weights / 20e9
@@ -29,7 +29,7 @@ class Builder:
             else None
             for device, slow in enumerate(self.slowdowns)
         )
-        self.units.append(Unit(f"unit{index}", costs))
+        self.sites.append(SiteCosts(f"site{index}", costs))
         self.sizes.append(size)
         self.users.append([])
         for source in inputs:
@@ -44,10 +44,10 @@ class Builder:
     def problem(self, **fields):
         count = len(self.slowdowns)
         return Problem(
-            tuple(self.units),
+            tuple(self.sites),
             tuple(
-                Value(unit, tuple(users), size, returned=not users)
-                for unit, (size, users) in enumerate(zip(self.sizes, self.users, strict=True))
+                Value(site, tuple(users), size, returned=not users)
+                for site, (size, users) in enumerate(zip(self.sizes, self.users, strict=True))
             ),
             tuple(Device(f"gpu:{index}", int(size)) for index, size in enumerate(self.capacities)),
             tuple(tuple(SHARED_MEMORY if a == b else self.link for b in range(count)) for a in range(count)),

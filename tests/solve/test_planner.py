@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fxsplit.errors import DoesNotFitError, FxsplitError
-from fxsplit.solve import Goal, Stage, evaluate, solve
+from fxsplit.solve import Goal, Stage, bound_s, evaluate, solve
 from tests.solve.strategies import MIB, problems
 from tests.solve.synthetic import Builder, mlp, transformer
 
@@ -28,19 +28,19 @@ def devices_of(solution):
 
 def share_of_the_limit(unsplit, solution):
     alone_s = (
-        sum(unit.costs[device].forward_s + unit.costs[device].backward_s for unit in unsplit.units)
+        sum(site.costs[device].forward_s + site.costs[device].backward_s for site in unsplit.sites)
         for device in range(len(unsplit.devices))
     )
     return 1 / sum(1 / each for each in alone_s) / evaluate(solution.problem, solution.stages).step_time_s
 
 
 def need_bytes(problem):
-    return evaluate(problem, [Stage(0, tuple(range(len(problem.units))))]).memory[0].peak_bytes
+    return evaluate(problem, [Stage(0, tuple(range(len(problem.sites))))]).memory[0].peak_bytes
 
 
 @settings(max_examples=120, deadline=None, derandomize=True, database=None)
 @given(
-    problems(most_units=9, most_devices=4), st.sampled_from(["time", "memory"]), st.sampled_from([False, True, "auto"])
+    problems(most_sites=9, most_devices=4), st.sampled_from(["time", "memory"]), st.sampled_from([False, True, "auto"])
 )
 def test_every_plan_is_valid(problem, objective, recompute):
     try:
@@ -50,10 +50,10 @@ def test_every_plan_is_valid(problem, objective, recompute):
         assert problem.devices[0].capacity_bytes < 1024 * MIB, "device 0 may run everything, and could hold it"
         return
     evaluation = evaluate(solution.problem, solution.stages)
-    device_of = {unit: stage.device for stage in solution.stages for unit in stage.units}
+    device_of = {site: stage.device for stage in solution.stages for site in stage.sites}
     assert evaluation.fits
     assert 0 <= solution.gap <= 1
-    assert all(stage.units for stage in solution.stages)
+    assert all(stage.sites for stage in solution.stages)
     assert all(device_of[a] == device_of[b] for a, b in problem.ties)
     assert recompute == "auto" or {stage.recompute for stage in solution.stages} == {recompute and problem.training}
     if objective == "time":
@@ -75,8 +75,8 @@ def test_interleaving_comes_close_to_the_physical_limit(slowdowns, tied_head, sh
 @pytest.mark.parametrize("slowdowns", [[5, 15], [15, 5]])
 def test_a_short_chain_is_solved_with_proof_and_the_faster_device_gets_more(slowdowns):
     solution = solve(counts(mlp, [256] * 17, 1024, slowdowns, bytes_per_s=1e12), Goal())
-    fast = [unit for stage in solution.stages if slowdowns[stage.device] == 5 for unit in stage.units]
-    assert sum(unit % 2 == 0 for unit in fast) == 12
+    fast = [site for stage in solution.stages if slowdowns[stage.device] == 5 for site in stage.sites]
+    assert sum(site % 2 == 0 for site in fast) == 12
     assert solution.gap <= 0.01
 
 
@@ -88,7 +88,7 @@ def test_equal_problems_give_equal_plans():
 def test_a_slow_link_moves_the_cut_to_the_narrow_place():
     solution = solve(counts(mlp, [*[512] * 6, 8, *[512] * 7], 1024, [10, 10], bytes_per_s=2e6), Goal())
     assert devices_of(solution) == [0, 1]
-    assert solution.stages[1].units[0] in (11, 12)
+    assert solution.stages[1].sites[0] in (11, 12)
 
 
 def test_one_device_and_one_microbatch_when_the_host_is_the_limit():
@@ -111,26 +111,26 @@ def test_devices_are_ordered_to_avoid_a_slow_link():
 
 
 def test_the_memory_objective_spreads_a_tiny_model_in_the_given_order():
-    for training in (True, False):
-        options = [replace(each, training=training) for each in counts(mlp, [8] * 3, 512, [1, 1])]
+    for schedule in ("flush", "inference"):
+        options = [replace(each, schedule=schedule) for each in counts(mlp, [8] * 3, 512, [1, 1])]
         solution = solve(options, Goal("memory"))
         assert devices_of(solution) == [0, 1]
-        assert 0 in solution.stages[0].units
-        assert 2 in solution.stages[1].units
+        assert 0 in solution.stages[0].sites
+        assert 2 in solution.stages[1].sites
 
 
 def test_the_memory_objective_follows_the_capacities():
     solution = solve([mlp([256] * 17, 8, [1, 1], capacities=[1 << 30, 3 << 30])], Goal("memory"))
-    assert [sum(unit % 2 == 0 for unit in stage.units) for stage in solution.stages] == [4, 12]
+    assert [sum(site % 2 == 0 for site in stage.sites) for stage in solution.stages] == [4, 12]
 
 
-def test_a_pinned_unit_that_sets_the_peak_does_not_stop_the_rest_from_spreading():
+def test_a_pinned_site_that_sets_the_peak_does_not_stop_the_rest_from_spreading():
     net = Builder([1, 1, 1])
     last = net.linear(None, 4, 4096, 64, only={0})
     for _ in range(6):
         last = net.linear(last, 4, 64, 64, only={1, 2})
     solution = solve([net.problem()], Goal("memory"))
-    assert [(stage.device, len(stage.units)) for stage in solution.stages] == [(0, 1), (1, 3), (2, 3)]
+    assert [(stage.device, len(stage.sites)) for stage in solution.stages] == [(0, 1), (1, 3), (2, 3)]
 
 
 @pytest.mark.parametrize("devices", [2, 8])
@@ -142,7 +142,7 @@ def test_the_pipeline_returns_to_a_tied_weight(devices):
 def test_pins_that_part_a_tie_are_refused_by_name():
     net = Builder([1, 1])
     net.linear(net.linear(None, 4, 8, 8, only={0}), 4, 8, 8, only={1})
-    with pytest.raises(FxsplitError, match="'unit0' and 'unit1' share a weight"):
+    with pytest.raises(FxsplitError, match="'site0' and 'site1' share a weight"):
         solve([net.problem(ties=((0, 1),))], Goal())
 
 
@@ -164,6 +164,26 @@ def test_only_stages_that_need_it_recompute(objective):
     for index in recomputing:
         stages = [replace(each, recompute=each.recompute and at != index) for at, each in enumerate(solution.stages)]
         assert not evaluate(solution.problem, stages).fits
+
+
+def test_a_plan_for_1f1b_fits_where_a_flush_would_not():
+    need = need_bytes(transformer([1], layers=2))
+    problem = transformer([1, 1], microbatches=16, layers=2, capacities=[0.3 * need] * 2)
+    with pytest.raises(DoesNotFitError, match=r" out of memory\."):
+        solve([problem], Goal(recompute=False))
+    assert solve([replace(problem, schedule="1f1b")], Goal(recompute=False)).problem.schedule == "1f1b"
+
+
+@pytest.mark.parametrize("objective", ["time", "memory"])
+def test_in_order_every_device_gets_one_stage_even_if_it_does_not_help(objective):
+    problem = replace(mlp([256] * 9, 1024, [10, 5000, 10], microbatches=8), schedule="1f1b", in_order=True)
+    solution = solve([problem], Goal(objective))
+    assert devices_of(solution) == [0, 1, 2]
+    assert 0 < bound_s(problem, Goal()) <= evaluate(problem, solution.stages).step_time_s
+
+
+def test_the_bound_is_infinite_where_the_weights_cannot_fit():
+    assert bound_s(mlp([1024] * 9, 4, [1, 1], capacities=[40 * MIB] * 2), Goal()) == float("inf")
 
 
 def test_a_model_that_cannot_fit_says_by_how_much_and_its_advice_works():
@@ -188,7 +208,7 @@ def test_a_refusal_offers_only_what_would_help():
 
 
 def test_a_module_too_large_for_any_device_is_named():
-    with pytest.raises(DoesNotFitError, match=r"largest module there is 'unit2', 20\.0 MiB"):
+    with pytest.raises(DoesNotFitError, match=r"largest module there is 'site2', 20\.0 MiB"):
         solve([mlp([8, 1024, 1024, 8], 4, [1, 1, 1], capacities=[16 * MIB] * 3)], Goal())
 
 

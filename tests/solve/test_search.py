@@ -11,11 +11,11 @@ from fxsplit.solve import evaluate
 from fxsplit.solve.balance import balance
 from fxsplit.solve.busiest import Busiest
 from fxsplit.solve.formulate import Formulator
-from fxsplit.solve.graph import Flow, Graph, Layout, dag
+from fxsplit.solve.graph import Assignment, Flow, Graph, dag
 from fxsplit.solve.ilp import Effort, place_cuts
 from fxsplit.solve.objective import value_of
 from fxsplit.solve.search import Deadline, Search
-from tests.solve.strategies import every_layout, problems
+from tests.solve.strategies import every_assignment, problems
 from tests.solve.synthetic import mlp, transformer
 
 quick = settings(max_examples=40, deadline=None, derandomize=True, database=None)
@@ -31,14 +31,15 @@ def search_for(problem, goal, modes=(False,), **options):
 
 def brute_force(search, stages):
     return sorted(
-        ((search.value(layout), layout) for layout in every_layout(search.graph, stages)), key=lambda pair: pair[0]
+        ((search.value(assignment), assignment) for assignment in every_assignment(search.graph, stages)),
+        key=lambda pair: pair[0],
     )
 
 
 def optimum(problem, stages):
-    """By the ILP alone, from the worst layout that fits."""
+    """By the ILP alone, from the worst assignment that fits."""
     search = search_for(problem, "time")
-    fitting = [(value, layout) for value, layout in brute_force(search, stages) if value < np.inf]
+    fitting = [(value, assignment) for value, assignment in brute_force(search, stages) if value < np.inf]
     if not fitting or not fitting[-1][0]:
         return fitting[-1][0] if fitting else np.inf
     return search.value(search.prove(fitting[-1][1], revisit=True, tolerance=0.0)[0])
@@ -46,15 +47,17 @@ def optimum(problem, stages):
 
 @goals
 @quick
-@given(problems(most_units=5), stage_counts)
+@given(problems(most_sites=5), stage_counts)
 def test_the_ilp_finds_what_brute_force_finds(goal, problem, stages):
     search = search_for(problem, goal)
-    fitting = [(value, layout) for value, layout in brute_force(search, stages) if value < np.inf]
+    fitting = [(value, assignment) for value, assignment in brute_force(search, stages) if value < np.inf]
     assume(fitting and fitting[-1][0] > 0)
-    layout, bound = search.prove(fitting[-1][1], revisit=True, tolerance=0.0)
-    assert search.value(layout) == pytest.approx(fitting[0][0], rel=1e-4)
+    assignment, bound = search.prove(fitting[-1][1], revisit=True, tolerance=0.0)
+    assert search.value(assignment) == pytest.approx(fitting[0][0], rel=1e-4)
     assert bound == pytest.approx(fitting[0][0], rel=1e-4, abs=1e-7)
-    assert any(np.array_equal(layout.stage_of, each.stage_of) and layout.places == each.places for _, each in fitting)
+    assert any(
+        np.array_equal(assignment.stage_of, each.stage_of) and assignment.places == each.places for _, each in fitting
+    )
 
 
 @goals
@@ -78,27 +81,27 @@ def test_the_bound_holds_where_it_is_nearly_reached(microbatches, stages):
 
 
 @settings(quick, max_examples=20)
-@given(problems(most_units=4), stage_counts, st.integers(0, 1))
+@given(problems(most_sites=4), stage_counts, st.integers(0, 1))
 def test_a_faster_device_or_more_memory_never_raises_the_optimum(problem, stages, device):
     def faster(at, cost):
         return replace(cost, forward_s=cost.forward_s / 2) if cost and at == device else cost
 
-    units = [replace(unit, costs=tuple(map(faster, range(3), unit.costs))) for unit in problem.units]
+    sites = [replace(site, costs=tuple(map(faster, range(3), site.costs))) for site in problem.sites]
     devices = list(problem.devices)
     devices[device] = replace(devices[device], capacity_bytes=2 * devices[device].capacity_bytes)
     before = optimum(problem, stages) * (1 + 1e-4)
-    assert optimum(replace(problem, units=tuple(units)), stages) <= before
+    assert optimum(replace(problem, sites=tuple(sites)), stages) <= before
     assert optimum(replace(problem, devices=tuple(devices)), stages) <= before
 
 
 @goals
 @quick
-@given(problems(most_units=10), st.booleans(), st.sampled_from([3, 200]))
-def test_the_sweep_reports_each_layouts_true_value(goal, problem, revisit, blocks):
+@given(problems(most_sites=10), st.booleans(), st.sampled_from([3, 200]))
+def test_the_sweep_reports_each_assignments_true_value(goal, problem, revisit, blocks):
     modes = (False, True) if goal == "time" and problem.training else (False,)
     search = search_for(problem, goal, modes, blocks=blocks)
-    for layout, value in search.starts(8, revisit):
-        assert value == pytest.approx(search.value(layout), abs=1e-12)
+    for assignment, value in search.starts(8, revisit):
+        assert value == pytest.approx(search.value(assignment), abs=1e-12)
 
 
 @pytest.mark.parametrize("places", [(0, 1), (1, 0, 1), (0, 1, 2, 0, 1, 2)])
@@ -106,9 +109,9 @@ def test_the_formula_equals_the_simulated_timeline_on_a_chain(places):
     problem = mlp([256] * 13, 1024, [100, 200, 150], microbatches=4, bytes_per_s=1e9)
     problem = replace(problem, task_s=0.0, transfer_s=0.0)
     formulator = Formulator(problem, (False,))
-    layout = Layout(places, np.arange(24) * len(places) // 24)
-    formula_s = value_of(*formulator.for_time(), layout)
-    assert evaluate(problem, formulator.stages(layout)).step_time_s == pytest.approx(formula_s, rel=2e-3)
+    assignment = Assignment(places, np.arange(24) * len(places) // 24)
+    formula_s = value_of(*formulator.for_time(), assignment)
+    assert evaluate(problem, formulator.stages(assignment)).step_time_s == pytest.approx(formula_s, rel=2e-3)
 
 
 def loads(weights, edges, devices=2):
@@ -124,8 +127,8 @@ def test_the_ilp_cuts_across_branches_where_no_prefix_balances():
     graph = loads([1, 3, 10, 6, 1], [(0, 1), (1, 2), (2, 4), (0, 3), (3, 4)])
     search = Search(graph, Busiest(), Deadline(60))
     assert search.starts(8, revisit=False)[0].value == 14
-    layout, gap = balance(graph, Busiest(), Deadline(60))
-    assert layout.stage_of.tolist() == [0, 0, 1, 0, 1]
+    assignment, gap = balance(graph, Busiest(), Deadline(60))
+    assert assignment.stage_of.tolist() == [0, 0, 1, 0, 1]
     assert gap <= 0.01
 
 
@@ -138,15 +141,15 @@ def test_several_stages_per_device_beat_contiguous_ones_when_allowed():
 @pytest.mark.parametrize("effort", [Effort(0.0, 1, 60.0), Effort(0.0, 10**6, 0.0)], ids=["branches", "time"])
 def test_an_ilp_that_is_cut_short_claims_no_proof(effort):
     search = search_for(transformer([12, 24], microbatches=4, layers=2), "time")
-    layout, value = search.starts(16, revisit=True)[0]
-    windows = np.tile([0, len(layout.places) - 1], (len(search.graph), 1))
-    found, bound = place_cuts(search.graph, search.objective, layout.places, windows, 1.5 * value, effort)
+    assignment, value = search.starts(16, revisit=True)[0]
+    windows = np.tile([0, len(assignment.places) - 1], (len(search.graph), 1))
+    found, bound = place_cuts(search.graph, search.objective, assignment.places, windows, 1.5 * value, effort)
     assert 0 <= bound <= value * (1 + 1e-6)
     assert found is None or bound <= search.value(found) * (1 + 1e-6) <= 1.51 * value
 
 
 def test_zooming_recovers_what_blocks_lose():
     search = search_for(mlp([256] * 201, 1024, [50, 70, 110], microbatches=64), "time", blocks=10)
-    start = search.starts(8, revisit=False)[0].layout
+    start = search.starts(8, revisit=False)[0].assignment
     bound = search.objective.bound(search.graph, 3)
     assert search.gap(search.zoom(start), bound) < 0.03 < search.gap(start, bound)
