@@ -160,7 +160,9 @@ def _plan_together(world: World, study: Study, options: MeshOptions) -> MeshPlan
     inside = world.probe_link(neighbours[-1] or None)
     between = world.probe_link(nodes.index(1) if 1 in nodes else None)
     sharing = 1 if options.own.devices[0].is_accelerator else nodes.count(nodes[world.rank])
-    times_s, capacities = zip(*world.gather((study.time_s, _capacity_bytes(options, sharing))), strict=True)
+    buffers_bytes = world.probe_group_bytes() * max(mesh.process_groups for mesh in study.meshes)
+    capacity_bytes = _capacity_bytes(options, sharing, buffers_bytes)
+    times_s, capacities = zip(*world.gather((study.time_s, capacity_bytes)), strict=True)
     speakers: list[int] = []
     kinds = {}
     for rank in sorted(range(world.size), key=times_s.__getitem__):
@@ -174,9 +176,10 @@ def _plan_together(world: World, study: Study, options: MeshOptions) -> MeshPlan
     )
 
 
-def _capacity_bytes(options: MeshOptions, sharing: int = 1) -> int:
+def _capacity_bytes(options: MeshOptions, sharing: int = 1, buffers_bytes: int = 0) -> int:
+    """What a rank may plan with, if ``sharing`` ranks use its memory and process groups will take ``buffers_bytes``."""
     (device,) = options.own.devices
-    usable = device.free_bytes() / sharing
+    usable = max(device.free_bytes() / sharing - buffers_bytes, 0)
     return int(min(options.own.max_memory.get(device.name, usable * (1 - RESERVE)), usable))
 
 

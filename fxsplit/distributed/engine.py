@@ -14,7 +14,6 @@ from typing import Any
 
 import sympy
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
@@ -24,6 +23,7 @@ from fxsplit.capture.program import Size, info
 from fxsplit.capture.sizes import source_of
 from fxsplit.devices import Device
 from fxsplit.distributed.gradients import deliver
+from fxsplit.distributed.parcels import Parcel, without_gradient
 from fxsplit.distributed.stages import Staging, differentiated
 from fxsplit.lower.interleaved import is_linear
 from fxsplit.passes.samples import Layout
@@ -90,6 +90,10 @@ class Engine:
         rows = context.rows
         nodes = (*stage.entering, *stage.body.outputs)
         self.shapes = [{node: stage.shape(node, context, each) for node in nodes} for each in rows]
+        self.parcels = {
+            node: Parcel(math.prod(self.shapes[0][node]), info(node).dtype, node in stage.differentiated)
+            for node in nodes
+        }
         training = stage.staging.program.training
         nothing = (torch.empty(1, device="meta"),)
         pipeline_stage = PipelineStage(
@@ -103,7 +107,7 @@ class Engine:
         )
         interleaves = training and stage.is_linear and len(rows) >= stage.mesh.size()
         self._schedule = (Schedule1F1B if interleaves else ScheduleGPipe)(
-            pipeline_stage, len(rows), loss_fn=(lambda seed, _: seed) if training else None, scale_grads=False
+            pipeline_stage, len(rows), loss_fn=(lambda seed, _: seed.sum()) if training else None, scale_grads=False
         )
 
     def run(self, context: RankContext, sources: Values) -> Values:
@@ -124,13 +128,7 @@ class Engine:
         return step.results
 
     def _described(self, nodes: Sequence[Node]) -> tuple[torch.Tensor, ...]:
-        """The engine wants one shape for all micro-batches, and contiguous tensors, so they travel flat and padded."""
-        return tuple(
-            torch.empty(math.prod(self.shapes[0][node]), dtype=info(node).dtype, device="meta").requires_grad_(
-                node in self.stage.differentiated
-            )
-            for node in nodes
-        )
+        return tuple(self.parcels[node].described() for node in nodes)
 
 
 class _Turn(nn.Module):
@@ -147,6 +145,7 @@ class _Step:
     def __init__(self, engine: Engine, context: RankContext, shared: Values) -> None:
         self.results: Values = {}
         self._stage, self._shapes, self._context, self._shared = engine.stage, engine.shapes, context, shared
+        self._parcels = engine.parcels
         self._training = self._stage.staging.program.training
         self._next = 0
         self._outputs: list[Values] = []
@@ -162,15 +161,19 @@ class _Step:
         values = {
             node: self._part(node, self._shared[node], part) for node in stage.body.inputs if node in self._shared
         }
-        values |= {node: _unpack(flat, shapes[node]) for node, flat in zip(stage.entering, received, strict=False)}
+        for node, flat in zip(stage.entering, received, strict=False):
+            values[node] = self._parcels[node].unpack(flat, shapes[node])
+        if not stage.entering:
+            without_gradient(received[0])
         outputs = stage.body(replace(self._context, seed=hash((self._context.seed, part)), _remembered={}), values)
         if not stage.is_last:
-            packed = tuple(self._pack(node, output) for node, output in outputs.items())
+            packed = tuple(self._parcels[node].pack(output) for node, output in outputs.items())
             return packed or torch.zeros(1, device=stage.device)
         self._outputs.append({node: output.detach() for node, output in outputs.items()})
         if self._next == len(self._context.rows):
             self._finish()
-        return deliver(list(outputs.values()), self._gradients[part], stage.device)
+        # Some versions of torch check this against the shape that the stage declared.
+        return deliver(list(outputs.values()), self._gradients[part], stage.device).view(1)
 
     def _finish(self) -> None:
         stage = self._stage
@@ -202,18 +205,6 @@ class _Step:
 
     def _join(self, node: Node, parts: list[torch.Tensor]) -> torch.Tensor:
         return self._stage.axes[node].join(parts, self._context) if len(parts) > 1 else parts[0]
-
-    def _pack(self, node: Node, output: torch.Tensor) -> torch.Tensor:
-        flat = (output if node in self._stage.differentiated else output.detach()).contiguous().view(-1)
-        if flat.requires_grad:
-            # The engine receives into the same buffer at each step, and autograd may keep a gradient as a .grad.
-            flat.register_hook(torch.clone)
-        missing = math.prod(self._shapes[0][node]) - len(flat)
-        return F.pad(flat, (0, missing)) if missing else flat
-
-
-def _unpack(flat: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    return (flat if len(flat) == math.prod(shape) else flat[: math.prod(shape)]).view(shape)
 
 
 def _leaf(tensor: torch.Tensor) -> torch.Tensor:

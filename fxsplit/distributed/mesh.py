@@ -26,6 +26,11 @@ class Mesh:
     def __str__(self) -> str:
         return f"pp={self.pp}, dp={self.dp}, tp={self.tp}"
 
+    @property
+    def process_groups(self) -> int:
+        """How many a rank may join. A pipeline counts for its own, its sends, and that of its tied weights."""
+        return 3 * (self.pp > 1) + (self.dp > 1) + (self.tp > 1)
+
     def ranks_of(self, stage: int) -> range:
         return range(stage * self.dp * self.tp, (stage + 1) * self.dp * self.tp)
 

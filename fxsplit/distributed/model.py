@@ -63,7 +63,7 @@ class MeshModel(nn.Module):
         """The model's results for this replica's batch, on each of its ranks. They have no gradient."""
         inputs = Inputs.of(*integrations.prepare_call(self._model, args, kwargs))
         # Buffers that last from call to call must not be made in inference mode.
-        with torch.inference_mode(False), torch.no_grad():
+        with self._world.current(), torch.inference_mode(False), torch.no_grad():
             compiled, context, run = self._begin(self._forward, inputs)
             results = self._part.evaluate(run)
             self._part.share_buffers(compiled.written)
@@ -82,20 +82,21 @@ class MeshModel(nn.Module):
         Without ``loss_fn``, the model's own result is the loss, or has it as ``loss``. Gradients accumulate.
         """
         inputs = Inputs.of((args, kwargs, target, loss_fn), {})
-        compiled, context, run = self._begin(self._with_loss, inputs, self._check_training)
-        (node,) = compiled.program.output.all_input_nodes
-        results: Values = {}
-        self._part.train(lambda tensors: results.update(run(tensors)), set(compiled.trained))
-        self._part.share_buffers(compiled.written)
-        total = torch.zeros(context.shape(node), dtype=torch.float64, device=self._world.device)
-        if results and self._mesh.get_local_rank("tp") == 0:
-            total += results[node]
-        dist.all_reduce(total)
+        with self._world.current():
+            compiled, context, run = self._begin(self._with_loss, inputs, self._check_training)
+            (node,) = compiled.program.output.all_input_nodes
+            results: Values = {}
+            self._part.train(lambda tensors: results.update(run(tensors)), set(compiled.trained))
+            self._part.share_buffers(compiled.written)
+            total = torch.zeros(context.shape(node), dtype=torch.float64, device=self._world.device)
+            if results and self._mesh.get_local_rank("tp") == 0:
+                total += results[node]
+            dist.all_reduce(total)
         return (total / self.dp_size).to(inputs.device, info(node).dtype)
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
         """``torch.nn.utils.clip_grad_norm_`` over the whole model. Every rank gets the norm before clipping."""
-        with torch.no_grad():
+        with self._world.current(), torch.no_grad():
             norm = self._part.gradient_norm(float(norm_type))
             scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
             for parameter in self.parameters():
@@ -105,15 +106,18 @@ class MeshModel(nn.Module):
 
     def full_state_dict(self, *, rank0_only: bool = False) -> dict[str, torch.Tensor]:
         """The plain model's ``state_dict``, on the CPU. With ``rank0_only``, other ranks get an empty one."""
-        return self._part.full_state_dict(keep=not rank0_only or self._world.rank == 0)
+        with self._world.current():
+            return self._part.full_state_dict(keep=not rank0_only or self._world.rank == 0)
 
     def save_checkpoint(self, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None = None) -> None:
         """Write the weights and the optimizer's state with ``torch.distributed.checkpoint``, for any mesh to load."""
-        checkpoints.save(self, optimizer, folder, self._world)
+        with self._world.current():
+            checkpoints.save(self, optimizer, folder, self._world)
 
     def load_checkpoint(self, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None = None) -> None:
         """Resume from ``save_checkpoint``. Each rank reads only its own part."""
-        checkpoints.load(self, optimizer, folder, self._world)
+        with self._world.current():
+            checkpoints.load(self, optimizer, folder, self._world)
 
     def explain(self) -> MeshReport:
         return MeshReport(self._plan, self._last_call)

@@ -82,6 +82,10 @@ class Study:
         self.problems, self._traits = self._measure()
 
     @property
+    def meshes(self) -> Sequence[Mesh]:
+        return self._freedom.meshes
+
+    @property
     def time_s(self) -> float:
         """For a step of the whole model on this rank."""
         costs = [cost for problem in self.problems.values() for unit in problem.sites if (cost := unit.costs[0])]

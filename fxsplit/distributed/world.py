@@ -6,13 +6,16 @@ import os
 import socket
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from cost_models.link import SHARED_MEMORY, Link
+from fxsplit.devices import CPU
+from fxsplit.distributed.gpus import GpuView, assign_gpus
 from fxsplit.errors import FxsplitError
 
 T = TypeVar("T")
@@ -37,13 +40,24 @@ class World:
                 "fxsplit.distributed.compile runs under torchrun: torchrun --nproc-per-node=2 train.py. "
                 "For several devices in one process, use fxsplit.compile."
             )
-        device = _own_device()
-        if device.type != "cpu":
-            torch.accelerator.set_device_index(device)
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        kind = CPU if accelerator is None or accelerator.type == "mps" else accelerator
         if not dist.is_initialized():
-            dist.init_process_group(dist.get_default_backend_for_device(device))
-        control: Any = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
-        return cls(dist.get_rank(), dist.get_world_size(), device, control)
+            # NCCL touches no GPU before its first collective.
+            dist.init_process_group(dist.get_default_backend_for_device(kind))
+        if dist.get_backend() == "gloo":
+            return cls(dist.get_rank(), dist.get_world_size(), CPU, None)
+        control: Any = dist.new_group(backend="gloo")
+        world = cls(dist.get_rank(), dist.get_world_size(), CPU, control)
+        if kind == CPU:
+            return world
+        index = assign_gpus(world.gather(world.together(lambda: GpuView.here(kind))))[world.rank]
+        torch.accelerator.set_device_index(index)
+        return replace(world, device=torch.device(kind.type, index))
+
+    def current(self) -> AbstractContextManager[Any]:
+        """Make this rank's GPU current, as ``fully_shard`` assumes. A new thread, for one, starts on GPU 0."""
+        return torch.accelerator.device_index(self.device.index)
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
@@ -87,6 +101,23 @@ class World:
         numbers = {host: number for number, host in enumerate(dict.fromkeys(hosts))}
         return [numbers[host] for host in hosts]
 
+    def probe_group_bytes(self) -> int:
+        """The GPU memory that a process group takes for its buffers, outside torch's allocator. 0 on CPUs."""
+        if self.device == CPU:
+            return 0
+        # NCCL allocates as it needs to, so the message is large enough to use all its channels.
+        tensor = torch.zeros(_PROBE_BYTES[-1], dtype=torch.uint8, device=self.device)
+        before_bytes, _ = torch.accelerator.get_memory_info(self.device)
+        group: Any = dist.new_group()
+        dist.all_reduce(tensor, group=group)
+        torch.accelerator.synchronize(self.device)
+        after_bytes, _ = torch.accelerator.get_memory_info(self.device)
+        dist.destroy_process_group(group)
+        # The job's own group takes its buffers now, before the free memory is read.
+        dist.all_reduce(tensor)
+        torch.accelerator.synchronize(self.device)
+        return max(before_bytes - after_bytes, 0)
+
     def probe_link(self, peer: int | None) -> Link:
         """The link from rank 0 to ``peer``. Only rank 0's result counts."""
         if peer is None or self.rank not in (0, peer):
@@ -103,17 +134,3 @@ class World:
             tensor[0].item()  # waits for a GPU
             best_s = min(best_s, (time.perf_counter() - began) / 2)
         return best_s
-
-
-def _own_device() -> torch.device:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None or accelerator.type == "mps" or (dist.is_initialized() and dist.get_backend() == "gloo"):
-        return torch.device("cpu")
-    count, ranks = torch.accelerator.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if ranks > count > 1 or (ranks > count and "CUDA_VISIBLE_DEVICES" not in os.environ):
-        raise FxsplitError(
-            f"This node has {ranks} ranks and {count} {accelerator.type} devices. Start one rank for each device, "
-            'or set CUDA_VISIBLE_DEVICES="" to run on CPUs.'
-        )
-    # A launcher may show each rank only its own device.
-    return torch.device(accelerator.type, int(os.environ.get("LOCAL_RANK", 0)) % count)

@@ -2,7 +2,6 @@
 
 import copy
 import datetime
-import json
 import os
 import sys
 import traceback
@@ -21,22 +20,28 @@ TOLERANCE = {"rtol": 1e-3, "atol": 2e-5}
 
 
 def run(scenarios):
-    """Write each scenario's failure, or null, to a file for each rank in the folder that the command names."""
+    """Run the scenarios that the command names, or else those that have no outcome in its folder yet.
+
+    An outcome is a file for each rank: empty, or the failure. A failure puts the ranks out of step, so it ends the job.
+    """
+    begun = {path.stem for path in folder().iterdir()}
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
+    dist.barrier()
     # fxsplit's warnings point at its caller: a scenario, this file, or an example.
     warnings.filterwarnings("error", module=r"fxsplit|tests\.|__main__|<run_path>")
-    outcomes = {}
     for scenario in scenarios:
-        if sys.argv[2:] and scenario.__name__ not in sys.argv[2:]:
+        if scenario.__name__ not in sys.argv[2:] if sys.argv[2:] else scenario.__name__ in begun:
             continue
+        outcome = folder() / f"{scenario.__name__}.{dist.get_rank()}"
+        outcome.write_text("It did not end.")
         torch.manual_seed(0)
         try:
             scenario()
-            outcomes[scenario.__name__] = None
         except (Exception, pytest.fail.Exception):
-            outcomes[scenario.__name__] = traceback.format_exc()
-        (folder() / f"rank{os.environ['RANK']}.json").write_text(json.dumps(outcomes))
-    dist.barrier()
+            outcome.write_text(traceback.format_exc())
+            os._exit(1)
+        outcome.write_text("")
+        dist.barrier()
 
 
 def folder():

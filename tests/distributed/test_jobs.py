@@ -1,7 +1,6 @@
 """Real torchrun jobs on loopback. Each launch runs many scenarios, and each test reads one's outcome."""
 
 import contextlib
-import json
 import os
 import socket
 import subprocess
@@ -16,29 +15,41 @@ from tests.distributed import two_nodes, two_ranks
 
 
 def launch(job, folder, nodes):
+    """Launch again after each scenario that fails, so that it does not fail those after it."""
+    known = None
+    while (failed := {each for each in job.SCENARIOS if failures(folder, each)}) != known:
+        known, codes = failed, launch_once(job, folder, nodes)
+    return SimpleNamespace(folder=folder, ranks=2 * nodes, codes=codes, ended=time.time())
+
+
+def launch_once(job, folder, nodes):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--nnodes={nodes}"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     on_cpu = dict(os.environ, GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
-    with (folder / "log").open("w") as log, contextlib.ExitStack() as running:
+    with (folder / "log").open("a") as log, contextlib.ExitStack() as running:
         agents = []
         for node in range(nodes):
             command = [*torchrun, f"--node-rank={node}", "-m", job.__name__, str(folder)]
             agent = subprocess.Popen(command, cwd=Path(__file__).parents[2], env=on_cpu, stdout=log, stderr=log)
             agents.append(running.enter_context(agent))
             running.callback(agent.terminate)
-        codes = [agent.wait(timeout=500) for agent in agents]
-    return SimpleNamespace(folder=folder, ranks=2 * nodes, codes=codes, ended=time.time())
+        return [agent.wait(timeout=500) for agent in agents]
+
+
+def outcomes(folder, scenario):
+    return {path.suffix[1:]: path.read_text() for path in sorted(folder.glob(f"{scenario.__name__}.*"))}
+
+
+def failures(folder, scenario):
+    return [f"rank {rank}: {text}" for rank, text in outcomes(folder, scenario).items() if text]
 
 
 def assert_passed(job, scenario):
-    for rank in range(job.ranks):
-        path = job.folder / f"rank{rank}.json"
-        outcomes = json.loads(path.read_text()) if path.exists() else {}
-        failure = outcomes.get(scenario.__name__, f"not reached:\n{(job.folder / 'log').read_text()[-4000:]}")
-        if failure is not None:
-            pytest.fail(f"rank {rank}: {failure}", pytrace=False)
+    if failed := failures(job.folder, scenario):
+        pytest.fail("\n".join(failed), pytrace=False)
+    assert len(outcomes(job.folder, scenario)) == job.ranks, (job.folder / "log").read_text()[-4000:]
 
 
 @pytest.fixture(scope="module")

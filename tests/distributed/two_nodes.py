@@ -62,6 +62,7 @@ SCENARIOS = [
 
 if __name__ == "__main__":
     run(SCENARIOS)
+    torch.manual_seed(0)
     x, y = rows()
     model = compile(models.Skips(), (x,), mesh={"pp": 4})
     while True:
