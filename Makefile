@@ -2,14 +2,22 @@
 VENV ?= .venv
 PYTHON ?= python3
 BIN := $(VENV)/bin
+OLDEST ?= build/oldest
+PYTEST_ARGS ?= -n 2 --dist loadfile
 
-.PHONY: test test-cuda lint demo
+.PHONY: test test-cuda test-oldest lint demo
 
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PYTEST_ARGS)
 
 test-cuda: $(VENV)/.dev
-	FXSPLIT_TEST_CUDA=1 $(BIN)/python -m pytest tests/test_cuda.py
+	FXSPLIT_TEST_CUDA=1 $(BIN)/python -m pytest tests/test_cuda.py tests/distributed/test_cuda_ranks.py
+
+# The tests again, in an environment of their own, where each "name>=version" of pyproject.toml is "name==version".
+test-oldest: | $(OLDEST)/bin/python
+	grep -oE '"[A-Za-z0-9_.-]+>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/' > $(OLDEST)/floors.txt
+	$(OLDEST)/bin/python -m pip install --quiet --constraint $(OLDEST)/floors.txt --editable ".[dev]"
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/python -m pytest $(PYTEST_ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -24,5 +32,5 @@ $(VENV)/.dev $(VENV)/.huggingface: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@
 
-$(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+$(BIN)/python $(OLDEST)/bin/python: %/bin/python:
+	$(PYTHON) -m venv $*
