@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -21,6 +23,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
     UnsupportedFakeTensorException,
     UnsupportedOperatorException,
+    is_fake,
     unset_fake_temporarily,
 )
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
@@ -106,6 +109,91 @@ def symbolic_size(shape_env: ShapeEnv, name: str, example: int) -> torch.SymInt:
     return size
 
 
+def autocast_state() -> list[torch.dtype | None]:
+    """Autocast's dtype on the CPU and on the accelerator, or None where it is off. Empty if it is off everywhere."""
+    if not any_autocast_enabled():
+        return []
+    return [torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in _device_types()]
+
+
+@contextlib.contextmanager
+def autocast_restored() -> Iterator[None]:
+    before = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in _device_types()]
+    try:
+        yield
+    finally:
+        for kind, enabled, dtype in before:
+            torch.set_autocast_enabled(kind, enabled)
+            torch.set_autocast_dtype(kind, dtype)
+
+
+def _device_types() -> list[str]:
+    accelerator = torch.accelerator.current_accelerator()
+    return ["cpu", *([accelerator.type] if accelerator and torch.amp.is_autocast_available(accelerator.type) else [])]
+
+
+@contextlib.contextmanager
+def without_any_mode() -> Iterator[None]:
+    with without_function_modes(), torch.utils._python_dispatch._disable_current_modes():
+        yield
+
+
+# ---- what the audit knows about torch's own code -----------------------------------------------
+
+#: The modules that tracing is made of, or whose contexts a graph stands for. The audit does not look into them.
+TRACING_MODULES = tuple(
+    f"torch.{name}"
+    for name in (
+        "_compile _dynamo _guards _library _logging _ops _subclasses overrides fx.experimental amp cuda.amp cpu.amp "
+        "autograd.function autograd.grad_mode autograd.graph autograd.profiler utils._contextlib utils._device "
+        "utils._python_dispatch utils._pytree utils._stats utils._sympy utils.checkpoint"
+    ).split()
+)
+#: Classes written in C whose methods are ops, or only describe tensors.
+PURE_CLASSES = (torch._C.TensorBase, torch._C._FunctionBase, torch._C._LegacyVariableBase, *torch._tensor_classes)
+#: Ops as objects. The recorder sees their calls.
+INERT_CLASSES = (
+    *(OpOverload, torch._ops.OpOverloadPacket, torch._ops._OpNamespace),
+    *(torch.library.CustomOpDef, torch.jit.ScriptFunction),
+)
+#: What a function mode is shown although it is not about a tensor.
+NO_TENSOR_FUNCTIONS = ("_set_grad_enabled", "_enter_autocast", "_exit_autocast", "_parse_to")
+_OP_MODULES = (torch._C._VariableFunctions, torch._C._nn, torch._C._fft, torch._C._linalg, torch._C._special)
+_RECORDED = re.compile(r"autocast|_grad_enabled|_has_torch_function|_log_api_usage|device_properties|_infer_size")
+
+
+def is_recorded(function: Any) -> bool:
+    """Whether a function of torch's that is written in C is an op, or else is part of the graph or has no effect."""
+    name = getattr(function, "__name__", "")
+    if any(getattr(module, name, None) is function for module in _OP_MODULES):
+        return True
+    return str(getattr(function, "__module__", "")).startswith("torch") and _RECORDED.search(name) is not None
+
+
+def is_function_holder(receiver: Any) -> bool:
+    """Whether the ``__self__`` of a C function is just where it lives: a module, or pybind11's record of it."""
+    return isinstance(receiver, ModuleType) or type(receiver).__name__.startswith(("PyCapsule", "pybind11"))
+
+
+def reveals_tracing(value: Any) -> bool:
+    """Whether ``value`` is a means to tell a fake tensor from a real one."""
+    return value is FakeTensor or value is is_fake
+
+
+def pass_for(fake: torch.Tensor, real: torch.Tensor) -> None:
+    """Give ``fake`` the attributes of an input, and let ``isinstance`` take it for a parameter if that is one."""
+    if type(real) in (torch.Tensor, nn.Parameter):
+        vars(fake).update(vars(real))
+    if isinstance(real, nn.Parameter):
+        vars(fake)["_is_param"] = True
+
+
+def attributes_of(fake: torch.Tensor) -> dict[str, Any]:
+    """The attributes of a fake tensor, less those that make it one."""
+    own = (*FakeTensor.__annotations__, "fake_device", "_fake_device", "_is_param", "_debug_trace")
+    return {name: value for name, value in vars(fake).items() if name not in own and "_memo" not in name}
+
+
 # ---- autograd ----------------------------------------------------------------------------------
 
 #: The class of a custom function's ``ctx``, which is also its node in the backward graph.
@@ -142,9 +230,11 @@ def saved_tensor_hooks() -> Any:
 
 
 def transforms_active() -> bool:
-    """Whether ``vmap``, forward-mode AD, a tracer or a dispatch mode is watching this call."""
+    """Whether ``vmap``, forward-mode AD, a tracer or somebody's mode is watching this call."""
+    modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
     return (
-        torch._C._are_functorch_transforms_active()
+        any(not type(mode).__module__.startswith(("fxsplit.", "torch.utils._device")) for mode in modes)
+        or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
         or torch._C._len_torch_dispatch_stack() > 0
         or torch.jit.is_tracing()
