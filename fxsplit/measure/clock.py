@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 import timeit
@@ -38,7 +39,8 @@ class Clock:
         self._asynchronous = device.is_accelerator
         # A probe keeps three such tensors, and must fit in what is free.
         self._max_side = max(16, min(_MAX_SIDE, math.isqrt(device.free_bytes() // 64)))
-        self._matrix = torch.empty(0)
+        # Work that keeps the device busy for `_lead_s` longer than the host takes to issue it.
+        self._occupy: Callable[[], object] = lambda: None
         self._lead_s = 0.0
 
     @property
@@ -50,16 +52,19 @@ class Clock:
         """The device's speed at arithmetic and at memory traffic, and its cost for any kernel."""
         side = min(128, self._max_side)
         while True:
-            self._matrix = torch.ones(side, side, device=self._location)
-            product = self.time([self._multiply])
-            if product.device_s[0] >= _ENOUGH_S or 2 * side > self._max_side:
+            matrix = torch.ones(side, side, device=self._location)
+            multiply = functools.partial(torch.mm, matrix, matrix)
+            product = self.time([multiply])
+            is_last = product.device_s[0] >= _ENOUGH_S or 2 * side > self._max_side
+            # A device that is hardly slower than the host cannot be given a backlog.
+            if not self.is_exact and product.device_s[0] > (2 * product.host_s if is_last else 10 * product.host_s):
+                self._occupy, self._lead_s = multiply, product.device_s[0] - product.host_s
+            if is_last:
                 break
             side *= 2
-        # A device that is hardly slower than the host cannot be given a backlog.
-        self._lead_s = product.device_s[0] - product.host_s if product.device_s[0] > 2 * product.host_s else 0.0
-        product_s = self.time([self._multiply]).device_s[0]
+        product_s = self.time([multiply]).device_s[0]
 
-        large, small = torch.ones(min(4 * side, self._max_side) * side, device=self._location), self._matrix[0, :1]
+        large, small = torch.ones(min(4 * side, self._max_side) * side, device=self._location), matrix[0, :1]
         add_s = self.time([lambda: large + large]).device_s[0]
         launch_s = self.time([lambda: small + small]).device_s[0]
         return Roofline(2 * side**3 / product_s, 3 * large.nbytes / max(add_s - launch_s, 0.1 * add_s), launch_s)
@@ -80,9 +85,6 @@ class Clock:
     def host_time(self, step: Callable[[], object]) -> float:
         return min(timeit.repeat(step, number=1, repeat=3))
 
-    def _multiply(self) -> None:
-        self._matrix @ self._matrix
-
     def _run(self, steps: Steps, expected_host_s: float) -> Reading:
         if not self._asynchronous:
             moments = [time.perf_counter()]
@@ -94,7 +96,7 @@ class Clock:
         # With earlier work still queued, events see the device's time and none of the host's.
         if expected_host_s and self.is_exact:
             for _ in range(min(math.ceil((2 * expected_host_s + 1e-4) / self._lead_s), _MAX_BACKLOG)):
-                self._multiply()
+                self._occupy()
         stream = torch.accelerator.current_stream(self._location)
         events = [torch.Event(self._location, enable_timing=True) for _ in range(len(steps) + 1)]
         events[0].record(stream)
