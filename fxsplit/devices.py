@@ -64,9 +64,10 @@ class Device:
         cached = torch.accelerator.memory_reserved(self.location) - torch.accelerator.memory_allocated(self.location)
         return torch.accelerator.get_memory_info(self.location)[0] + cached
 
-    def current(self) -> contextlib.AbstractContextManager[Any]:
-        """Make this the device that streams and events refer to."""
-        return torch.accelerator.device_index(self.location.index if self.is_accelerator else None)
+
+def made_current(location: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Make an accelerator this thread's current device for a while. For the CPU, do nothing."""
+    return torch.accelerator.device_index(None if location.type == "cpu" else location.index)
 
 
 def parse_devices(named: Any, catalogue: Catalogue | None = None) -> tuple[Device, ...]:

@@ -64,6 +64,11 @@ push_function_mode = torch._C._push_on_torch_function_stack
 pop_function_mode = torch._C._pop_torch_function_stack
 
 
+def return_to_device(index: int) -> None:
+    """Unlike ``set_device_index``, this creates no CUDA context on a GPU that has none."""
+    torch._C._accelerator_maybeExchangeDevice(index)
+
+
 def innermost_function_mode() -> Any:
     depth = torch._C._len_torch_function_stack()
     return torch._C._get_function_stack_at(depth - 1) if depth else None
@@ -204,6 +209,8 @@ CheckpointFrame = torch.utils.checkpoint._CheckpointFrame
 CheckpointScope = torch.utils.checkpoint._checkpoint_hook
 backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
+#: Whether torch warns when a parameter's gradient comes from a node that runs on another accelerator.
+WARNS_OF_OTHER_DEVICES_STREAMS = torch.__version__ < "2.13"
 
 running_backward_node = torch._C._current_autograd_node
 

@@ -13,13 +13,14 @@ from torch import nn
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
-from fxsplit.capture.program import arguments, base_of, origin, writes
+from fxsplit.capture.program import alias_of, arguments, base_of, info, origin, writes
 from fxsplit.capture.sizes import source_of
 from fxsplit.integrations import OpaqueLayer
 from fxsplit.lower.partition import Place
 from fxsplit.passes.samples import Division, call_of
 from fxsplit.remote.stage import RemoteStage
 from fxsplit.runtime.context import recompute
+from fxsplit.runtime.current import on_device, placed
 from fxsplit.torch_private import OpOverload
 
 Fetch = Callable[[Node, Place], Node]
@@ -83,6 +84,9 @@ class Builder:
 
         target, args, kwargs = call_of(node, self._divisions.get(node))
         args, kwargs = map_aggregate((args, kwargs), convert)
+        other = place.other_kind if alias_of(node) is None and not writes(node) else None
+        if isinstance(target, OpOverload) and (target.namespace != "aten" or other):
+            target = self.graph.call_function(placed, (target, place.device.location, other))
         autocast = origin(node).autocast
         if isinstance(target, OpaqueLayer):
             self.attributes[node.name] = _Opaque(target, autocast)
@@ -91,8 +95,13 @@ class Builder:
             copy = self.graph.call_method("draw", (self.context, node.name, autocast, target, *args), kwargs)
         elif autocast is not None:
             copy = self.graph.call_method("autocast", (self.context, autocast, target, *args), kwargs)
+        elif isinstance(target, Node):
+            copy = self.graph.create_node("call_function", operator.call, (target, *args), kwargs, node.name)
         else:
             copy = self.graph.create_node("call_function", target, args, kwargs, node.name)
+        if _is_autocast_result(node) and not place.device.is_accelerator:
+            # The CPU's autocast has other rules than an accelerator's, whose dtypes the later nodes expect.
+            copy = self.graph.call_function(torch.ops.aten.to.dtype, (copy, info(node).dtype))
         self.copies[node] = copy
 
     def size(self, value: Any) -> Any:
@@ -153,6 +162,11 @@ def boundary(nodes: Sequence[Node]) -> tuple[list[Node], list[Node]]:
     return list(inputs), [node for node in nodes if any(user not in inside for user in node.users)]
 
 
+def _is_autocast_result(node: Node) -> bool:
+    producer = node.all_input_nodes[0] if node.target is operator.getitem else node
+    return "tensor" in node.meta and origin(producer).autocast is not None
+
+
 def is_random(node: Node) -> bool:
     if not isinstance(node.target, OpOverload) or torch.Tag.nondeterministic_seeded not in node.target.tags:
         return False
@@ -169,4 +183,4 @@ class _Opaque(nn.Module):
 
     def forward(self, input: torch.Tensor, *tensors: torch.Tensor) -> torch.Tensor:
         with torch.autocast(input.device.type, self.autocast, enabled=self.autocast is not None):
-            return self.layer(input)
+            return on_device(input.device, self.layer, input)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 from torch.fx import Node
 
@@ -28,11 +29,13 @@ class Place:
     Attributes:
         rank: Its stage's position. A graph that needs a stage out of turn goes round the plan's stages again.
         region: Neighbouring nodes of one region are recomputed together in backward.
+        other_kind: A device of another type, which runs the node if ``device`` has no kernel for it.
     """
 
     rank: int
     device: Device
     region: int | None = None
+    other_kind: torch.device | None = None
 
 
 class StageFinder:
@@ -79,12 +82,16 @@ def partition(
     places = {}
     for site, rank in zip(sites, StageFinder(plan).ranks(sites, after), strict=True):
         stage = stages[rank % len(stages)]
+        device, regions = devices[stage.device], recomputed if stage.recompute else checkpointed
         for node in site.nodes:
-            places[node] = Place(
-                rank, devices[stage.device], (recomputed if stage.recompute else checkpointed).get(node)
-            )
-            _check_local(program, node, places[node].device)
+            places[node] = Place(rank, device, regions.get(node), _other_kind(device, devices))
+            _check_local(program, node, device)
     return places
+
+
+def _other_kind(device: Device, devices: Sequence[Device]) -> torch.device | None:
+    others = (each for each in devices if not each.remote and each.location.type != device.location.type)
+    return None if device.remote else next((each.location for each in others), None)
 
 
 def _check_local(program: Program, node: Node, device: Device) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch.fx import Node
 
 from cost_models.schedule import StageCost, Transfer
-from fxsplit.capture.program import Size, info, infos
+from fxsplit.capture.program import Size, TensorInfo, info, infos
 from fxsplit.capture.sizes import source_of
 from fxsplit.devices import Device
 from fxsplit.lower.builder import boundary, start_function
@@ -112,7 +112,16 @@ def _towers(nodes: Sequence[Node]) -> dict[Node, int]:
 def _result(node: Node, number: Mapping[_Value, int], batching: Batching, device: torch.device, tower: int) -> Result:
     layout, tensor = batching.divisions[node].result, info(node)
     shape = tuple(map(_source, tensor.shape))
-    return Result(number[node, layout], _axis(layout), device, shape, tensor.dtype, tensor.requires_grad, tower)
+    return Result(
+        number[node, layout], _axis(layout), device, shape, _order(tensor), tensor.dtype, tensor.requires_grad, tower
+    )
+
+
+def _order(tensor: TensorInfo) -> tuple[int, ...]:
+    """Dimensions from the outermost in memory. Those that take up none, being expanded or of size 1, stay in place."""
+    stored = [dim for dim, size in enumerate(tensor.example) if size > 1 and tensor.stride[dim]]
+    moved = dict(zip(stored, sorted(stored, key=lambda dim: -tensor.stride[dim]), strict=True))
+    return tuple(moved.get(dim, dim) for dim in range(len(tensor.example)))
 
 
 def _costs(stages: Sequence[Stage], ranks: Sequence[int], planned: Sequence[StageCost]) -> tuple[StageCost, ...]:

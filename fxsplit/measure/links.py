@@ -46,7 +46,7 @@ def _link(source: Device, target: Device, catalogue: Catalogue | None, name: str
 
 
 def _copy_s(source: Device, target: Device, size_bytes: int) -> float:
-    pattern = torch.arange(1, size_bytes // 4 + 1, dtype=torch.int32)
+    pattern = torch.arange(1, size_bytes // 4 + 1, dtype=torch.int32, device="cpu")
     tensor = pattern.to(source.location)
     timed = source if source.is_accelerator else target
     best_s = float("inf")

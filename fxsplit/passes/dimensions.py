@@ -34,10 +34,13 @@ def label(node: Node) -> Labelled:
         return _all_but_last(node.all_input_nodes[0], 1)
     if node.target is require_grad or node.meta.get("elementwise"):
         return _elementwise(node, {})
-    if not isinstance(node.target, OpOverload) or node.target.namespace != "aten":
+    if not isinstance(node.target, OpOverload):
         return []
+    # This tag is the only way for a custom op to say that it keeps samples apart.
     if torch.Tag.pointwise in node.target.tags:
         return _elementwise(node, {})
+    if node.target.namespace != "aten":
+        return []
     # conv2d and max_pool3d_with_indices follow the rules for convNd and max_poolNd.
     rule = _RULES.get(re.sub(r"[123]d(_with_indices|_aa)?$", "Nd", op_name(node)))
     return rule(node, arguments(node)) if rule else []

@@ -14,9 +14,11 @@ from cost_models.actions import Schedule, ScheduleKind
 from cost_models.schedule import make_schedule
 from fxsplit import torch_private as private
 from fxsplit.runtime.context import Context
+from fxsplit.runtime.current import restored_on_error
 from fxsplit.runtime.step import Step
 from fxsplit.runtime.wiring import Wiring
 
+Leaves = dict[int, torch.Tensor]
 Gradients = Sequence[torch.Tensor | None]
 
 
@@ -35,33 +37,66 @@ class Pipeline(nn.Module):
         return self._schedules[key]
 
     def forward(self, context: Context, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
-        if torch.is_grad_enabled() and any(result.requires_grad for result in self.wiring.results):
-            results = _Flush.apply(self, context, _anchor(), *inputs)
-            # With a node of its own, a result's hooks run only in a backward pass that reaches that result.
-            return [result.view_as(result) for result in results] if len(results) > 1 else results
-        step = Step(self.wiring, context, inputs, training=False)
-        step.feed(inputs)
-        step.run(self.schedule(context, "inference").actions)
-        return [tensor for tensor, _ in step.results()]
+        with restored_on_error(_locations(self.wiring, inputs)):
+            if torch.is_grad_enabled() and any(result.requires_grad for result in self.wiring.results):
+                results = _Flush.apply(self, context, _leaves(inputs), _anchor(), *_shielded(self.wiring, inputs))
+                # With a node of its own, a result's hooks run only in a backward pass that reaches that result.
+                return [result.view_as(result) for result in results] if len(results) > 1 else results
+            step = Step(self.wiring, context, inputs, training=False)
+            step.feed(inputs)
+            step.run(self.schedule(context, "inference").actions)
+            return [tensor for tensor, _ in step.results()]
 
     def deferred(self, results: list[torch.Tensor], context: Context, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         """Zeros in place of the results. Their backward runs the whole step, and puts the real ones in ``results``."""
-        return _OneForwardOneBackward.apply(self, context, results, _anchor(), *inputs)
+        shielded = _shielded(self.wiring, inputs)
+        return _OneForwardOneBackward.apply(self, context, results, _leaves(inputs), _anchor(), *shielded)
 
 
 def _anchor() -> torch.Tensor:
     """Keeps the results differentiable if only a tensor inside the pipeline requires a gradient."""
-    return torch.empty(0, requires_grad=True)
+    return torch.empty(0, device="cpu", requires_grad=True)
+
+
+def _locations(wiring: Wiring, inputs: Sequence[torch.Tensor]) -> frozenset[torch.device]:
+    return wiring.locations.union(tensor.device for tensor in inputs)
+
+
+def _shielded(wiring: Wiring, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Put a node of each device's own before its parameters, if torch would otherwise warn about their stream."""
+    if not private.WARNS_OF_OTHER_DEVICES_STREAMS:
+        return inputs
+    shielded, leaves = list(inputs), _leaves(inputs)
+    # The pipeline's own node runs on the stream of its first result that is on an accelerator.
+    for device in {leaf.device for leaf in leaves.values() if not leaf.is_cpu} - {wiring.results[0].device}:
+        own = {value: leaf for value, leaf in leaves.items() if leaf.device == device}
+        for value, alias in zip(own, _Identity.apply(*own.values()), strict=True):
+            shielded[value] = alias
+    return shielded
+
+
+class _Identity(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tensors
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Gradients:
+        return gradients
 
 
 class _Flush(torch.autograd.Function):
     """Every forward task now, and every backward task when autograd arrives."""
 
     @staticmethod
-    def forward(ctx: Any, pipeline: Pipeline, context: Context, anchor: torch.Tensor, *inputs: torch.Tensor) -> Any:
+    def forward(
+        ctx: Any, pipeline: Pipeline, context: Context, leaves: Leaves, anchor: torch.Tensor, *inputs: torch.Tensor
+    ) -> Any:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs)
-        ctx.parameters = _leaves(inputs)
+        ctx.parameters = leaves
+        ctx.locations = _locations(pipeline.wiring, inputs)
         ctx.schedule = pipeline.schedule(context, "flush")
         ctx.step = step = Step(pipeline.wiring, context, inputs, training=True)
         step.feed(inputs)
@@ -83,12 +118,13 @@ class _Flush(torch.autograd.Function):
         if not retain_graph:
             ctx.waiting -= {tower for tower, each in zip(ctx.towers, gradients, strict=True) if each is not None}
         ctx.step = step if ctx.waiting else None
-        if torch.is_grad_enabled() or any(each is not None and private.is_vmapped(each) for each in gradients):
-            return None, None, None, *_unpipelined(step, ctx.schedule, ctx.saved_tensors, gradients)
-        with _accumulating_in_place(step, ctx.parameters):
-            step.feed_gradients(gradients)
-            step.run(ctx.schedule.backward_pass, retain_graph=retain_graph, again=bool(ctx.waiting))
-        return None, None, None, *step.input_gradients()
+        with restored_on_error(ctx.locations):
+            if torch.is_grad_enabled() or any(each is not None and private.is_vmapped(each) for each in gradients):
+                return None, None, None, None, *_unpipelined(step, ctx.schedule, ctx.saved_tensors, gradients)
+            with _accumulating_in_place(step, ctx.parameters):
+                step.feed_gradients(gradients)
+                step.run(ctx.schedule.backward_pass, retain_graph=retain_graph, again=bool(ctx.waiting))
+            return None, None, None, None, *step.input_gradients()
 
 
 class _OneForwardOneBackward(torch.autograd.Function):
@@ -98,11 +134,12 @@ class _OneForwardOneBackward(torch.autograd.Function):
         pipeline: Pipeline,
         context: Context,
         results: list[torch.Tensor],
+        leaves: Leaves,
         anchor: torch.Tensor,
         *inputs: torch.Tensor,
     ) -> Any:
         ctx.set_materialize_grads(False)
-        ctx.pipeline, ctx.context, ctx.results, ctx.inputs = pipeline, context, results, inputs
+        ctx.pipeline, ctx.context, ctx.results, ctx.parameters, ctx.inputs = pipeline, context, results, leaves, inputs
         wanted = pipeline.wiring.results
         zeros = [
             torch.zeros((), dtype=each.dtype, device=each.device).expand([*map(context.size, each.shape)])
@@ -114,20 +151,21 @@ class _OneForwardOneBackward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
         step = Step(ctx.pipeline.wiring, ctx.context, ctx.inputs, training=True)
-        with _accumulating_in_place(step, _leaves(ctx.inputs)):
-            step.feed(ctx.inputs)
-            step.feed_gradients(gradients)
-            step.run(ctx.pipeline.schedule(ctx.context, "1f1b").actions)
-        ctx.results += [tensor for tensor, _ in step.results()]
-        return None, None, None, None, *step.input_gradients()
+        with restored_on_error(_locations(ctx.pipeline.wiring, ctx.inputs)):
+            with _accumulating_in_place(step, ctx.parameters):
+                step.feed(ctx.inputs)
+                step.feed_gradients(gradients)
+                step.run(ctx.pipeline.schedule(ctx.context, "1f1b").actions)
+            ctx.results += [tensor for tensor, _ in step.results()]
+            return None, None, None, None, None, *step.input_gradients()
 
 
-def _leaves(inputs: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+def _leaves(inputs: Sequence[torch.Tensor]) -> Leaves:
     return {value: tensor for value, tensor in enumerate(inputs) if tensor.is_leaf and tensor.requires_grad}
 
 
 @contextlib.contextmanager
-def _accumulating_in_place(step: Step, parameters: dict[int, torch.Tensor]) -> Iterator[None]:
+def _accumulating_in_place(step: Step, parameters: Leaves) -> Iterator[None]:
     """Borrow each existing ``.grad`` to add to, and hand it back through autograd.
 
     Otherwise gradient accumulation would hold a second copy of every gradient until the step ends.

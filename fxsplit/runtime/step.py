@@ -12,6 +12,7 @@ import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from cost_models.actions import Action, Backward, Forward
+from fxsplit.devices import made_current
 from fxsplit.runtime.context import Context, drawing_from, random_state
 from fxsplit.runtime.transfers import send, transfer
 from fxsplit.runtime.wiring import Wiring
@@ -54,7 +55,7 @@ class Step:
         self._parts = range(len(context.rows))
         self._board = Board()
         self._tapes: dict[tuple[int, int], _Tape] = {}
-        self._anchor = torch.empty(0, requires_grad=training)
+        self._anchor = torch.empty(0, device="cpu", requires_grad=training)
         self._homes = dict(enumerate(tensor.device for tensor in inputs))
         self._homes |= {value: stage.device.location for stage in wiring.stages for value in stage.outputs}
         #: Stand-ins for the inputs that all micro-batches share. Their gradients add up in ``.grad``.
@@ -93,7 +94,7 @@ class Step:
         gathered = []
         for result in self._wiring.results:
             taken = [self._board.take((result.value, part, result.device)) for part in self._parts]
-            gathered.append((result.axis.join([parcel.open() for parcel, _ in taken], self._context), taken[0][1]))
+            gathered.append((result.join([parcel.open() for parcel, _ in taken], self._context), taken[0][1]))
         return gathered
 
     def feed_gradients(self, gradients: Sequence[torch.Tensor | None]) -> None:
@@ -126,12 +127,11 @@ class Step:
             for action in actions:
                 stage, part = self._wiring.stages[action.stage], action.microbatch
                 operands = [transfer(values[value, part], stage.device.location) for value in stage.inputs]
-                outputs = stage.graph.forward(self._context_of(action.stage, part), *operands)
+                with made_current(stage.device.location):
+                    outputs = stage.graph.forward(self._context_of(action.stage, part), *operands)
                 values |= {(value, part): output for value, output in zip(stage.outputs, outputs, strict=True)}
         return [
-            result.axis.join(
-                [transfer(values[result.value, part], result.device) for part in self._parts], self._context
-            )
+            result.join([transfer(values[result.value, part], result.device) for part in self._parts], self._context)
             for result in self._wiring.results
         ]
 

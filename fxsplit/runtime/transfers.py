@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from dataclasses import dataclass
 
 import torch
 
 from fxsplit import torch_private as private
+from fxsplit.devices import made_current
 from fxsplit.remote import transfers as remote
 
 
@@ -38,8 +38,9 @@ class Parcel:
             return self.tensor
         if self.tensor.is_cpu:
             self.arrival.synchronize()
-        else:
-            stream = torch.accelerator.current_stream(self.tensor.device)
+            return self.tensor
+        with made_current(self.tensor.device):
+            stream = torch.accelerator.current_stream()
             stream.wait_event(self.arrival)
             # It was allocated on the side stream, which could otherwise reuse it while this one still reads.
             self.tensor.record_stream(stream)
@@ -56,15 +57,21 @@ def send(tensor: torch.Tensor, device: torch.device) -> Parcel | remote.Delivery
     if tensor.is_cpu:
         tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
     streams = _side_streams(source, device)
-    if source.type != "cpu":
-        streams[0].wait_stream(torch.accelerator.current_stream(source))
-        tensor.record_stream(streams[0])
-    # A copy occupies the current stream at both ends. On the compute streams it would stall both devices.
-    with contextlib.ExitStack() as stack:
-        for stream in streams:
-            stack.enter_context(stream)
-        copy = tensor.to(device, non_blocking=True)
-    return Parcel(copy, streams[-1].record_event())
+    own = [torch.accelerator.current_stream(stream.device) for stream in streams]
+    # Setting a stream also selects its device. `with stream:` would then select the earlier one in a way that
+    # creates a CUDA context on it, even if that is a GPU 0 which the user left out.
+    with made_current(streams[0].device):
+        if not tensor.is_cpu:
+            streams[0].wait_stream(own[0])
+            tensor.record_stream(streams[0])
+        try:
+            # A copy occupies the current stream at both ends. On the compute streams it would stall both devices.
+            for stream in streams:
+                torch.accelerator.set_stream(stream)
+            return Parcel(tensor.to(device, non_blocking=True), streams[-1].record_event())
+        finally:
+            for stream in own:
+                torch.accelerator.set_stream(stream)
 
 
 @functools.cache

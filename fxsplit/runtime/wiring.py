@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -53,6 +53,7 @@ class Result:
 
     Attributes:
         shape: That of the whole, as formulas.
+        order: Its dimensions as the unsplit model lays them out in memory, the outermost first.
         tower: Results of different towers share no op that has a gradient, so each may have a backward of its own.
     """
 
@@ -60,9 +61,18 @@ class Result:
     axis: Axis
     device: torch.device
     shape: tuple[str, ...]
+    order: tuple[int, ...]
     dtype: torch.dtype
     requires_grad: bool
     tower: int
+
+    def join(self, parts: Sequence[torch.Tensor], context: Context) -> torch.Tensor:
+        """The whole, with the strides that the caller's ``view`` may count on."""
+        if list(self.order) == sorted(self.order):
+            return self.axis.join(parts, context).contiguous()
+        axis = replace(self.axis, dim=self.order.index(self.axis.dim))
+        whole = axis.join([part.permute(self.order) for part in parts], context).contiguous()
+        return whole.permute([self.order.index(dim) for dim in range(len(self.order))])
 
 
 @dataclass(frozen=True)
@@ -89,6 +99,10 @@ class Wiring:
     def destinations(self) -> dict[int, Counter[torch.device]]:
         """For each value, how many readers it has on each device."""
         return {value: Counter(readers.values()) for value, readers in self.readers.items()}
+
+    @cached_property
+    def locations(self) -> frozenset[torch.device]:
+        return frozenset(device for readers in self.readers.values() for device in readers.values())
 
     @cached_property
     def draws_on_cpu(self) -> bool:

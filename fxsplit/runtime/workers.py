@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from fxsplit.devices import Device
+from fxsplit.devices import Device, made_current
+from fxsplit.interrupts import signals_deferred
 
 T = TypeVar("T")
 Task = tuple[Device, Callable[[], None]]
@@ -32,16 +33,18 @@ class Board:
     def __init__(self) -> None:
         self.abandoned = False
         self._posted: dict[Hashable, tuple[Any, int]] = {}
-        self._changed = threading.Condition()
+        # Ctrl-C can come between a Condition's __enter__ taking the lock and returning, but not a lock's own.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
 
     def post(self, key: Hashable, value: Any, readers: int = 1) -> None:
-        with self._changed:
+        with self._lock:
             self._posted[key] = value, readers
             self._changed.notify_all()
 
     def take(self, key: Hashable) -> Any:
         """Wait for a value. The board lets go of it once all its readers have it."""
-        with self._changed:
+        with self._lock:
             while key not in self._posted:
                 if self.abandoned:
                     raise _AbandonedError
@@ -52,16 +55,16 @@ class Board:
             return value
 
     def abandon(self) -> None:
-        with self._changed:
+        with self._lock:
             self.abandoned = True
             self._changed.notify_all()
 
 
 def run_tasks(tasks: Iterable[Task], board: Board) -> None:
-    """Run each device's tasks in order. An error or Ctrl-C stops all lanes before it is raised here."""
-    lanes: dict[Device | None, list[Callable[[], None]]] = {}
+    """Run each device's tasks in order, with that device current. An error or Ctrl-C first stops all threads."""
+    lanes: dict[Device | None, list[Task]] = {}
     for device, task in tasks:
-        lanes.setdefault(device if device.threads else None, []).append(task)
+        lanes.setdefault(device if device.threads else None, []).append((device, task))
     own = lanes.pop(None, [])
     futures: list[concurrent.futures.Future[None]] = []
     inference = torch.is_inference_mode_enabled()
@@ -84,15 +87,16 @@ def run_on(device: Device, function: Callable[..., T], *args: Any) -> T:
     """Call ``function`` as a task of ``device`` would be."""
     if device.threads:
         return _thread_of(device).submit(function, *args).result()
-    with device.current():
+    with made_current(device.location):
         return function(*args)
 
 
-def _run_lane(tasks: Sequence[Callable[[], None]], board: Board) -> None:
+def _run_lane(tasks: Sequence[Task], board: Board) -> None:
     try:
-        for task in tasks:
+        for device, task in tasks:
             if not board.abandoned:
-                task()
+                with made_current(device.location):
+                    task()
     except _AbandonedError:
         pass
     except BaseException:
@@ -105,9 +109,10 @@ def _thread_of(device: Device) -> concurrent.futures.ThreadPoolExecutor:
     thread = concurrent.futures.ThreadPoolExecutor(1, f"fxsplit {device.name}")
     callers = torch.get_num_threads()
     # A thread takes up the process-wide count when it first asks for it, and keeps its own from then on.
-    thread.submit(torch.get_num_threads)
-    thread.submit(torch.set_num_threads, device.threads).result()
-    torch.set_num_threads(callers)
+    with signals_deferred():
+        thread.submit(torch.get_num_threads)
+        thread.submit(torch.set_num_threads, device.threads).result()
+        torch.set_num_threads(callers)
     return thread
 
 

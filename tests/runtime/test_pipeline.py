@@ -229,6 +229,7 @@ def test_an_error_in_a_stage_reaches_the_caller_and_the_next_step_works(devices)
     assert_same_step(model, reference, good)
     with pytest.raises(IndexError):
         model(good.index_fill(0, torch.tensor([5]), 99))
+    assert all("index out of range" in hazard for hazard in simdev.hazards())
     loss = model(good).sum()
     with torch.no_grad():
         model[3].weight.add_(0)
