@@ -29,7 +29,7 @@ def restored_on_error(devices: Iterable[torch.device]) -> Iterator[None]:
     grad, multithreading = torch.is_grad_enabled(), torch.autograd.is_multithreading_enabled()
     try:
         yield
-    except BaseException:
+    except (Exception, KeyboardInterrupt):  # Not the GeneratorExit of a later garbage collection.
         for stream in streams:
             torch.accelerator.set_stream(stream)
         if index is not None:
