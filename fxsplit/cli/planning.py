@@ -21,7 +21,7 @@ from fxsplit.options import load_catalogue
 from fxsplit.plans import Plan
 
 if TYPE_CHECKING:
-    from fxsplit.distributed.planning import MeshPlan
+    from fxsplit.distributed.mesh_plan import MeshPlan
 
 
 @dataclass(frozen=True)

@@ -18,13 +18,14 @@ from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.tracing import named_tensors
 from fxsplit.compiled.split import split_of
 from fxsplit.devices import parse_devices
-from fxsplit.distributed.mesh import AXES, Cluster, Rank
+from fxsplit.distributed.mesh import AXES, Rank, Topology
+from fxsplit.distributed.mesh_options import MeshOptions, MeshSettings, parse_mesh_options
+from fxsplit.distributed.mesh_plan import MeshPlan
 from fxsplit.distributed.model import MeshModel
-from fxsplit.distributed.options import MeshOptions, Settings, parse_mesh_options
 from fxsplit.distributed.part import Part
-from fxsplit.distributed.planning import MeshPlan, Study
 from fxsplit.distributed.report import MeshReport
 from fxsplit.distributed.retired import is_retired, retire
+from fxsplit.distributed.study import Study
 from fxsplit.distributed.world import World
 from fxsplit.errors import FxsplitError
 from fxsplit.options import load_catalogue
@@ -44,7 +45,7 @@ def compile(
     example_kwargs: Mapping[str, Any] | None = None,
     mesh: Mapping[str, int] | str | None = None,
     weights: Source | None = None,
-    **options: Unpack[Settings],
+    **options: Unpack[MeshSettings],
 ) -> MeshModel:
     """Divide ``model`` among the ranks of a ``torchrun`` job, and return this rank's part. Every rank must call it.
 
@@ -90,7 +91,7 @@ def plan(
     network: str = "ethernet-100g",
     catalogue: str | os.PathLike[str] | None = None,
     mesh: Mapping[str, int] | str | None = None,
-    **options: Unpack[Settings],
+    **options: Unpack[MeshSettings],
 ) -> MeshPlan:
     """Plan in one process for a cluster that is only described. Pass the result to ``fxsplit.explain``.
 
@@ -119,8 +120,8 @@ def plan(
     studies = [Study(model, inputs, each, nodes * len(cards)) for each in parsed]
     capacities = [_capacity_bytes(each) for each in parsed]
     ranks = (Rank(at, kind, capacities[kind]) for at in range(nodes) for kind in map(kinds.index, cards))
-    cluster = Cluster(tuple(ranks), min(links, key=lambda each: each.bytes_per_s), between, estimated=True)
-    return studies[0].plan([study.problems for study in studies], cluster)
+    topology = Topology(tuple(ranks), min(links, key=lambda each: each.bytes_per_s), between, estimated=True)
+    return studies[0].plan([study.problems for study in studies], topology)
 
 
 def _example(model: nn.Module, args: Any, kwargs: Any) -> Inputs:
@@ -171,7 +172,7 @@ def _plan_together(world: World, study: Study, options: MeshOptions) -> MeshPlan
         kinds[rank] = len(speakers) - 1
     ranks = tuple(Rank(nodes[rank], kinds[rank], capacities[rank]) for rank in range(world.size))
     return world.on_first(
-        lambda measured: study.plan([measured[rank] for rank in speakers], Cluster(ranks, inside, between)),
+        lambda measured: study.plan([measured[rank] for rank in speakers], Topology(ranks, inside, between)),
         study.problems if world.rank in speakers else None,
     )
 

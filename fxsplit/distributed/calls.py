@@ -17,7 +17,8 @@ from fxsplit.capture.program import Program
 from fxsplit.capture.sizes import Shapes, read_sizes
 from fxsplit.capture.tracing import Capture, capture
 from fxsplit.distributed.engine import Engine, RankContext, Stage
-from fxsplit.distributed.planning import MeshPlan, check_program, refusal
+from fxsplit.distributed.mesh_plan import MeshPlan
+from fxsplit.distributed.refusals import check_program, refusal
 from fxsplit.distributed.stages import Dependencies, Staging, assign_stages, written_tensors
 from fxsplit.distributed.tensor_shards import shard
 from fxsplit.distributed.world import World
@@ -118,7 +119,8 @@ class Calls:
             program, dependencies, self._batching(program, dependencies), sites, stage_of, plan.mesh.pp - 1
         )
         _check_holders(staging, plan)
-        stage = Stage(staging, pipeline, self._options.devices[0], recompute=plan.choice.recompute)
+        recompute = plan.pipeline.solution.stages[pipeline.get_local_rank()].recompute
+        stage = Stage(staging, pipeline, self._options.devices[0], recompute=recompute)
         trained = [
             str(node.target) for node in program.graph.nodes if node.op == "get_attr" and node in stage.differentiated
         ]

@@ -1,32 +1,23 @@
-"""Chooses the mesh, the micro-batches and the cuts. Nothing here imports torch."""
+"""Chooses the mesh. ``fxsplit.solve`` plans the pipeline of each that looks promising."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate, pairwise
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from fxsplit import solve
-from fxsplit.distributed.chain import Chain, Workload
 from fxsplit.distributed.mesh import Mesh
-from fxsplit.solve.formulate import Formulator
-from fxsplit.solve.search import TIE, Deadline, Search
-from fxsplit.solve.shortfall import does_not_fit
+from fxsplit.distributed.workload import Arrangement, Workload
+from fxsplit.errors import DoesNotFitError
 
-#: How many meshes are simulated and reported.
+#: How many meshes are planned in any case, and reported.
 FINALISTS = 6
-_SOLVER_LIMIT_S = 10.0
-
-
-@dataclass(frozen=True)
-class Freedom:
-    """What the planner may choose among. ``sharded`` and ``recompute`` list the preferred value first."""
-
-    meshes: Sequence[Mesh]
-    sharded: Sequence[bool]
-    recompute: Sequence[bool]
-    bounds: Sequence[int] | None = None
+#: Any other is planned only if its ideal would be this much faster than the best plan so far.
+_WORTHWHILE = 0.02
+#: Fewer micro-batches save no memory, so they are tried only while their ideal is this near to the best one's.
+_NEAR = 0.1
 
 
 @dataclass(frozen=True)
@@ -47,94 +38,90 @@ class Choice:
         return self.step_time_s / self.mesh.dp
 
 
-def choose(workload: Workload, freedom: Freedom) -> tuple[list[Choice], solve.Solution]:
-    """The best choices, fastest first, and the stages of the first. Raises DoesNotFitError if there is none."""
-    screened = [sorted(_fitting(workload, mesh, freedom), key=_Layout.roughly) for mesh in freedom.meshes]
-    finalists: list[_Layout] = []
-    for layouts in sorted(filter(None, screened), key=lambda layouts: layouts[0].roughly()):
-        if len(finalists) < FINALISTS and (layout := next((each for each in layouts if each.fits), None)):
-            finalists.append(layout)
-    if not finalists:
-        raise _shortfall(workload, freedom)
-    best, *others = sorted(finalists, key=lambda layout: layout.choice().batch_time_s)
-    best, gap = (best, 0.0) if freedom.bounds else _refined(best)
-    return [each.choice() for each in (best, *others)], solve.Solution(best.problem, best.stages, gap)
+class _Ideal(NamedTuple):
+    """What an arrangement would reach if the model could be cut anywhere.
+
+    Attributes:
+        batch_time_s: Infinite if it would not fit even then.
+        memory_share: How full the ranks would be, in all.
+        fewest_microbatches: The fewest that are worth planning for.
+    """
+
+    batch_time_s: float
+    memory_share: float
+    fewest_microbatches: int
 
 
-class _Layout:
-    """A chain with its cuts. The solver's problem is stated only for the few that are looked at closely."""
+def choose(
+    workload: Workload, arrangements: Sequence[Arrangement], goal: solve.Goal
+) -> tuple[list[Choice], solve.Solution]:
+    """The best choices, fastest first, and the stages of the first. Of equal arrangements, the earlier wins.
 
-    def __init__(self, chain: Chain, bounds: Sequence[int]) -> None:
-        self.chain, self.bounds = chain, bounds
-        self.stages = tuple(
-            solve.Stage(stage, tuple(range(*span)), chain.recompute) for stage, span in enumerate(pairwise(bounds))
-        )
-
-    def roughly(self) -> float:
-        """The time for one batch. More micro-batches must gain something."""
-        return self.chain.rough_step_s(self.bounds) / self.chain.mesh.dp * (1 + TIE / 8 * self.chain.microbatches)
-
-    @cached_property
-    def problem(self) -> solve.Problem:
-        return self.chain.problem(self.bounds)
-
-    @cached_property
-    def evaluation(self) -> solve.Evaluation:
-        return solve.evaluate(self.problem, self.stages)
-
-    @property
-    def fits(self) -> bool:
-        return self.evaluation.fits
-
-    def choice(self) -> Choice:
-        chain = self.chain
-        return Choice(
-            mesh=chain.mesh,
-            sharded=chain.sharded,
-            microbatches=chain.microbatches,
-            recompute=chain.recompute,
-            step_time_s=self.evaluation.step_time_s,
-            gradients_s=float(chain.gradients_s(self.bounds)),
-            peak_bytes=max(memory.peak_bytes for memory in self.evaluation.memory),
-        )
+    Raises DoesNotFitError if none fits.
+    """
+    ideals = {each: _ideal(workload, each, goal) for each in arrangements}
+    ranked = sorted(arrangements, key=ideals.__getitem__)
+    planned: dict[Mesh, tuple[Choice, solve.Solution]] = {}
+    errors: dict[Arrangement, DoesNotFitError] = {}
+    # If no ideal fits, the leanest is planned all the same, for the error that it gives.
+    for arrangement in [each for each in ranked if ideals[each].batch_time_s < math.inf] or ranked[:1]:
+        mesh, best_s = arrangement.mesh, min((choice.batch_time_s for choice, _ in planned.values()), default=math.inf)
+        is_finalist = mesh not in planned and len(planned) < FINALISTS
+        if not is_finalist and ideals[arrangement].batch_time_s > (1 - _WORTHWHILE) * best_s:
+            continue
+        try:
+            choice, solution = _plan(workload, arrangement, ideals[arrangement].fewest_microbatches, goal)
+        except DoesNotFitError as error:
+            errors[arrangement] = error
+            continue
+        if mesh not in planned or choice.batch_time_s < planned[mesh][0].batch_time_s:
+            planned[mesh] = choice, solution
+    if not planned:
+        leanest = min(errors, key=lambda each: ideals[each].memory_share)
+        errors[leanest].args = (f"{errors[leanest]} That is for each rank, under the mesh {leanest.mesh}.",)
+        raise errors[leanest]
+    finalists = sorted(planned.values(), key=lambda each: each[0].batch_time_s)[:FINALISTS]
+    return [choice for choice, _ in finalists], finalists[0][1]
 
 
-def _chains(workload: Workload, mesh: Mesh, freedom: Freedom, recompute: bool) -> Iterator[Chain]:
-    for sharded in freedom.sharded if mesh.dp > 1 else [False]:
-        yield from (Chain(workload, mesh, sharded, count, recompute) for count in workload.problems[0])
+def _ideal(workload: Workload, arrangement: Arrangement, goal: solve.Goal) -> _Ideal:
+    """It is quick to simulate, which a job of a thousand ranks needs: that has hundreds of meshes and counts."""
+    mesh, gradients_s, ideals = arrangement.mesh, workload.gradients_s(arrangement), []
+    for count in workload.counts:
+        problem = workload.ideal_problem(arrangement, count)
+        capacity_bytes = max(sum(device.capacity_bytes for device in problem.devices), 1)
+        for recompute in (False, True) if goal.recompute == "auto" else (goal.recompute is True,):
+            evaluation = solve.evaluate(problem, [solve.Stage(at, (at,), recompute) for at in range(mesh.pp)])
+            share = sum(held.peak_bytes for held in evaluation.memory) / capacity_bytes
+            batch_time_s = (evaluation.step_time_s + gradients_s) / mesh.dp if share <= 1 else math.inf
+            ideals.append(_Ideal(batch_time_s, share, count))
+            if share <= 1:
+                break
+    best = min(ideals)
+    near = (each.fewest_microbatches for each in ideals if each.batch_time_s <= (1 + _NEAR) * best.batch_time_s)
+    return best._replace(fewest_microbatches=min(near))
 
 
-def _fitting(workload: Workload, mesh: Mesh, freedom: Freedom) -> list[_Layout]:
-    """Activations are recomputed only if nothing fits otherwise, or if cuts by hand leave that unknown."""
-    layouts: list[_Layout] = []
-    for recompute in freedom.recompute:
-        if freedom.bounds or not layouts:
-            chains = _chains(workload, mesh, freedom, recompute)
-            layouts += [_Layout(chain, bounds) for chain in chains if (bounds := freedom.bounds or chain.balance())]
-    return layouts
+def _plan(workload: Workload, arrangement: Arrangement, fewest: int, goal: solve.Goal) -> tuple[Choice, solve.Solution]:
+    solution = solve.solve([workload.problem(arrangement, count) for count in workload.counts if count >= fewest], goal)
+    gradients_s = workload.gradients_s(arrangement, solution.stages)
+    # No rank could run the whole model with these costs, which count on the other ranks of its stage.
+    solution = replace(solution, problem=_followed_by(solution.problem, gradients_s), alone_s=())
+    evaluation = solve.evaluate(solution.problem, solution.stages)
+    choice = Choice(
+        mesh=arrangement.mesh,
+        sharded=arrangement.sharded,
+        microbatches=solution.problem.microbatches,
+        recompute=any(stage.recompute for stage in solution.stages),
+        step_time_s=evaluation.step_time_s,
+        gradients_s=gradients_s,
+        peak_bytes=max(held.peak_bytes for held in evaluation.memory),
+    )
+    return choice, solution
 
 
-def _refined(layout: _Layout) -> tuple[_Layout, float]:
-    """Let the ILP move the cuts, since it also weighs what crosses them. Returns its gap too."""
-    if len(layout.stages) == 1:
-        return layout, 0.0
-    formulator = Formulator(layout.problem, (layout.chain.recompute,))
-    graph, objective = formulator.for_time()
-    search = Search(graph, objective, Deadline(_SOLVER_LIMIT_S))
-    stages = formulator.stages(search.refine(formulator.assignment(layout.stages)))
-    if all(stage.sites for stage in stages):
-        moved = _Layout(layout.chain, [0, *accumulate(len(stage.sites) for stage in stages)])
-        if moved.fits and moved.evaluation.step_time_s < layout.evaluation.step_time_s:
-            layout = moved
-    return layout, search.gap(formulator.assignment(layout.stages), objective.bound(graph, len(stages)))
-
-
-def _shortfall(workload: Workload, freedom: Freedom) -> Exception:
-    chains = (each for mesh in freedom.meshes for each in _chains(workload, mesh, freedom, freedom.recompute[-1]))
-    leanest, room = min(chains, key=Chain.memory_share), 1.0
-    while not (bounds := freedom.bounds or leanest.balance(room)):
-        room *= 1.1
-    layout = _Layout(leanest, bounds)
-    error = does_not_fit(layout.problem, layout.stages, layout.evaluation, [])
-    error.args = (f"{error} That is for each rank, under the mesh {leanest.mesh}.",)
-    return error
+def _followed_by(problem: solve.Problem, serial_s: float) -> solve.Problem:
+    """With time during which the pipeline is empty. It is charged to the first site, whose backward ends the step."""
+    first, *others = problem.sites
+    costs = tuple(cost and replace(cost, serial_s=serial_s) for cost in first.costs)
+    return replace(problem, sites=(replace(first, costs=costs), *others))

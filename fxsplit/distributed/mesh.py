@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from cost_models.actions import ScheduleKind
 from cost_models.link import Link
 from fxsplit.errors import FxsplitError
 
@@ -31,6 +32,10 @@ class Mesh:
         """How many a rank may join. A pipeline counts for its own, its sends, and that of its tied weights."""
         return 3 * (self.pp > 1) + (self.dp > 1) + (self.tp > 1)
 
+    def training_schedule(self, microbatches: int) -> ScheduleKind:
+        """torch's 1F1B needs a micro-batch for each stage."""
+        return "1f1b" if microbatches >= self.pp else "flush"
+
     def ranks_of(self, stage: int) -> range:
         return range(stage * self.dp * self.tp, (stage + 1) * self.dp * self.tp)
 
@@ -45,8 +50,9 @@ class Rank:
 
 
 @dataclass(frozen=True)
-class Cluster:
-    """
+class Topology:
+    """The ranks of a job, and the links between them.
+
     Attributes:
         inside: The link between two ranks of one node.
         between: The link between two nodes. The ranks of a node that use it at once share it.

@@ -20,8 +20,8 @@ from fxsplit.compiled.training import LossFunction, loss_from
 from fxsplit.distributed import checkpoints
 from fxsplit.distributed.calls import Calls, Compiled
 from fxsplit.distributed.engine import RankContext, Values
+from fxsplit.distributed.mesh_plan import MeshPlan
 from fxsplit.distributed.part import Part, Tensors, local
-from fxsplit.distributed.planning import MeshPlan
 from fxsplit.distributed.report import MeshReport
 from fxsplit.distributed.world import World
 from fxsplit.errors import FxsplitError

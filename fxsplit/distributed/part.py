@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 from fxsplit.capture.tracing import named_tensors
 from fxsplit.distributed.gradients import deliver
-from fxsplit.distributed.planning import MeshPlan
+from fxsplit.distributed.mesh_plan import MeshPlan
 
 Tensors = dict[str, torch.Tensor]
 

@@ -7,7 +7,7 @@ from html import escape
 from typing import Any
 
 from fxsplit.distributed.choice import Choice
-from fxsplit.distributed.planning import MeshPlan
+from fxsplit.distributed.mesh_plan import MeshPlan
 from fxsplit.plans import LastCall
 from fxsplit.report import Report
 from fxsplit.report.quantities import count, duration, size

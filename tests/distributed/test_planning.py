@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -17,8 +17,10 @@ from cost_models.memory import Memory
 from fxsplit import DoesNotFitError, FxsplitError, solve
 from fxsplit.cli import main
 from fxsplit.distributed import compile, plan
-from fxsplit.distributed.chain import Chain, Traits, Workload
-from fxsplit.distributed.mesh import Cluster, Mesh, Rank, parse_mesh
+from fxsplit.distributed.choice import choose
+from fxsplit.distributed.mesh import Mesh, Rank, Topology, all_meshes, parse_mesh
+from fxsplit.distributed.traits import SiteTraits
+from fxsplit.distributed.workload import Arrangement, Workload
 from tests.distributed.models import Branching, TiedTransformer, mlp, rows, text
 
 
@@ -45,29 +47,48 @@ def test_an_all_reduce_moves_each_byte_almost_twice():
     assert [all_reduce_s(link, ranks, 100) for ranks in (1, 2, 4)] == [0.0, 1.0, 1.5]
 
 
-@settings(max_examples=40)
+def synthetic(sites, slowness, capacity):
+    """A chain of ``(time, size)``, on ranks that each have a speed of their own."""
+
+    def measured(factor):
+        costs = (solve.Cost(factor * time_s, memory=Memory(weights=size)) for time_s, size in sites)
+        chain = tuple(solve.Value(site, (site + 1,), 0) for site in range(len(sites) - 1))
+        stated = tuple(solve.SiteCosts("", (cost,)) for cost in costs)
+        return {4: solve.Problem(stated, chain, (), (), 4, "inference")}
+
+    ranks = tuple(Rank(0, kind, capacity) for kind in range(len(slowness)))
+    topology = Topology(ranks, Link(0.0, 1e15), SHARED_MEMORY)
+    return Workload(list(map(measured, slowness)), [SiteTraits()] * len(sites), topology)
+
+
+@settings(max_examples=25)
 @given(
-    layers=st.lists(st.tuples(st.integers(1, 9), st.integers(1, 9)), min_size=3, max_size=7),
-    slowness=st.lists(st.integers(1, 3), min_size=3, max_size=3),
+    sites=st.lists(st.tuples(st.integers(1, 9), st.integers(1, 9)), min_size=4, max_size=7),
+    slowness=st.lists(st.integers(1, 3), min_size=4, max_size=4),
     capacity=st.integers(9, 40),
 )
-def test_first_cuts_fit_and_are_near_the_best_that_brute_force_finds(layers, slowness, capacity):
-    def problem(factor):
-        costs = (solve.Cost(factor * time_s, memory=Memory(weights=size)) for time_s, size in layers)
-        return {1: solve.Problem(tuple(solve.SiteCosts("", (cost,)) for cost in costs), (), (), ())}
+@example(sites=[(1, 8), (2, 3), (1, 6), (9, 5), (1, 6), (1, 6), (1, 5)], slowness=[1, 3, 1], capacity=35)
+def test_the_mesh_and_its_cuts_are_the_best_that_brute_force_finds(sites, slowness, capacity):
+    def batch_time_s(mesh, cuts):
+        stages = [sites[start:end] for start, end in itertools.pairwise([0, *cuts, len(sites)])]
+        if any(sum(size for _, size in stage) > capacity for stage in stages):
+            return np.inf
+        slowest = np.reshape(slowness, (mesh.pp, mesh.dp)).max(1)
+        times_s = slowest * [sum(time_s for time_s, _ in stage) for stage in stages]
+        return (times_s.sum() + 3 * times_s.max()) / mesh.dp
 
-    def longest_s(bounds):
-        stages = [layers[start:end] for start, end in itertools.pairwise(bounds)]
-        fits = all(sum(size for _, size in stage) <= capacity for stage in stages)
-        times_s = (factor * sum(each for each, _ in stage) for factor, stage in zip(slowness, stages, strict=True))
-        return max(times_s) if fits else np.inf
-
-    none, both = np.zeros(len(layers)), np.zeros((2, len(layers)))
-    cluster = Cluster(tuple(Rank(0, kind, capacity) for kind in range(3)), SHARED_MEMORY, SHARED_MEMORY)
-    workload = Workload(list(map(problem, slowness)), Traits(none, none, none, both, both, none, none), cluster)
-    bounds = Chain(workload, Mesh(pp=3), False, 1, False).balance()
-    best_s = min(longest_s([0, *cuts, len(layers)]) for cuts in itertools.combinations(range(1, len(layers)), 2))
-    assert (longest_s(bounds) if bounds else np.inf) == pytest.approx(best_s, rel=0.002)
+    meshes = [mesh for mesh in all_meshes(len(slowness)) if mesh.tp == 1]
+    best_s = min(
+        batch_time_s(mesh, cuts)
+        for mesh in meshes
+        for cuts in itertools.combinations(range(1, len(sites)), mesh.pp - 1)
+    )
+    try:
+        (best, *_), _ = choose(synthetic(sites, slowness, capacity), list(map(Arrangement, meshes)), solve.Goal())
+    except DoesNotFitError:
+        assert best_s == np.inf
+    else:
+        assert best.batch_time_s == pytest.approx(best_s, rel=0.01)
 
 
 def test_a_slower_card_gets_fewer_layers():

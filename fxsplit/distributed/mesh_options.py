@@ -16,7 +16,7 @@ from fxsplit.errors import FxsplitError
 from fxsplit.options import Options, choice, module_path, parse_options
 
 
-class Settings(TypedDict, total=False):
+class MeshSettings(TypedDict, total=False):
     """The options of ``compile`` and ``plan`` as users write them."""
 
     microbatches: int | Literal["auto"]
@@ -44,12 +44,19 @@ class MeshOptions:
 
 
 def parse_mesh_options(
-    model: nn.Module, mesh: Any, settings: Settings, device: str, world_size: int, catalogue: Catalogue | None = None
+    model: nn.Module,
+    mesh: Any,
+    settings: MeshSettings,
+    device: str,
+    world_size: int,
+    catalogue: Catalogue | None = None,
 ) -> MeshOptions:
     if not isinstance(model, nn.Module):
         raise FxsplitError(f"fxsplit works on a torch.nn.Module; got {type(model).__name__}.")
-    for name in settings.keys() - Settings.__annotations__.keys():
-        raise FxsplitError(f"fxsplit.distributed has no option {name}. It has {', '.join(Settings.__annotations__)}.")
+    for name in settings.keys() - MeshSettings.__annotations__.keys():
+        raise FxsplitError(
+            f"fxsplit.distributed has no option {name}. It has {', '.join(MeshSettings.__annotations__)}."
+        )
     shared: Any = {name: settings[name] for name in settings.keys() & _AS_IN_ONE_PROCESS}  # type: ignore[literal-required]
     own = parse_options(model, shared | {"devices": device}, catalogue)
     if (limit := settings.get("max_memory")) is not None:

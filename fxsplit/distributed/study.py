@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
 
 import torch
 from torch import nn
@@ -14,16 +15,17 @@ from fxsplit import torch_private as private
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.program import Program, info
 from fxsplit.capture.tracing import capture, named_tensors
-from fxsplit.distributed.chain import Traits, Workload
-from fxsplit.distributed.choice import Choice, Freedom, choose
-from fxsplit.distributed.layers import as_layers, crossing_values, traits_of
-from fxsplit.distributed.mesh import Cluster, Mesh, all_meshes
-from fxsplit.distributed.options import MeshOptions
-from fxsplit.distributed.retired import is_retired
-from fxsplit.distributed.stages import Dependencies, Staging, written_tensors
+from fxsplit.distributed.choice import choose
+from fxsplit.distributed.mesh import Mesh, Topology, all_meshes
+from fxsplit.distributed.mesh_options import MeshOptions
+from fxsplit.distributed.mesh_plan import MeshPlan
+from fxsplit.distributed.refusals import check_program, refusal
+from fxsplit.distributed.site_chain import chain_values, join_sites
+from fxsplit.distributed.stages import Dependencies, Staging
 from fxsplit.distributed.tensor_groups import Group, find_groups, sharded_dims
+from fxsplit.distributed.traits import SiteTraits, traits_of
+from fxsplit.distributed.workload import Arrangement, Measured, Workload
 from fxsplit.errors import FxsplitError
-from fxsplit.integrations import OpaqueLayer
 from fxsplit.integrations.caches import cache_switch
 from fxsplit.measure import problems
 from fxsplit.measure.profile import measure
@@ -33,37 +35,6 @@ from fxsplit.planning import Situation, first_site, step_of
 from fxsplit.plans import Plan
 
 _MAX_AUTOMATIC_MICROBATCHES = 64
-
-
-@dataclass(frozen=True, repr=False)
-class MeshPlan:
-    """
-    Attributes:
-        choices: The best way to use each of the best meshes. The first is the one that runs.
-        pipeline: Its stages, each on one device that stands for the stage's ranks.
-        stages: The stage of each site, by name.
-        holders: The stages that have each parameter and buffer.
-        dims: The dimension that ``tp`` divides, for each weight that it does.
-        groups: The layers that ``tp`` divides together.
-    """
-
-    choices: tuple[Choice, ...]
-    pipeline: Plan
-    stages: Mapping[str, int]
-    holders: Mapping[str, tuple[int, ...]]
-    dims: Mapping[str, int]
-    groups: tuple[tuple[str, ...], ...]
-
-    @property
-    def choice(self) -> Choice:
-        return self.choices[0]
-
-    @property
-    def mesh(self) -> Mesh:
-        return self.choice.mesh
-
-    def __repr__(self) -> str:
-        return f"<Plan for {self.pipeline.model}: {self.mesh}, microbatches={self.choice.microbatches}>"
 
 
 class Study:
@@ -76,26 +47,29 @@ class Study:
         step = step_of(model, program, options.own, Situation())
         self._obstacle = self._dependencies.obstacle(step.batching)
         self._step = replace(step, batching=Batching()) if self._obstacle else step
-        self._layers, self._layer_of = as_layers(self._step)
+        self._chain, self._joined_at = join_sites(self._step)
         self._groups = _groups(program, options)
-        self._freedom = self._find_freedom(world_size)
+        self._goal = solve.Goal(recompute=program.training and options.own.recompute, stages=self._stages_by_hand())
+        self.meshes = self._find_meshes(world_size)
+        self._shardings = _shardings(model, options.data_parallel)
         self.problems, self._traits = self._measure()
-
-    @property
-    def meshes(self) -> Sequence[Mesh]:
-        return self._freedom.meshes
 
     @property
     def time_s(self) -> float:
         """For a step of the whole model on this rank."""
-        costs = [cost for problem in self.problems.values() for unit in problem.sites if (cost := unit.costs[0])]
+        costs = [cost for problem in self.problems.values() for site in problem.sites if (cost := site.costs[0])]
         return sum(cost.forward_s + cost.backward_s for cost in costs)
 
-    def plan(self, measured: Sequence[Mapping[int, solve.Problem]], cluster: Cluster) -> MeshPlan:
+    def plan(self, measured: Sequence[Measured], topology: Topology) -> MeshPlan:
         """``measured`` has the ``problems`` of each kind of rank."""
-        choices, solution = choose(Workload(measured, self._traits, cluster), self._freedom)
-        stage_of_layer = {layer: index for index, stage in enumerate(solution.stages) for layer in stage.sites}
-        stages = [stage_of_layer[layer] for layer in self._layer_of]
+        arrangements = [
+            Arrangement(mesh, sharded)
+            for mesh in self.meshes
+            for sharded in (self._shardings if mesh.dp > 1 else [False])
+        ]
+        choices, solution = choose(Workload(measured, self._traits, topology), arrangements, self._goal)
+        stage_of = {site: index for index, stage in enumerate(solution.stages) for site in stage.sites}
+        stages = [stage_of[site] for site in self._joined_at]
         groups = self._groups if choices[0].mesh.tp > 1 else []
         return MeshPlan(
             choices=tuple(choices),
@@ -114,50 +88,43 @@ class Study:
             groups=tuple(tuple(group.layers) for group in groups),
         )
 
-    def _measure(self) -> tuple[dict[int, solve.Problem], Traits]:
-        step, forced = self._layers, self._options.own.microbatches
+    def _measure(self) -> tuple[Measured, list[SiteTraits]]:
+        step, forced = self._chain, self._options.own.microbatches
         most = min(step.batching.example if step.batching.divisions else 1, forced or _MAX_AUTOMATIC_MICROBATCHES)
         counts = [most] if forced else sorted({most, *(2**power for power in range(most.bit_length()))})
         alone = problems.Cluster((solve.Device("", 0),), ((SHARED_MEMORY,),), None)
         with torch.inference_mode(False), torch.enable_grad(), private.without_autocast():
             profiles = measure(step.program, step.batching, self._options.own.devices, sorted({1, *counts}))
-        values = crossing_values(step, self._dependencies)
+        values = tuple(chain_values(step, self._dependencies))
         stated = [replace(each, values=values) for each in problems.formulate(step, alone, profiles, counts)]
         return dict(zip(counts, stated, strict=True)), traits_of(step, self._groups, profiles[0])
 
-    def _find_freedom(self, world_size: int) -> Freedom:
-        options, bounds = self._options, self._bounds_by_hand()
-        asked = [options.mesh] if options.mesh else list(all_meshes(world_size))
+    def _find_meshes(self, world_size: int) -> list[Mesh]:
+        asked = [self._options.mesh] if self._options.mesh else list(all_meshes(world_size))
         objections = {tp: _objection_to_tp(self._groups, tp) for tp in {mesh.tp for mesh in asked}}
-        faults = {mesh: objections[mesh.tp] or self._objection_to_pp(mesh.pp, bounds) for mesh in asked}
+        faults = {mesh: objections[mesh.tp] or self._objection_to_pp(mesh.pp) for mesh in asked}
         if all(faults.values()):
             raise FxsplitError(faults[asked[0]])
-        recompute = self._program.training and options.own.recompute
-        return Freedom(
-            meshes=[mesh for mesh in asked if not faults[mesh]],
-            sharded=_sharding(self._model, options.data_parallel),
-            recompute=[False, True] if recompute == "auto" else [bool(recompute)],
-            bounds=bounds,
-        )
+        return [mesh for mesh in asked if not faults[mesh]]
 
-    def _objection_to_pp(self, pp: int, bounds: Sequence[int] | None) -> str | None:
-        if pp > len(self._layers.sites):
-            return f"pp={pp} needs as many layers with parameters, and the model has {len(self._layers.sites)}."
-        if bounds and pp != len(bounds) - 1:
-            return f"split_at makes {len(bounds) - 1} stages, which does not divide the number of ranks."
+    def _objection_to_pp(self, pp: int) -> str | None:
+        if pp > len(self._chain.sites):
+            return f"pp={pp} needs as many layers with parameters, and the model has {len(self._chain.sites)}."
+        if self._goal.stages and pp != len(self._goal.stages):
+            return f"split_at makes {len(self._goal.stages)} stages, which does not divide the number of ranks."
         return None
 
-    def _bounds_by_hand(self) -> list[int] | None:
+    def _stages_by_hand(self) -> tuple[solve.Stage, ...] | None:
         if (cuts := self._options.own.split_at) is None:
             return None
-        bounds = [0]
+        starts, end = [0], len(self._chain.sites)
         for cut in cuts:
-            # A cut inside a layer moves to its end.
+            # A cut inside a joined site moves to its end.
             site = first_site(cut, self._step, self._options.own)
-            bounds.append(self._layer_of[site - 1] + 1 if site else 0)
-            if not bounds[-2] < bounds[-1] < len(self._layers.sites):
+            starts.append(self._joined_at[site - 1] + 1 if site else 0)
+            if not starts[-2] < starts[-1] < end:
                 raise FxsplitError(f"The cut at {cut} leaves a stage without parameters, or is out of running order.")
-        return [*bounds, len(self._layers.sites)]
+        return tuple(solve.Stage(stage, tuple(range(*span))) for stage, span in enumerate(pairwise([*starts, end])))
 
     def _holders(self, stages: Sequence[int]) -> dict[str, tuple[int, ...]]:
         """Every stage that may read a tensor: a later call may be pipelined or not."""
@@ -173,29 +140,6 @@ class Study:
             for held, own in zip(step.weights, stages, strict=True)
             for name in held
         }
-
-
-def refusal(reason: object) -> FxsplitError:
-    return FxsplitError(
-        f"The model {reason}, so a graph of it would not give the same results, and ranks run only graphs. "
-        "Change that, or use fxsplit.compile in one process, which can run the model's own Python."
-    )
-
-
-def check_program(program: Program, held: Collection[str]) -> None:
-    """Refuse what one process can run as a graph, but several cannot. ``held`` are the model's own tensors."""
-    for name, tensor in program.tensors.items():
-        if name not in held and (tensor.requires_grad or is_retired(tensor) or name in written_tensors(program)):
-            raise FxsplitError(
-                f"The call trains or changes a tensor of shape {list(tensor.shape)} that it does not reach through the "
-                "model. Make it a parameter or buffer of the model, and use it in forward."
-            )
-    if node := next((node for node in program.inputs if program.training and info(node).requires_grad), None):
-        raise FxsplitError(f"The input {node.target} requires a gradient, which ranks do not return. Detach it.")
-    if node := next((node for node in program.ops if isinstance(node.target, OpaqueLayer)), None):
-        raise FxsplitError(
-            f"fxsplit.distributed cannot run quantized layers, such as {node.name}. Use fxsplit.compile."
-        )
 
 
 def _trace(model: nn.Module, inputs: Inputs, device: torch.device) -> Program:
@@ -242,7 +186,7 @@ def _objection_to_tp(groups: Sequence[Group], tp: int) -> str | None:
     return None
 
 
-def _sharding(model: nn.Module, asked: str) -> list[bool]:
+def _shardings(model: nn.Module, asked: str) -> list[bool]:
     """Whether ``dp`` may shard the weights, or replicate them, or either."""
     scalar = next((name for name, each in model.named_parameters() if not each.dim()), None)
     is_mixed = len({each.dtype for each in model.parameters()}) > 1
