@@ -2,6 +2,11 @@ import subprocess
 import sys
 
 import pytest
+import torch
+
+NEEDS_CHECKED_INDICES = pytest.mark.skipif(
+    torch.__version__ < "2.12", reason="an embedding of fake tensors takes indices of any dtype"
+)
 
 NET = """
 import torch
@@ -148,7 +153,7 @@ def test_a_module_in_a_package_takes_named_inputs(explain, tmp_path):
         ("torch.nn:Linear -i 8x2048", "in_features"),
         ("net.py:build", "--input"),
         ("net.py:build -i 8x17", "17"),
-        ("net.py:Tokens -i 8x17", "8x128:int64"),
+        pytest.param("net.py:Tokens -i 8x17", "8x128:int64", marks=NEEDS_CHECKED_INDICES),
         ("net.py:build -i 8by17", "8x3x224x224"),
         ("net.py:build -i 0x2048", "empty"),
         ("net.py:build -i 8x2048 --batch 8", "not both"),

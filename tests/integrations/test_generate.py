@@ -1,4 +1,5 @@
 import copy
+import inspect
 import pickle
 import warnings
 
@@ -15,7 +16,11 @@ GREEDY = {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False, "pad_tok
 
 
 def assert_same_text(model, reference, prompt, device="cpu", **settings):
-    got = model.generate(input_ids=prompt.to(device), **GREEDY | settings)
+    with warnings.catch_warnings():
+        if device == "cpu":
+            # Older transformers give any model on an accelerator this warning.
+            warnings.filterwarnings("ignore", r"You are calling \.generate\(\) with the `input_ids` being on a device")
+        got = model.generate(input_ids=prompt.to(device), **GREEDY | settings)
     assert got.device == torch.device(device)
     assert torch.equal(got.cpu(), reference.generate(input_ids=prompt, **GREEDY | settings))
 
@@ -67,9 +72,10 @@ def test_assisted_generation_takes_a_prompt_from_anywhere():
 def test_a_cache_filled_elsewhere_is_used():
     model, reference = split(zoo.llama().eval(), THREE)
     prompt, cache = zoo.tokens(2, 6), T.DynamicCache(config=reference.config)
+    given = {"cache" if "cache" in inspect.signature(reference.forward).parameters else "past_key_values": cache}
     with torch.no_grad():
-        reference(prompt[:, :4], use_cache=True, cache=cache)
-    assert torch.equal(model.generate(prompt, cache=cache, **GREEDY), reference.generate(prompt, **GREEDY))
+        reference(prompt[:, :4], use_cache=True, **given)
+    assert torch.equal(model.generate(prompt, **given, **GREEDY), reference.generate(prompt, **GREEDY))
 
 
 def test_generating_more_than_the_cache_has_room_for_is_refused():
