@@ -20,6 +20,12 @@ from fxsplit.remote.stream import Stream, open_stream
 MAX_DEVICES = 64
 CPU = torch.device("cpu")
 
+#: The share of free memory that plans leave for fragmentation, and for the pools of the streams that copy.
+_RESERVE = 0.05
+#: What CUDA may take after planning, however small the card: kernels that load at their first use, a cuBLAS workspace
+#: for each thread and stream, and NCCL's buffers. At most a quarter of what is free is left for that.
+_CUDA_RESERVE_BYTES = 512 << 20
+
 _PASCAL = (
     "Maxwell, Pascal and Volta cards, such as the Titan Xp, need a CUDA 12.6 build of torch 2.14 or older: "
     'pip install "torch<2.15" --index-url https://download.pytorch.org/whl/cu126'
@@ -63,6 +69,11 @@ class Device:
             return int(psutil.virtual_memory().available)
         cached = torch.accelerator.memory_reserved(self.location) - torch.accelerator.memory_allocated(self.location)
         return torch.accelerator.get_memory_info(self.location)[0] + cached
+
+    def less_reserve(self, free_bytes: float) -> float:
+        """How much of ``free_bytes`` a plan may fill, whatever ``max_memory`` says."""
+        is_cuda = self.card is not None or self.location.type == "cuda"
+        return free_bytes - max(_RESERVE * free_bytes, min(_CUDA_RESERVE_BYTES, free_bytes / 4) if is_cuda else 0)
 
 
 def made_current(location: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -118,6 +129,9 @@ def find(name: Any, devices: Sequence[Device], option: str) -> list[Device]:
 
 def trace_device(devices: Sequence[Device]) -> torch.device:
     """Where the unsplit model would run. Autocast and the model's own checks of the device follow it."""
+    # Cards from the catalogue need no GPU, but under CUDA's autocast there is one.
+    if devices[0].card and torch.is_autocast_enabled("cuda"):
+        return torch.device("cuda", 0)
     return next((device.location for device in devices if device.is_accelerator), CPU)
 
 

@@ -97,6 +97,14 @@ def autocasts_inside(op: OpOverload, device_type: str) -> bool:
     return has_kernel("CompositeImplicitAutograd") and not has_kernel(f"Autocast{suffix}")
 
 
+@functools.cache
+def has_kernel(op: OpOverload, device_type: str) -> bool:
+    """Whether the dispatcher has something to run for ``op`` on such a device. That may still refuse a dtype."""
+    return torch._C._dispatch_has_computed_kernel_for_dispatch_key(
+        op.name(), torch._C._dispatch_key_for_device(device_type)
+    )
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
@@ -197,6 +205,26 @@ def attributes_of(fake: torch.Tensor) -> dict[str, Any]:
     """The attributes of a fake tensor, less those that make it one."""
     own = (*FakeTensor.__annotations__, "fake_device", "_fake_device", "_is_param", "_debug_trace")
     return {name: value for name, value in vars(fake).items() if name not in own and "_memo" not in name}
+
+
+# ---- CUDA's kernels ----------------------------------------------------------------------------
+
+flash_attention = torch.ops.aten._scaled_dot_product_flash_attention
+efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention
+plain_attention = torch.ops.aten._scaled_dot_product_attention_math
+
+
+def pack_for_cudnn(op: Any, named: dict[str, Any]) -> None:
+    """Put a recurrent op's weights in one buffer, as ``flatten_parameters`` does. cuDNN would copy them, and warn."""
+    weights, layers, states = list(named["params"]), named["num_layers"], named["hx"]
+    if not torch.backends.cudnn.is_acceptable(weights[0]):
+        return
+    widths = [each.shape[-1] for each in (states if isinstance(states, list | tuple) else [states])]
+    mode = ["rnn_relu", "rnn_tanh", "lstm", "gru"].index(op.overloadpacket.__name__)
+    sizes = weights[0].shape[1], mode, widths[-1], widths[0] if widths[0] != widths[-1] else 0, layers
+    each_layer = len(weights) // (layers * (1 + named["bidirectional"]))
+    with torch.no_grad():
+        torch._cudnn_rnn_flatten_weight(weights, each_layer, *sizes, named["batch_first"], named["bidirectional"])
 
 
 # ---- autograd ----------------------------------------------------------------------------------

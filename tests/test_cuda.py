@@ -1,24 +1,66 @@
-"""What the simulated devices cannot check: streams, pinned memory, per-device generators and the allocator."""
+"""What the simulated devices cannot check: streams, kernels, per-device generators and the allocator."""
 
-import copy
+import gc
+import subprocess
+import sys
+import warnings
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import fxsplit
+from fxsplit.runtime.transfers import send
 from tests import zoo
-from tests.support import assert_close, assert_same_state, assert_same_step, report, split
+from tests.support import assert_close, assert_same_state, assert_same_step, report, split, to
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("error:The AccumulateGrad")]
+
+GPU, CPU = torch.device("cuda:0"), torch.device("cpu")
+MIXED = ["cuda:0", "cpu"]
+#: About 50 ms, which is far longer than the host takes to start a copy.
+SLOW_CYCLES = 100_000_000
 
 
-@pytest.fixture(params=[["cpu", "cuda:0"], ["cuda:0", "cpu"], ["cuda:0", "cuda:1"]], ids=",".join)
-def devices(request, monkeypatch):
+@pytest.fixture(autouse=True)
+def no_tf32(monkeypatch):
+    """With it, a convolution on the GPU differs from the CPU's in the fourth digit."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture
+def nothing_measured(tmp_path, monkeypatch):
+    monkeypatch.setenv("FXSPLIT_CACHE_DIR", str(tmp_path))
+
+
+@pytest.fixture(params=[["cpu", "cuda:0"], MIXED, ["cuda:0", "cuda:1"]], ids=",".join)
+def devices(request):
     if "cuda:1" in request.param and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     return request.param
+
+
+class Then(nn.Linear):
+    def __init__(self, function, width=8):
+        super().__init__(width, width)
+        self.function = function
+
+    def forward(self, x, *rest):
+        return self.function(super().forward(x), *rest)
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind, width):
+        super().__init__()
+        self.a, self.b = kind(width, width, 2, batch_first=True), kind(width, width, batch_first=True)
+
+    def forward(self, x):
+        self.a.flatten_parameters()
+        return self.b(self.a(x)[0])[0]
+
+
+# ---- results -------------------------------------------------------------------------------------
 
 
 @pytest.mark.parametrize(
@@ -29,13 +71,6 @@ def test_results_match_the_unsplit_model(devices, build, cut, mode):
     model, reference = split(build(), devices, split_at=[cut], microbatches=3, mode=mode)
     for rows, growth in ((8, 0), (5, 2)):
         assert_same_step(model, reference, device="cuda:0", **zoo.labelled(rows, growth)[1])
-
-
-def test_copies_wait_for_slow_producers_and_their_memory_is_not_reused_early(devices):
-    layers = nn.Sequential(*(nn.Sequential(nn.Linear(1024, 1024), nn.LayerNorm(1024)) for _ in range(6)))
-    model, reference = split(layers, devices, split_at=[3], microbatches=8)
-    for _ in range(5):
-        assert_same_step(model, reference, torch.randn(2048, 1024), device="cuda:0")
 
 
 def test_train_step_matches_the_plain_loop(devices):
@@ -56,24 +91,184 @@ def test_recomputation_repeats_each_devices_dropout(devices):
     assert_close((x.grad * x).sum(1), y.sum(1), floor=1e-4)
 
 
-def test_autocast_matches_the_unsplit_model():
-    start, batch = zoo.llama(), {name: value.cuda() for name, value in zoo.labelled(4, 0)[1].items()}
-    model = fxsplit.compile(copy.deepcopy(start), devices="cuda:0", microbatches=2)
-    with torch.autocast("cuda", torch.float16):
-        assert_close(model(**batch).logits, start.cuda()(**batch).logits, tolerance=1e-2)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("mode", ["graph", "eager"])
+def test_autocast_matches_the_unsplit_model(devices, mode, dtype):
+    model, reference = split(zoo.llama(), devices, split_at=["model.layers.1"], microbatches=2, mode=mode)
+    batch = to(GPU, zoo.labelled(4, 0)[1])
+    with torch.autocast("cuda", dtype):
+        got, want = model(**batch), reference.cuda()(**batch)
+    assert_close(got.logits, want.logits, tolerance=8 * torch.finfo(dtype).eps)
+    got.loss.backward(), want.loss.backward()
+    assert_close(model.lm_head.weight.grad, reference.lm_head.weight.grad, tolerance=16 * torch.finfo(dtype).eps)
 
 
-def test_predicted_memory_covers_a_training_step(devices):
-    layers = nn.Sequential(*(nn.Sequential(nn.Linear(1024, 1024), nn.GELU()) for _ in range(8)))
-    x = torch.randn(4096, 1024)
-    model = fxsplit.compile(layers, devices=devices, split_at=[4], microbatches=4, example_args=(x,))
-    weights = sum(each.nbytes for each in model.parameters() if each.device == torch.device("cuda:0"))
-    others = torch.cuda.memory_allocated(0) - weights
-    torch.cuda.reset_peak_memory_stats(0)
+@pytest.mark.usefixtures("nothing_measured")
+@pytest.mark.filterwarnings("error:RNN module weights")
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_cudnns_recurrent_layers_run_as_a_graph(devices, kind):
+    model, reference = split(Recurrent(kind, 16), devices, split_at=["b"], microbatches=2, mode="graph")
+    for rows in (4, 6):
+        assert_same_step(model, reference, torch.randn(rows, 5, 16), device="cuda:0")
+
+
+def test_experts_run_on_the_cpu_though_it_lacks_one_of_their_ops():
+    size = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    config = transformers.MixtralConfig(**size, num_attention_heads=4, num_key_value_heads=2, num_local_experts=4)
+    model, reference = split(transformers.MixtralForCausalLM(config), MIXED, split_at=["model.layers.1"])
+    ids = torch.randint(64, (4, 6))
+    assert_same_step(model, reference, device="cuda:0", input_ids=ids, labels=ids)
+    assert all(parameter.is_cpu for parameter in model.model.layers[1].parameters())
+
+
+@torch.library.custom_op("fxsplit_tests::double_on_gpu", mutates_args=(), device_types="cuda")
+def double_on_gpu(x: torch.Tensor) -> torch.Tensor:
+    assert x.device.index == torch.cuda.current_device()
+    return 2 * x
+
+
+double_on_gpu.register_fake(torch.empty_like)
+double_on_gpu.register_autograd(lambda _, gradient: double_on_gpu(gradient))
+
+
+@pytest.mark.parametrize("options", [{"split_at": [1], "mode": "graph"}, {"mode": "eager"}], ids=["graph", "eager"])
+def test_a_custom_op_runs_on_a_device_that_has_it(devices, options):
+    layers = nn.Sequential(*(Then(lambda h: double_on_gpu(h)) for _ in range(2)))
+    model, reference = split(layers, devices, microbatches=2, **options)
+    assert_same_step(model, reference.cuda(), torch.randn(4, 8, device=GPU), device="cuda:0")
+
+
+# ---- streams -------------------------------------------------------------------------------------
+
+
+def test_a_copy_waits_for_a_slow_producer():
+    x = torch.zeros(1 << 20, device=GPU)
+    send(x, CPU).open()
+    torch.cuda._sleep(SLOW_CYCLES)
+    assert send(x.fill_(1), CPU).open().min() == 1
+
+
+def test_a_slow_reader_keeps_what_it_was_sent():
+    """Without ``record_stream``, the second copy would get the first one's memory while that is still to be read."""
+    ones, twos = torch.ones(1 << 20), torch.full([1 << 20], 2.0)
+    send(ones, GPU).open().sum().item()
+    arrived = send(ones, GPU).open()
+    torch.cuda._sleep(SLOW_CYCLES)
+    total = arrived.sum()
+    del arrived
+    send(twos, GPU).open()
+    assert total.item() == 1 << 20
+
+
+@torch.library.custom_op("fxsplit_tests::slowly", mutates_args=(), tags=[torch.Tag.pointwise])
+def slowly(x: torch.Tensor) -> torch.Tensor:
+    if x.is_cuda:
+        torch.cuda._sleep(SLOW_CYCLES // 10)
+    return x.clone()
+
+
+slowly.register_fake(torch.empty_like)
+slowly.register_autograd(lambda _, gradient: slowly(gradient))
+
+
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_a_pipeline_of_slow_stages_gives_the_same_results(devices, own_stream):
+    layers = nn.Sequential(*(Then(lambda h: slowly(h), 256) for _ in range(2)))
+    model, reference = split(layers, devices, split_at=[1], microbatches=4, mode="graph")
+    with torch.cuda.stream(torch.cuda.Stream() if own_stream else None):
+        for _ in range(3):
+            assert_same_step(model, reference, torch.randn(512, 256), device="cuda:0")
+
+
+def test_a_gpu_that_is_left_out_gets_no_context():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    program = """
+import torch, fxsplit
+model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8))
+fxsplit.compile(model, devices="cuda:1,cpu", split_at=[1], microbatches=2)(torch.randn(4, 8)).sum().backward()
+assert not torch._C._cuda_hasPrimaryContext(0)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+# ---- planning ------------------------------------------------------------------------------------
+
+
+@pytest.mark.usefixtures("nothing_measured")
+def test_planning_asserts_nothing_on_the_device():
+    def insert(h, mask, patches, counts):
+        return h.masked_scatter(mask, patches).repeat_interleave(counts, 0, output_size=5)
+
+    inputs = torch.ones(4, 8), torch.arange(8).expand(4, 8) < 2, torch.arange(8.0), torch.tensor([3, 0, 1, 1])
+    assert_same_step(*split(Then(insert), "cuda:0"), *inputs, device="cuda:0")
+
+
+@pytest.mark.usefixtures("nothing_measured")
+def test_planning_draws_no_numbers_and_gives_no_warning():
+    model, x = nn.TransformerEncoderLayer(64, 4, batch_first=True), torch.randn(4, 16, 64)
+    before = torch.get_rng_state(), torch.cuda.get_rng_state()
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        fxsplit.plan(model, devices=MIXED, example_args=(x,))
+    assert all(map(torch.equal, before, (torch.get_rng_state(), torch.cuda.get_rng_state())))
+
+
+def blocks(count=8):
+    return nn.Sequential(*(nn.Sequential(nn.Linear(1024, 1024), nn.GELU()) for _ in range(count)))
+
+
+def train(model, x):
     optimizer = torch.optim.AdamW(model.parameters())
-    for _ in range(2):
+    for _ in range(3):
         model(x).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
-    used = torch.cuda.max_memory_allocated(0) - others
-    assert 0.9 * used <= report(model)["peak_bytes"]["cuda:0"] <= 1.4 * used
+
+
+def release():
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(0)
+
+
+def encoder():
+    return nn.Sequential(*(nn.TransformerEncoderLayer(512, 8, batch_first=True) for _ in range(4)))
+
+
+MODELS = {
+    "mlp": (blocks, (16384, 1024)),
+    "attention": (encoder, (32, 512, 512)),
+    "lstm": (lambda: Recurrent(nn.LSTM, 512), (64, 256, 512)),
+    "gru": (lambda: Recurrent(nn.GRU, 512), (64, 256, 512)),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_predicted_memory_is_what_training_uses_on_the_card_and_on_paper(name):
+    build, shape = MODELS[name]
+    model, x = build().cuda(), torch.randn(shape, device=GPU)
+    train(model, x[:1])
+    predicted = [report(fxsplit.plan(model, devices=each, example_args=(x,)))["peak_bytes"] for each in (GPU, "h100")]
+    release()
+    others = torch.cuda.memory_allocated() - sum(each.nbytes for each in model.parameters())
+    train(fxsplit.compile(model, devices=GPU, example_args=(x,)), x)
+    release()
+    train(model, x)
+    used = torch.cuda.max_memory_allocated() - others
+    for (peak,) in map(dict.values, predicted):
+        assert 0.9 * used <= peak <= 1.4 * used
+
+
+def test_a_plan_that_just_fits_needs_no_second_try_from_the_allocator(request):
+    """Reserved memory counts here: the pools of the streams that copy, and what fragmentation wastes."""
+    model, x = blocks(), torch.randn(32768, 1024)
+    fxsplit.compile(model, devices=["cpu", "cuda:0"], split_at=[1], microbatches=8, example_args=(x,))
+    release()
+    weights = sum(each.nbytes for each in model.parameters() if each.is_cuda)
+    room = torch.cuda.memory_reserved() - weights + report(model)["peak_bytes"]["cuda:0"] + (256 << 20)
+    request.addfinalizer(lambda: torch.cuda.set_per_process_memory_fraction(1.0))
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
+    retries = torch.cuda.memory_stats()["num_alloc_retries"]
+    train(model, x)
+    assert torch.cuda.memory_stats()["num_alloc_retries"] == retries
+    assert torch.cuda.max_memory_reserved() <= room

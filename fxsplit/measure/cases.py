@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import sympy
@@ -12,11 +13,15 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from fxsplit.capture.guesses import stand_in_for
-from fxsplit.capture.program import Program, info, origin
+from fxsplit.capture.program import Program, bind, info, origin
 from fxsplit.integrations import OpaqueLayer
 from fxsplit.passes.samples import Division, call_of
-from fxsplit.torch_private import OpOverload
+from fxsplit.torch_private import OpOverload, has_kernel, schema
 from fxsplit.trees import tensors_in
+
+aten = torch.ops.aten
+
+_RECURRENT = {aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu}
 
 
 @dataclass(frozen=True)
@@ -29,11 +34,19 @@ class Operand:
     dtype: torch.dtype
     requires_grad: bool
 
-    def make(self, device: torch.device) -> torch.Tensor:
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def make(self, device: torch.device, values: torch.Tensor | None = None) -> torch.Tensor:
+        """Such a tensor, which is filled with ``values`` over and over if there are any."""
         stored = [1 if dim in self.repeated else size for dim, size in enumerate(self.shape)]
         tensor = torch.empty_permuted(stored, self.order, dtype=self.dtype, device=device)
-        # Zero is a valid index, and a half is a valid probability.
-        tensor.fill_(0.5 if self.dtype.is_floating_point else self.dtype == torch.bool)
+        if values is not None and tensor.numel():
+            flat, values = tensor.permute(self.order).view(-1), values[: tensor.numel()].to(device)
+            rounds, rest = divmod(len(flat), len(values))
+            flat[rest:].view(rounds, -1).copy_(values)
+            flat[:rest] = values[:rest]
         return tensor.expand(self.shape).detach().requires_grad_(self.requires_grad)
 
 
@@ -48,25 +61,49 @@ class Case:
     kwargs: Mapping[str, Any] = field(compare=False)
     autocast: torch.dtype | None = field(compare=False)
 
-    def prepare(self, device: torch.device) -> tuple[list[torch.Tensor], Callable[[], list[torch.Tensor]]]:
-        """Operands on ``device``, and a function that runs the op on them and lists its results."""
-        tensors = [operand.make(device) for operand in self.operands]
-        args, kwargs = map_aggregate(
-            (self.args, self.kwargs),
-            lambda arg: (
-                tensors[arg.index] if isinstance(arg, _Slot) else device if isinstance(arg, torch.device) else arg
-            ),
-        )
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """An ATen op's arguments by name, with an ``Operand`` for each tensor."""
+        return self.named(self.operands)
+
+    @property
+    def is_recurrent(self) -> bool:
+        return isinstance(self.target, OpOverload) and self.target.overloadpacket in _RECURRENT
+
+    def lacks_kernel(self, device: torch.device) -> bool:
+        """Whether the op is known, without running it, to have no kernel for this type of device."""
+        return isinstance(self.target, OpOverload) and not has_kernel(self.target, device.type)
+
+    def named(self, operands: Sequence[Any]) -> dict[str, Any]:
+        return bind(self.target, *self._filled(operands, None)) if isinstance(self.target, OpOverload) else {}
+
+    def given(self, name: str, value: Any) -> Case:
+        """This case with another value for one of an ATen op's arguments."""
+        assert isinstance(self.target, OpOverload)
+        key, position = f"{self.key} {name}={value}", [each.name for each in schema(self.target).arguments].index(name)
+        if position < len(self.args):
+            return replace(self, key=key, args=(*self.args[:position], value, *self.args[position + 1 :]))
+        return replace(self, key=key, kwargs={**self.kwargs, name: value})
+
+    def bound_to(self, operands: Sequence[torch.Tensor], device: torch.device) -> Callable[[], list[torch.Tensor]]:
+        """A function that runs the op on ``operands``, which are on ``device``, and lists its results."""
+        args, kwargs = self._filled(operands, device)
 
         def run() -> list[torch.Tensor]:
             if self.autocast is None:
                 result = self.target(*args, **kwargs)
             else:
-                with torch.autocast(device.type, self.autocast):
+                with torch.autocast(device.type, self.autocast, cache_enabled=False):
                     result = self.target(*args, **kwargs)
             return [result] if isinstance(result, torch.Tensor) else tensors_in(result)
 
-        return tensors, run
+        return run
+
+    def _filled(self, operands: Sequence[Any], device: torch.device | None) -> Any:
+        def fill(arg: Any) -> Any:
+            return operands[arg.index] if isinstance(arg, _Slot) else device if isinstance(arg, torch.device) else arg
+
+        return map_aggregate((self.args, self.kwargs), fill)
 
 
 @dataclass(frozen=True)
@@ -80,7 +117,7 @@ def case_of(program: Program, node: Node, division: Division | None = None, rows
     target, args, kwargs = call_of(node, division)
     slots: dict[Node, Any] = {operand: _Slot(index) for index, operand in enumerate(node.all_input_nodes)}
     args, kwargs = map_aggregate((args, kwargs), lambda arg: slots[arg] if isinstance(arg, Node) else arg)
-    operands = tuple(_operand(operand, division, rows, batch) for operand in slots)
+    operands = tuple(_operand(operand, division, rows, batch, program.training) for operand in slots)
     autocast = origin(node).autocast
     name = target if isinstance(target, OpOverload) else getattr(target, "__name__", target)
     arguments = map_aggregate(
@@ -97,7 +134,7 @@ def case_of(program: Program, node: Node, division: Division | None = None, rows
     )
 
 
-def _operand(node: Node, division: Division | None, rows: int, batch: int) -> Operand:
+def _operand(node: Node, division: Division | None, rows: int, batch: int, training: bool) -> Operand:
     tensor, layout = info(node), division.operands.get(node) if division else None
     dims = range(len(tensor.example))
     shape = tuple(
@@ -105,4 +142,4 @@ def _operand(node: Node, division: Division | None, rows: int, batch: int) -> Op
     )
     order = tuple(sorted(dims, key=lambda dim: -tensor.stride[dim]))
     repeated = tuple(dim for dim in dims if tensor.stride[dim] == 0)
-    return Operand(shape, order, repeated, tensor.dtype, tensor.requires_grad)
+    return Operand(shape, order, repeated, tensor.dtype, training and tensor.requires_grad)

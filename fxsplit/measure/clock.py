@@ -19,6 +19,14 @@ from fxsplit.devices import Device
 _ENOUGH_S = 2e-3
 _MAX_SIDE = 4096
 _MAX_BACKLOG = 64
+#: An idle GPU lowers its clocks. They count as back up once it has worked for this long without getting faster.
+_STEADY_S = 0.05
+_MAX_WARM_UP_S = 1.0
+#: Readings this close count as equal.
+_SAME = 1.03
+
+#: The latest steady time of a product, by device and size. A device that matches it needs no warming up.
+_steady_s: dict[tuple[torch.device, int], float] = {}
 
 Steps = Sequence[Callable[[], object]]
 
@@ -52,7 +60,7 @@ class Clock:
         """The device's speed at arithmetic and at memory traffic, and its cost for any kernel."""
         side = min(128, self._max_side)
         while True:
-            matrix = torch.ones(side, side, device=self._location)
+            matrix = torch.ones(side, side, dtype=torch.float32, device=self._location)
             multiply = functools.partial(torch.mm, matrix, matrix)
             product = self.time([multiply])
             is_last = product.device_s[0] >= _ENOUGH_S or 2 * side > self._max_side
@@ -62,9 +70,9 @@ class Clock:
             if is_last:
                 break
             side *= 2
-        product_s = self.time([multiply]).device_s[0]
+        product_s = self._warm_up(multiply, side) if self.is_exact else self.time([multiply]).device_s[0]
 
-        large, small = torch.ones(min(4 * side, self._max_side) * side, device=self._location), matrix[0, :1]
+        large, small = matrix.new_ones(min(4 * side, self._max_side) * side), matrix[0, :1]
         add_s = self.time([lambda: large + large]).device_s[0]
         launch_s = self.time([lambda: small + small]).device_s[0]
         return Roofline(2 * side**3 / product_s, 3 * large.nbytes / max(add_s - launch_s, 0.1 * add_s), launch_s)
@@ -84,6 +92,20 @@ class Clock:
 
     def host_time(self, step: Callable[[], object]) -> float:
         return min(timeit.repeat(step, number=1, repeat=3))
+
+    def _warm_up(self, multiply: Callable[[], object], side: int) -> float:
+        """The time of ``multiply`` once the device's clocks have risen."""
+        best_s = self.time([multiply]).device_s[0]
+        if 1 / _SAME < best_s / _steady_s.get((self._location, side), math.inf) < _SAME:
+            return best_s
+        began = improved = time.perf_counter()
+        while (now := time.perf_counter()) < min(improved + _STEADY_S, began + _MAX_WARM_UP_S):
+            again_s = self.time([multiply]).device_s[0]
+            if _SAME * again_s < best_s:
+                improved = now
+            best_s = min(best_s, again_s)
+        _steady_s[self._location, side] = best_s
+        return best_s
 
     def _run(self, steps: Steps, expected_host_s: float) -> Reading:
         if not self._asynchronous:

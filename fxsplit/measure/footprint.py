@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import math
-import warnings
+import threading
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,13 +17,17 @@ from torch.utils.flop_counter import flop_registry
 
 from cost_models.compute import Kernel
 from fxsplit import torch_private as private
+from fxsplit.devices import Device
+from fxsplit.interrupts import signals_deferred
 from fxsplit.measure.cases import Case
+from fxsplit.measure.gpu_kernels import as_on
 from fxsplit.trees import tensors_in
 
 aten = torch.ops.aten
 
 #: Ops that read only as much as they write, however large the table that they read from.
 _GATHERS = {aten.embedding, aten.index_select, aten.index, aten.gather}
+_CONVOLUTIONS = {aten.convolution, aten.convolution_backward}
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 
 
@@ -53,24 +59,79 @@ class Footprint:
         return sum(kernel.flops for kernel in (*self.forward, *self.backward))
 
 
+def footprint(case: Case, device: Device) -> Footprint:
+    if case.is_recurrent and (device.card or device.location.type == "cuda"):
+        return _with_cudnn(case)
+    return _on_fakes(as_on(device.card, case) if device.card else case, device.location)
+
+
+def _with_cudnn(case: Case) -> Footprint:
+    """A recurrent layer. Fake tensors give cuDNN's reserve for backward no size, though it is most of the memory."""
+    named = case.arguments
+    steps, states = named.get("input") or named["data"], named["hx"]
+    layers, rows, width = (states[-1] if isinstance(states, list | tuple) else states).shape
+    tokens, weights = math.prod(steps.shape[:-1]), sum(math.prod(each.shape) for each in named["params"])
+    dtype, gates = case.autocast or steps.dtype, named["params"][0].shape[0] // width
+    states_bytes, weight_bytes = tokens * layers * width * dtype.itemsize, weights * dtype.itemsize
+    result_bytes = states_bytes // named["num_layers"]
+    # Each layer takes one step at a time.
+    step = Kernel(2 * rows * weights // layers, weight_bytes // layers, _cudnn_dtype(dtype))
+    forward = (step,) * (layers * math.ceil(tokens / rows))
+    forward_bytes = result_bytes + gates * states_bytes + weight_bytes
+    if not any(operand.requires_grad for operand in case.operands):
+        return Footprint(forward, forward_bytes=forward_bytes)
+    return Footprint(
+        forward=forward,
+        backward=2 * forward,
+        saved_operands=frozenset(range(len(case.operands))),
+        saves_result=True,
+        saved_bytes=(gates + 2) * states_bytes + weight_bytes,
+        forward_bytes=forward_bytes,
+        backward_bytes=forward_bytes + steps.size_bytes,
+    )
+
+
+def _cudnn_dtype(dtype: torch.dtype) -> str:
+    """By default cuDNN multiplies float32 in TF32, on the cards that have it."""
+    return "tensorfloat32" if dtype == torch.float32 else str(dtype).removeprefix("torch.")
+
+
 @functools.lru_cache(maxsize=8192)
-def footprint(case: Case, device: torch.device) -> Footprint:
+def _on_fakes(case: Case, device: torch.device) -> Footprint:
     with (
+        signals_deferred(),
+        _failures_unlogged(),
         private.FakeTensorMode(allow_non_fake_inputs=True),
-        private.patched(logging.getLogger(private.FakeTensor.__module__), "disabled", True),
         torch.autograd.set_multithreading_enabled(False),
-        warnings.catch_warnings(action="ignore"),
     ):
         try:
             return _observe(case, device)
+        except torch.AcceleratorError:
+            raise
         except Exception:
             # An op whose result's shape depends on values, in a model that will run eagerly.
-            moved = sum(math.prod(operand.shape) * operand.dtype.itemsize for operand in case.operands)
+            moved = sum(operand.size_bytes for operand in case.operands)
             return Footprint((Kernel(0, 2 * moved, "float32"),), forward_bytes=moved)
 
 
+@contextlib.contextmanager
+def _failures_unlogged() -> Iterator[None]:
+    """Fake tensors log an error as well as raising it. Drop those records, and no other thread's."""
+    logger, thread = logging.getLogger(private.FakeTensor.__module__), threading.get_ident()
+
+    def is_anothers(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    logger.addFilter(is_anothers)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_anothers)
+
+
 def _observe(case: Case, device: torch.device) -> Footprint:
-    operands, run = case.prepare(device)
+    operands = [operand.make(device) for operand in case.operands]
+    run = case.bound_to(operands, device)
     saved: dict[int, int] = {}
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
@@ -119,7 +180,8 @@ class _Meter(private.TorchDispatchMode):
         if (fresh or (written and private.schema(func).is_mutable)) and func.overloadpacket not in _ALLOCATIONS:
             touched = written + (written if func.overloadpacket in _GATHERS else read)
             moved = sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in touched)
-            dtype = str(written[0].dtype).removeprefix("torch.")
+            is_cudnn = func.overloadpacket in _CONVOLUTIONS
+            dtype = _cudnn_dtype(written[0].dtype) if is_cudnn else str(written[0].dtype).removeprefix("torch.")
             self.kernels.append(Kernel(_flops(func, args, kwargs or {}, result), moved, dtype))
         return result
 

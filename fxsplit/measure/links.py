@@ -9,8 +9,9 @@ import torch
 
 from cost_models.catalogue import Catalogue, CatalogueError
 from cost_models.link import SHARED_MEMORY, Link
-from fxsplit.devices import Device
+from fxsplit.devices import Device, made_current
 from fxsplit.errors import FxsplitError
+from fxsplit.interrupts import signals_deferred
 from fxsplit.remote.probes import link_between
 from fxsplit.runtime.transfers import send
 
@@ -47,18 +48,19 @@ def _link(source: Device, target: Device, catalogue: Catalogue | None, name: str
 
 def _copy_s(source: Device, target: Device, size_bytes: int) -> float:
     pattern = torch.arange(1, size_bytes // 4 + 1, dtype=torch.int32, device="cpu")
-    tensor = pattern.to(source.location)
     timed = source if source.is_accelerator else target
     best_s = float("inf")
-    for _ in range(3):
-        torch.accelerator.synchronize(timed.location)
-        began = time.perf_counter()
-        copy = send(tensor, target.location).open()
-        done = torch.accelerator.current_stream(target.location).record_event() if target.is_accelerator else None
-        # Polling sees the end sooner than a wait, which may sleep.
-        while done is not None and not done.query():
-            pass
-        best_s = min(best_s, time.perf_counter() - began)
+    with signals_deferred(), made_current(target.location if target.is_accelerator else source.location):
+        tensor = pattern.to(source.location)
+        for _ in range(3):
+            torch.accelerator.synchronize(timed.location)
+            began = time.perf_counter()
+            copy = send(tensor, target.location).open()
+            done = torch.accelerator.current_stream().record_event() if target.is_accelerator else None
+            # Polling sees the end sooner than a wait, which may sleep.
+            while done is not None and not done.query():
+                pass
+            best_s = min(best_s, time.perf_counter() - began)
     if not torch.equal(copy.cpu(), pattern):
         raise FxsplitError(
             f"A copy from {source.name} to {target.name} arrived damaged, so results would be wrong. "

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from fxsplit.errors import FxsplitError
+from fxsplit.interrupts import signals_deferred
+from fxsplit.measure.draws import OwnGenerator
 from fxsplit.trees import tensors_in
 
 _BY_NAME = {
@@ -51,14 +53,16 @@ def _sibling(optimizer: torch.optim.Optimizer, parameters: list[torch.Tensor]) -
 
 
 def _measure(build: Any) -> OptimizerCost:
-    with torch.inference_mode(False), torch.device("cpu"), torch.random.fork_rng([]):
+    with signals_deferred(), torch.inference_mode(False), torch.device("cpu"):
         weight = torch.nn.Parameter(torch.ones(64, 64))
         weight.grad = torch.ones_like(weight)
         optimizer = build([weight])
         if isinstance(optimizer, torch.optim.LBFGS):
             # Its history fills up only over many steps.
             return OptimizerCost(state=2 * optimizer.defaults["history_size"] + 2, update=4)
-        optimizer.step()
+        # Some optimizers round at random.
+        with OwnGenerator():
+            optimizer.step()
     state = sum(each.nbytes for each in tensors_in(dict(optimizer.state[weight])) if each.dim()) / weight.nbytes
     # Optimizers that scale by their state, as Adam does, make a copy of all of it at once.
     return OptimizerCost(state, update=min(state, 1.0))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
 from rich.console import Console
 from rich.progress import Progress
 from torch.fx import Node
@@ -15,9 +17,11 @@ from torch.fx import Node
 from cost_models.compute import Kernel
 from fxsplit.capture.program import Program, info
 from fxsplit.devices import Device
+from fxsplit.interrupts import signals_deferred
 from fxsplit.measure.cache import Timing
 from fxsplit.measure.cases import Case, case_of
 from fxsplit.measure.footprint import Footprint, footprint
+from fxsplit.measure.probes import NO_KERNEL
 from fxsplit.measure.timing import Timer, estimate, timers_for
 from fxsplit.passes.batching import Batching
 
@@ -28,24 +32,40 @@ class DeviceProfile:
     Attributes:
         footprints: For the whole batch.
         timings: By number of micro-batches. A pipelined node's is for one of them.
+        lacking: The nodes for which the device has no kernel.
     """
 
     footprints: Mapping[Node, Footprint]
     timings: Mapping[int, Mapping[Node, Timing]]
+    lacking: frozenset[Node] = frozenset()
 
 
 def measure(
     program: Program, batching: Batching, devices: Sequence[Device], counts: Sequence[int]
 ) -> list[DeviceProfile]:
     """``counts`` are numbers of micro-batches, ascending from 1."""
+    profiles = _measure(program, batching, devices, counts)
+    # The model's small tensors would otherwise pin the large blocks that the probes leave in the allocator's cache.
+    if any(device.is_accelerator for device in devices):
+        torch.accelerator.empty_cache()
+    return profiles
+
+
+def able_to_run(nodes: Sequence[Node], allowed: frozenset[int], profiles: Sequence[DeviceProfile]) -> frozenset[int]:
+    """Those of the ``allowed`` devices that have a kernel for each of ``nodes``, or all of them if none does."""
+    return frozenset(index for index in allowed if profiles[index].lacking.isdisjoint(nodes)) or allowed
+
+
+def _measure(
+    program: Program, batching: Batching, devices: Sequence[Device], counts: Sequence[int]
+) -> list[DeviceProfile]:
     nodes = [node for node in program.ops if node.target is not operator.getitem]
     whole = {node: case_of(program, node) for node in nodes}
     cases = {count: whole | _divided(program, batching, nodes, count) for count in counts}
     distinct = list(dict.fromkeys(case for count in reversed(counts) for case in cases[count].values()))
     timers = timers_for(devices)
     kinds = dict(zip(timers, devices, strict=True))
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+    with _progress() as progress:
         measured = {}
         for timer, device in kinds.items():
             task = progress.add_task(f"fxsplit: measuring {device.name}", total=len(distinct))
@@ -60,6 +80,22 @@ def measure(
         timings = {case: each._replace(host_s=each.host_s and host_s[case]) for case, each in measured[timer].items()}
         profiles[timer] = _profile(program, batching, device, timer, cases, timings)
     return [profiles[timer] for timer in timers]
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Progress]:
+    """Bars on a terminal's standard error. What other threads print is not redirected."""
+    console = Console(stderr=True)
+    progress = Progress(
+        console=console, transient=True, redirect_stdout=False, redirect_stderr=False, disable=not console.is_terminal
+    )
+    try:
+        with signals_deferred():
+            progress.start()
+        yield progress
+    finally:
+        with signals_deferred():
+            progress.stop()
 
 
 def _divided(program: Program, batching: Batching, nodes: Sequence[Node], count: int) -> dict[Node, Case]:
@@ -81,21 +117,24 @@ def _profile(
         smaller: tuple[Timing, int] | None = None
         for count in reversed(list(cases)):
             case, rows = cases[count][node], math.ceil(batching.example / count)
-            if case in measured:
+            if measured.get(case, NO_KERNEL) != NO_KERNEL:
                 timing = measured[case]
                 smaller = timing, rows
             elif smaller is not None:
                 growth = rows / smaller[1]
                 timing = Timing(growth * smaller[0].forward_s, growth * smaller[0].backward_s, smaller[0].host_s)
             else:
-                timing = estimate(timer, footprint(case, device.location), asynchronous=device.is_accelerator)
+                timing = estimate(timer, footprint(case, device), asynchronous=device.is_accelerator)
             if batching.is_main(node):
                 # Micro-batches differ by a row at most, and the case is for the larger ones.
                 mean = batching.example / (count * rows)
                 timing = Timing(mean * timing.forward_s, mean * timing.backward_s, timing.host_s)
             sums_s = _sums_s(program, batching, node, count, lambda size: timer.kernels_s([Kernel(0, size, "float32")]))
             timings[count][node] = timing._replace(backward_s=timing.backward_s + sums_s)
-    return DeviceProfile({node: footprint(case, device.location) for node, case in cases[1].items()}, timings)
+    lacking = frozenset(
+        node for each in cases.values() for node, case in each.items() if measured.get(case) == NO_KERNEL
+    )
+    return DeviceProfile({node: footprint(case, device) for node, case in cases[1].items()}, timings, lacking)
 
 
 def _sums_s(program: Program, batching: Batching, node: Node, count: int, move_s: Callable[[int], float]) -> float:

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
-import torch
-
 from cost_models.compute import Kernel
-from fxsplit import torch_private as private
 from fxsplit.devices import Device
 from fxsplit.measure.cache import Kind, Timing, load_kind, save_kind
 from fxsplit.measure.cases import Case
 from fxsplit.measure.clock import Clock
+from fxsplit.measure.draws import draws, without_dropout
 from fxsplit.measure.footprint import Footprint, footprint
+from fxsplit.measure.probes import NO_KERNEL, probing, time_case
+from fxsplit.measure.values import can_make_up
 from fxsplit.remote.probes import RemoteTimer
-from fxsplit.runtime.workers import run_on
 
 #: An op that would take longer is scaled up from a smaller batch.
 _MAX_OP_S = 0.3
@@ -28,7 +24,7 @@ _LAUNCH_HOST_S = 8e-6
 
 class Timer(Protocol):
     def time(self, cases: Sequence[Case], advance: Callable[[], object]) -> dict[Case, Timing]:
-        """Timings of those cases that can be measured."""
+        """Timings of those cases that can be measured, and ``NO_KERNEL`` for those that the device lacks."""
 
     def kernels_s(self, kernels: Iterable[Kernel]) -> float:
         """An estimate for work that was not measured."""
@@ -56,25 +52,25 @@ def _same_hardware(a: Device, b: Device) -> bool:
 def _calibrate(device: Device, earlier: Sequence[Timer]) -> Timer:
     if device.remote:
         return RemoteTimer(device.remote)
-    with _probing(device):
-        clock = Clock(device)
-        kind = Kind(device.label, run_on(device, clock.calibrate), clock.is_exact)
+    clock = Clock(device)
+    kind = Kind(device.label, probing(device, clock.calibrate), clock.is_exact)
     for timer in earlier:
         if isinstance(timer, _Stopwatch) and timer.kind.matches(kind):
-            timer.device = max(timer.device, device, key=Device.free_bytes)
+            if device.free_bytes() > timer.device.free_bytes():
+                timer.device, timer.clock = device, clock
             return timer
-    return _Stopwatch(device, load_kind(kind))
+    return _Stopwatch(device, clock, load_kind(kind))
 
 
 class _Estimator:
     def __init__(self, device: Device) -> None:
         assert device.card is not None
-        self._location, self._card = device.location, device.card
+        self._device, self._card = device, device.card
 
     def time(self, cases: Sequence[Case], advance: Callable[[], object]) -> dict[Case, Timing]:
         timings = {}
         for case in cases:
-            timings[case] = estimate(self, footprint(case, self._location), asynchronous=True)
+            timings[case] = estimate(self, footprint(case, self._device), asynchronous=True)
             advance()
         return timings
 
@@ -83,80 +79,45 @@ class _Estimator:
 
 
 class _Stopwatch:
-    def __init__(self, device: Device, kind: Kind) -> None:
-        self.device, self.kind = device, kind
+    def __init__(self, device: Device, clock: Clock, kind: Kind) -> None:
+        self.device, self.clock, self.kind = device, clock, kind
 
     def kernels_s(self, kernels: Iterable[Kernel]) -> float:
         return self.kind.roofline.time_s(kernels)
 
     def time(self, cases: Sequence[Case], advance: Callable[[], object]) -> dict[Case, Timing]:
-        known = self.kind.timings
-        if new := [case for case in cases if case.key not in known and self._is_affordable(case)]:
-            with _probing(self.device):
-                clock = run_on(self.device, self._start_clock)
-                for case in new:
-                    if timing := run_on(self.device, _time, case, clock, self.device):
-                        known[case.key] = timing
-                    advance()
+        timings, count = {}, len(self.kind.timings)
+        for case in cases:
+            if timing := self.kind.timings.get(case.key) or self._measure(case):
+                timings[case] = timing
+                if timing != NO_KERNEL:
+                    self.kind.timings[case.key] = timing
+            advance()
+        if len(self.kind.timings) > count:
             save_kind(self.kind)
-        return {case: known[case.key] for case in cases if case.key in known}
+        return timings
 
-    def _start_clock(self) -> Clock:
-        clock = Clock(self.device)
-        clock.calibrate()
-        return clock
+    def _measure(self, case: Case) -> Timing | None:
+        if case.lacks_kernel(self.device.location):
+            return NO_KERNEL
+        if draws(case) and self.device.is_accelerator:
+            return self._with_dropout_estimated(case)
+        if not (can_make_up(case) and self._is_affordable(case)):
+            return None
+        return probing(self.device, time_case, case, self.clock, self.device)
+
+    def _with_dropout_estimated(self, case: Case) -> Timing | None:
+        """An accelerator's fused kernels take no generator, so only what the op does besides drawing is measured."""
+        if (plain := without_dropout(case)) is None or (timing := self._measure(plain)) in (None, NO_KERNEL):
+            return None
+        assert timing is not None
+        full, less = (estimate(self, footprint(each, self.device), asynchronous=True) for each in (case, plain))
+        return Timing(*(own + max(a - b, 0.0) for own, a, b in zip(timing, full, less, strict=True)))
 
     def _is_affordable(self, case: Case) -> bool:
-        # Without a result there is nothing to time, and an assertion would fail on made-up values.
-        if "assert" in case.key:
-            return False
-        operand_bytes = sum(math.prod(operand.shape) * operand.dtype.itemsize for operand in case.operands)
+        operand_bytes = sum(operand.size_bytes for operand in case.operands)
         if 0 < operand_bytes < 1 << 16:
             return True
-        work = footprint(case, self.device.location)
+        work = footprint(case, self.device)
         needed_bytes = 2 * (operand_bytes + work.saved_bytes + work.scratch_bytes)
         return needed_bytes < self.device.free_bytes() and self.kernels_s(work.forward + work.backward) < _MAX_OP_S
-
-
-def _time(case: Case, clock: Clock, device: Device) -> Timing | None:
-    """None if the op does not run on made-up values, or does not fit after all."""
-    results: list[torch.Tensor] = []
-
-    def forward() -> None:
-        results[:] = run()
-
-    def backward() -> None:
-        torch.autograd.grad([results[index] for index in differentiable], wanted, gradients, allow_unused=True)
-
-    def overhead() -> None:
-        torch.autograd.grad(wanted[0], wanted[0], wanted[0])
-
-    try:
-        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-            operands, run = case.prepare(device.location)
-            forward()
-            differentiable = [index for index, result in enumerate(results) if result.grad_fn is not None]
-            if not differentiable:
-                reading = clock.time([forward])
-                return Timing(reading.device_s[0], 0.0, reading.host_s)
-            wanted = [operand for operand in operands if operand.requires_grad]
-            gradients = [torch.ones_like(results[index]) for index in differentiable]
-            reading, idle = clock.time([forward, backward]), clock.host_time(overhead)
-    except (RuntimeError, IndexError, ValueError):
-        return None
-    # A stage starts autograd once, not once for each op.
-    forward_s, backward_s = reading.device_s
-    if device.is_accelerator:
-        return Timing(forward_s, backward_s, max(reading.host_s - idle, reading.host_s / 4))
-    return Timing(forward_s, max(backward_s - idle, backward_s / 4))
-
-
-@contextlib.contextmanager
-def _probing(device: Device) -> Iterator[None]:
-    accelerators = [device.location] if device.is_accelerator else []
-    with (
-        torch.random.fork_rng(accelerators, device_type=device.location.type),
-        private.without_autocast(),
-        warnings.catch_warnings(action="ignore"),
-    ):
-        yield

@@ -56,8 +56,8 @@ def test_flops_are_counted_for_depthwise_convolutions_and_attention():
 def test_timings_are_cached_and_a_damaged_cache_is_rebuilt(tmp_path, monkeypatch):
     monkeypatch.setenv("FXSPLIT_CACHE_DIR", str(tmp_path))
     slow_down(30, 30)
-    timed, time = [], fxsplit.measure.timing._time
-    monkeypatch.setattr(fxsplit.measure.timing, "_time", lambda *args: timed.append(1) or time(*args))
+    timed, time = [], fxsplit.measure.timing.time_case
+    monkeypatch.setattr(fxsplit.measure.timing, "time_case", lambda *args: timed.append(1) or time(*args))
 
     def ops_timed():
         timed.clear()

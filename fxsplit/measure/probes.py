@@ -1,0 +1,79 @@
+"""Runs one op on a real device, forward and backward, to time it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from fxsplit import torch_private as private
+from fxsplit.devices import Device
+from fxsplit.interrupts import signals_deferred
+from fxsplit.measure.cache import Timing
+from fxsplit.measure.cases import Case
+from fxsplit.measure.clock import Clock
+from fxsplit.measure.draws import OwnGenerator, draws
+from fxsplit.measure.values import made_up
+from fxsplit.runtime.workers import run_on
+
+T = TypeVar("T")
+
+#: The timing of an op for which a device has no kernel, forward or backward.
+NO_KERNEL = Timing(math.inf)
+
+
+def probing(device: Device, function: Callable[..., T], *args: Any) -> T:
+    """Call ``function`` where the device's work runs, apart from the caller's autocast, and before any Ctrl-C."""
+    with signals_deferred(), private.without_autocast():
+        return run_on(device, function, *args)
+
+
+def time_case(case: Case, clock: Clock, device: Device) -> Timing | None:
+    """None if the op rejects made-up values, or does not fit after all. An error of the device itself is raised."""
+    try:
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            return _time(case, clock, device)
+    except torch.AcceleratorError as error:
+        error.add_note(f"fxsplit was timing this op on {device.name}: {case.key}")
+        raise
+    except Exception as error:
+        # cuDNN and cuBLAS report a broken device as a plain RuntimeError. Waiting for it tells the two apart.
+        if device.is_accelerator:
+            torch.accelerator.synchronize(device.location)
+        return NO_KERNEL if isinstance(error, NotImplementedError) else None
+
+
+def _time(case: Case, clock: Clock, device: Device) -> Timing:
+    operands = made_up(case, device.location)
+    run = case.bound_to(operands, device.location)
+    if case.is_recurrent and device.location.type == "cuda":
+        private.pack_for_cudnn(case.target, case.named(operands))
+    drawing: Any = OwnGenerator() if draws(case) else contextlib.nullcontext()
+    results: list[torch.Tensor] = []
+
+    def forward() -> None:
+        with drawing:
+            results[:] = run()
+
+    def backward() -> None:
+        torch.autograd.grad([results[index] for index in differentiable], wanted, gradients, allow_unused=True)
+
+    def overhead() -> None:
+        torch.autograd.grad(wanted[0], wanted[0], wanted[0])
+
+    forward()
+    differentiable = [index for index, result in enumerate(results) if result.grad_fn is not None]
+    if not differentiable:
+        reading = clock.time([forward])
+        return Timing(reading.device_s[0], 0.0, reading.host_s)
+    wanted = [operand for operand in operands if operand.requires_grad]
+    gradients = [torch.ones_like(results[index]) for index in differentiable]
+    reading, idle = clock.time([forward, backward]), clock.host_time(overhead)
+    # A stage starts autograd once, not once for each op.
+    forward_s, backward_s = reading.device_s
+    if device.is_accelerator:
+        return Timing(forward_s, backward_s, max(reading.host_s - idle, reading.host_s / 4))
+    return Timing(forward_s, max(backward_s - idle, backward_s / 4))
