@@ -29,7 +29,6 @@ from fxsplit.distributed.study import Study
 from fxsplit.distributed.world import World
 from fxsplit.errors import FxsplitError
 from fxsplit.options import load_catalogue
-from fxsplit.planning import RESERVE
 from fxsplit.weights import Source, Weights
 
 MAX_DESCRIBED_DEVICES = 1024
@@ -180,8 +179,8 @@ def _plan_together(world: World, study: Study, options: MeshOptions) -> MeshPlan
 def _capacity_bytes(options: MeshOptions, sharing: int = 1, buffers_bytes: int = 0) -> int:
     """What a rank may plan with, if ``sharing`` ranks use its memory and process groups will take ``buffers_bytes``."""
     (device,) = options.own.devices
-    usable = max(device.free_bytes() / sharing - buffers_bytes, 0)
-    return int(min(options.own.max_memory.get(device.name, usable * (1 - RESERVE)), usable))
+    usable = device.less_reserve(max(device.free_bytes() / sharing - buffers_bytes, 0))
+    return int(min(options.own.max_memory.get(device.name, usable), usable))
 
 
 def _reader(model: nn.Module, source: Weights | None, world: World) -> Callable[[str, bool], torch.Tensor | None]:
