@@ -13,7 +13,7 @@ from fxsplit import solve
 from fxsplit.capture.program import Call, Program, describe, info, infos, origin
 from fxsplit.capture.tracing import named_tensors
 from fxsplit.errors import FxsplitError, warn
-from fxsplit.lower.partition import StageFinder
+from fxsplit.lower.partition import planned_stages
 from fxsplit.measure.links import probe_links
 from fxsplit.measure.problems import Cluster, Step, formulate
 from fxsplit.measure.profile import measure
@@ -214,7 +214,7 @@ def first_site(cut: str, step: Step, options: Options) -> int:
 
 def _stages_of(plan: Plan, sites: Sequence[Site]) -> tuple[solve.Stage, ...]:
     """The stages of ``plan``, for the sites of another program."""
-    ranks = StageFinder(plan).ranks(sites)
+    ranks = planned_stages(plan, sites)
     stages = plan.solution.stages
     return tuple(
         solve.Stage(stages[rank % len(stages)].device, tuple(index for index, own in enumerate(ranks) if own == rank))

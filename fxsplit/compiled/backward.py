@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from fxsplit import torch_private as private
-from fxsplit.runtime.context import drawing_from, random_state
+from fxsplit.runtime.draws import drawing_from, random_state
 
 Resume = Callable[[], contextlib.AbstractContextManager[Any]]
 

@@ -6,7 +6,6 @@ import dataclasses
 from functools import cached_property
 from typing import Any
 
-import sympy
 import torch
 from torch.fx import GraphModule
 
@@ -14,21 +13,21 @@ from fxsplit import torch_private as private
 from fxsplit.capture.cache import Entry
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.program import describe
-from fxsplit.capture.sizes import evaluate, read_sizes, source_of
+from fxsplit.capture.sizes import read_sizes
 from fxsplit.compiled.returned import protect
 from fxsplit.errors import warn
-from fxsplit.lower.emit import Target, bypassed_results, emit
-from fxsplit.lower.interleaved import Interleaved, emit_interleaved
 from fxsplit.lower.partition import partition
+from fxsplit.lower.program import Target, bypassed_results, lower, lower_interleaved
 from fxsplit.options import Options
 from fxsplit.passes.batching import Batching, find_batching
+from fxsplit.passes.linearity import can_interleave
 from fxsplit.plans import Plan
-from fxsplit.runtime.context import Context
-from fxsplit.solve import evaluate as evaluate_plan
+from fxsplit.runtime.batch import Batch
+from fxsplit.solve import evaluate
 
 
 class Executable:
-    """Each form of the program is emitted when it is first needed."""
+    """Each form of the program is lowered when it is first needed."""
 
     def __init__(
         self, entry: Entry, plan: Plan, options: Options, inputs: Inputs, output_device: torch.device | None
@@ -42,39 +41,37 @@ class Executable:
             if node.target in program.constants
         }
         self.program = dataclasses.replace(program, tensors={**program.tensors, **constants})
-        stage_costs = evaluate_plan(plan.solution.problem, plan.solution.stages).stage_costs
+        stage_costs = evaluate(plan.solution.problem, plan.solution.stages).stage_costs
         self.target = Target(places, [tensor.device for tensor in inputs.tensors], output_device, stage_costs)
         self._tensors = [self.program.tensors[str(node.target)] for node in program.graph.find_nodes(op="get_attr")]
         self._is_forced = options.microbatches is not None
         self._count = options.microbatches or plan.solution.problem.microbatches
 
-    def begin(self, inputs: Inputs) -> Context:
+    def begin(self, inputs: Inputs) -> Batch:
         """Begin a call: make its writes to Python state, and find its sizes and micro-batches."""
         if self._redo is not None:
             self._redo()
-        sizes = read_sizes(self.program.symbols, *inputs.tensors)
+        batch = Batch(read_sizes(self.program.symbols, *inputs.tensors))
         # Hooks on saved tensors, such as an outer checkpoint's, expect one autograd graph on one thread.
         if self._count == 1 or not self._batching.divisions or private.saved_tensor_hooks() is not None:
-            return Context(sizes)
-        samples = evaluate(self._batch_size, sizes)
-        count = min(self._count, samples)
-        return Context(sizes, tuple(samples // count + (part < samples % count) for part in range(count)))
+            return batch
+        return batch.divided(self._batching.size, self._count)
 
-    def __call__(self, context: Context, inputs: Inputs) -> Any:
-        module, bypassed = self._pipelined if len(context.rows) > 1 else self._unpipelined
+    def __call__(self, batch: Batch, inputs: Inputs) -> Any:
+        module, bypassed = self._pipelined if len(batch.rows) > 1 else self._unpipelined
         # Autocast's casts are nodes of the graph.
         with private.without_autocast():
-            leaves = module.forward(context, *inputs.tensors, *self._tensors)
+            leaves = module.forward(batch, *inputs.tensors, *self._tensors)
         for index, copies in bypassed.items():
             protect(leaves[index], [leaves[copy] for copy in copies])
         return self.program.results.build(leaves)
 
-    def train(self, context: Context, inputs: Inputs) -> torch.Tensor:
+    def train(self, batch: Batch, inputs: Inputs) -> torch.Tensor:
         """Run a program that returns a loss, forward and backward."""
         with private.without_autocast():
-            if len(context.rows) > 1 and self._interleaved is not None:
-                return self._interleaved(context, *inputs.tensors, *self._tensors)
-            loss = self(context, inputs)
+            if len(batch.rows) > 1 and self._interleaved is not None:
+                return self._interleaved.forward(batch, *inputs.tensors, *self._tensors)
+            loss = self(batch, inputs)
             loss.backward()
             return loss.detach()
 
@@ -85,35 +82,33 @@ class Executable:
         if (
             self._is_forced
             and batching.mixing
-            and places[batching.mixing].rank < max(each.rank for each in places.values())
+            and places[batching.mixing].stage < max(each.stage for each in places.values())
         ):
             warn(
                 f"microbatches={self._count} gains little: {describe(batching.mixing)} can mix samples, so it runs "
                 "on the whole batch and empties the pipeline. The results are exact."
             )
         # A lesser phase within one stage has nothing to overlap with.
-        ranks: dict[int, set[int]] = {}
+        stages: dict[int, set[int]] = {}
         for node in batching.divisions:
-            ranks.setdefault(batching.phase(node), set()).add(places[node].rank)
+            stages.setdefault(batching.phase(node), set()).add(places[node].stage)
         idle = {
-            node for node in batching.divisions if len(ranks[batching.phase(node)]) == 1 and not batching.is_main(node)
+            node for node in batching.divisions if len(stages[batching.phase(node)]) == 1 and not batching.is_main(node)
         }
         return find_batching(self.program, idle) if idle else batching
 
     @cached_property
-    def _batch_size(self) -> str:
-        return source_of(sympy.sympify(self._batching.size))
-
-    @cached_property
     def _unpipelined(self) -> tuple[GraphModule, dict[int, list[int]]]:
-        return emit(self.program, self.target, Batching()), bypassed_results(self.program, self.target, Batching())
+        return lower(self.program, self.target, Batching()), bypassed_results(self.program, self.target, Batching())
 
     @cached_property
     def _pipelined(self) -> tuple[GraphModule, dict[int, list[int]]]:
-        return emit(self.program, self.target, self._batching), bypassed_results(
+        return lower(self.program, self.target, self._batching), bypassed_results(
             self.program, self.target, self._batching
         )
 
     @cached_property
-    def _interleaved(self) -> Interleaved | None:
-        return emit_interleaved(self.program, self.target, self._batching)
+    def _interleaved(self) -> GraphModule | None:
+        if not can_interleave(self.program, self._batching):
+            return None
+        return lower_interleaved(self.program, self.target, self._batching)

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import inspect
+import operator
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from fxsplit.capture.cache import Entry
 from fxsplit.capture.inputs import Inputs
+from fxsplit.capture.program import Program
 from fxsplit.capture.sizes import read_sizes
 from fxsplit.compiled.executable import Executable
 from fxsplit.errors import FxsplitError
-from fxsplit.lower.emit import emit_callable
-from fxsplit.runtime.context import Context
+from fxsplit.lower.program import lower
+from fxsplit.passes.batching import Batching
+from fxsplit.runtime.batch import Batch
 from fxsplit.runtime.transfers import transfer
 from fxsplit.trees import Structure
 
@@ -29,7 +31,7 @@ def standalone(
     assert isinstance(structure, Structure)
     traced_args, traced_kwargs = structure.build(leaves)
 
-    def bind_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Context, list[torch.Tensor]]:
+    def bind_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         args, kwargs = prepare(args, kwargs)
         named = dict(zip(signature.parameters, args, strict=False)) | kwargs
         if len(args) != len(traced_args) and len(named) == len(args) + len(kwargs):
@@ -42,12 +44,34 @@ def standalone(
                 "Call the model with the new ones, and then graph_module again."
             )
         tensors = [transfer(*pair) for pair in zip(inputs.tensors, executable.target.input_devices, strict=True)]
-        return Context(read_sizes(program.symbols, *tensors)), tensors
+        return [Batch(read_sizes(program.symbols, *tensors)), *tensors]
 
     def build_result(leaves: tuple[Any, ...]) -> Any:
         return program.results.build(leaves)
 
-    return emit_callable(program, executable.target, bind_inputs, build_result)
+    return _with_ends(lower(program, executable.target, Batching()), program, bind_inputs, build_result)
+
+
+def _with_ends(
+    lowered: GraphModule, program: Program, bind: Callable[..., Any], build: Callable[..., Any]
+) -> GraphModule:
+    """``lowered`` with the user's arguments and result, and with the model's tensors as its attributes."""
+    graph = Graph()
+    bound = graph.call_function(bind, (graph.placeholder("*args"), graph.placeholder("**kwargs")))
+    names = ["batch", *(node.name for node in program.inputs)]
+    arguments = [
+        graph.create_node("call_function", operator.getitem, (bound, index), name=name)
+        for index, name in enumerate(names)
+    ]
+    attributes: dict[str, Any] = dict(lowered.named_children())
+    for node in program.graph.find_nodes(op="get_attr"):
+        attributes[f"model.{node.target}"] = program.tensors[str(node.target)]
+        arguments.append(graph.create_node("get_attr", f"model.{node.target}", name=node.name))
+    results = graph.graph_copy(
+        lowered.graph, dict(zip(lowered.graph.find_nodes(op="placeholder"), arguments, strict=True))
+    )
+    graph.output(graph.call_function(build, (results,)))
+    return GraphModule(attributes, graph)
 
 
 def _fits(entry: Entry, inputs: Inputs) -> bool:

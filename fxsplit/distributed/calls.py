@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.fx import Node
 
 from fxsplit.capture.cache import ProgramCache
 from fxsplit.capture.inputs import Inputs
@@ -24,10 +25,11 @@ from fxsplit.distributed.tensor_shards import shard
 from fxsplit.distributed.world import World
 from fxsplit.errors import FxsplitError, warn
 from fxsplit.integrations.caches import cache_switch
-from fxsplit.lower.builder import is_random
+from fxsplit.lower.builder import may_draw
 from fxsplit.options import Options
 from fxsplit.passes.batching import Batching, find_batching
 from fxsplit.passes.sites import find_sites
+from fxsplit.runtime.batch import Batch
 
 #: Each engine keeps buffers for all that it receives in a step.
 _MAX_ENGINES = 3
@@ -39,14 +41,12 @@ class Compiled:
     """A program, ready for this rank.
 
     Attributes:
-        sharded: The ops whose results differ between the ranks of ``tp``.
         trained: The parameters that get a gradient, on any rank.
         written: The buffers that it changes.
     """
 
     program: Program
     stage: Stage
-    sharded: set[str]
     trained: list[str]
     written: list[str]
     is_random: bool
@@ -120,11 +120,16 @@ class Calls:
         )
         _check_holders(staging, plan)
         recompute = plan.pipeline.solution.stages[pipeline.get_local_rank()].recompute
-        stage = Stage(staging, pipeline, self._options.devices[0], recompute=recompute)
+        tp_rank = self._mesh.get_local_rank("tp")
+
+        def draw_key(node: Node) -> str:
+            return f"{node.name} {tp_rank * (node.name in sharded)}"
+
+        stage = Stage(staging, pipeline, self._options.devices[0], draw_key, recompute=recompute)
         trained = [
             str(node.target) for node in program.graph.nodes if node.op == "get_attr" and node in stage.differentiated
         ]
-        return Compiled(program, stage, sharded, trained, written_tensors(program), any(map(is_random, program.ops)))
+        return Compiled(program, stage, trained, written_tensors(program), any(map(may_draw, program.ops)))
 
     def _batching(self, program: Program, dependencies: Dependencies) -> Batching:
         if self._count == 1:
@@ -143,18 +148,10 @@ class Calls:
         return self._options.microbatches or self._plan.choice.microbatches
 
     def _context(self, compiled: Compiled, inputs: Inputs, seed: int) -> RankContext:
-        context = RankContext(
-            read_sizes(compiled.program.symbols, *inputs.tensors),
-            seed=seed,
-            device=self._world.device,
-            sharded=compiled.sharded,
-            shard=self._mesh.get_local_rank("tp"),
+        batch, batching = Batch(read_sizes(compiled.program.symbols, *inputs.tensors)), compiled.stage.staging.batching
+        return RankContext(
+            batch.sizes, batch.divided(batching.size if batching.divisions else 1, self._count).rows, seed
         )
-        batching = compiled.stage.staging.batching
-        samples = context.value(batching.size) if batching.divisions else 1
-        count = min(self._count, samples)
-        context.rows = tuple(samples // count + (part < samples % count) for part in range(count))
-        return context
 
 
 def _fingerprint(inputs: Inputs) -> int:

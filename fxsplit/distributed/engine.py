@@ -7,64 +7,50 @@ micro-batches, and the last one starts each backward with that micro-batch's sha
 from __future__ import annotations
 
 import math
-import zlib
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import sympy
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 from torch.fx import Node
 
-from fxsplit.capture.program import Size, info
-from fxsplit.capture.sizes import source_of
+from fxsplit.capture.program import info
 from fxsplit.devices import Device
 from fxsplit.distributed.gradients import deliver
 from fxsplit.distributed.parcels import Parcel, without_gradient
 from fxsplit.distributed.stages import Staging, differentiated
-from fxsplit.lower.interleaved import is_linear
-from fxsplit.passes.samples import Layout
-from fxsplit.runtime.context import Context, drawing_from
-from fxsplit.runtime.wiring import Axis
+from fxsplit.lower.stage import DrawKey
+from fxsplit.passes.linearity import is_linear
+from fxsplit.runtime.batch import Batch
+from fxsplit.runtime.stage import StageGraph
 
 Values = dict[Node, torch.Tensor]
 
 
-@dataclass
-class RankContext(Context):
-    """Draws depend on the seed and the op alone, so ranks that repeat an op draw the same numbers.
+@dataclass(frozen=True)
+class RankContext(Batch):
+    """Draws depend on the seed and the op alone, so ranks that repeat an op draw the same numbers."""
 
-    Attributes:
-        sharded: The ops that run on this rank's own part of a tensor, and so mix ``shard`` into the seed.
-    """
+    seed: int = 0
 
-    device: torch.device = torch.device("cpu")
-    sharded: Collection[str] = field(default_factory=set)
-    shard: int = 0
-
-    def draw(self, key: str, dtype: torch.dtype | None, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        seed = zlib.crc32(f"{self.seed} {key} {self.shard * (key in self.sharded)}".encode())
-        with drawing_from({self.device: torch.Generator(self.device).manual_seed(seed).get_state()}):
-            return self.autocast(dtype, op, *args, **kwargs)
-
-    def value(self, size: Size) -> Any:
-        return self.size(source_of(size)) if isinstance(size, sympy.Basic) else size
-
-    def shape(self, node: Node) -> list[int]:
-        return [int(self.value(size)) for size in info(node).shape]
+    def call(self, stage: StageGraph, values: Values, microbatch: int = 0) -> Values:
+        outputs = stage.run([values[node] for node in stage.inputs], self, microbatch, hash((self.seed, microbatch)))
+        return dict(zip(stage.outputs, outputs, strict=True))
 
 
 class Stage:
     """What this rank runs of one program."""
 
-    def __init__(self, staging: Staging, mesh: DeviceMesh, device: Device, *, recompute: bool) -> None:
+    def __init__(
+        self, staging: Staging, mesh: DeviceMesh, device: Device, draw_key: DrawKey, *, recompute: bool
+    ) -> None:
         self.staging, self.mesh, self.device = staging, mesh, device.location
         self.index, program = mesh.get_local_rank(), staging.program
         self.is_last = self.index == staging.last
-        self.prelude, self.body, self.tail = staging.emit(self.index, device, recompute=recompute)
+        self.prelude, self.body, self.tail = staging.emit(self.index, device, draw_key, recompute=recompute)
         self.entering = staging.leaving(self.index - 1)
         self.differentiated = differentiated(program) if program.training else set()
         #: Whether the loss's gradient for each sample is known before the forward pass.
@@ -72,14 +58,6 @@ class Stage:
         divisions = [staging.batching.divisions[node] for node in staging.pipelined if staging.batching.divisions]
         self.layouts = {node: layout for each in divisions for node, layout in each.operands.items()}
         self.layouts |= {node: each.result for node, each in zip(staging.pipelined, divisions, strict=False)}
-        self.axes = {node: _axis(layout) for node, layout in self.layouts.items()}
-
-    def shape(self, node: Node, context: RankContext, rows: int) -> list[int]:
-        """Of a micro-batch of ``rows`` samples."""
-        shape = context.shape(node)
-        if layout := self.layouts.get(node):
-            shape[layout.dim] = shape[layout.dim] * rows // sum(context.rows)
-        return shape
 
 
 class Engine:
@@ -89,7 +67,9 @@ class Engine:
         self.stage, self._turn, self._count = stage, _Turn(), len(context.rows)
         rows = context.rows
         nodes = (*stage.entering, *stage.body.outputs)
-        self.shapes = [{node: stage.shape(node, context, each) for node in nodes} for each in rows]
+        self.shapes = [
+            {node: context.shape(node, stage.layouts.get(node), part) for node in nodes} for part in range(len(rows))
+        ]
         self.parcels = {
             node: Parcel(math.prod(self.shapes[0][node]), info(node).dtype, node in stage.differentiated)
             for node in nodes
@@ -113,7 +93,7 @@ class Engine:
     def run(self, context: RankContext, sources: Values) -> Values:
         """The program's results, on the last rank. In training, gradients are left in the ``.grad`` of ``sources``."""
         stage = self.stage
-        made = stage.prelude(context, sources)
+        made = context.call(stage.prelude, sources)
         # All micro-batches share these, so their own backward runs once, at the end.
         shared = {node: _leaf(value) if node.op == "call_function" else value for node, value in made.items()}
         step = _Step(self, context, shared)
@@ -165,7 +145,7 @@ class _Step:
             values[node] = self._parcels[node].unpack(flat, shapes[node])
         if not stage.entering:
             without_gradient(received[0])
-        outputs = stage.body(replace(self._context, seed=hash((self._context.seed, part)), _remembered={}), values)
+        outputs = self._context.call(stage.body, values, part)
         if not stage.is_last:
             packed = tuple(self._parcels[node].pack(output) for node, output in outputs.items())
             return packed or torch.zeros(1, device=stage.device)
@@ -182,13 +162,13 @@ class _Step:
             results = self._differentiate(whole)
         else:
             with torch.no_grad():
-                results = stage.tail(self._context, self._shared | whole)
+                results = self._context.call(stage.tail, self._shared | whole)
         self.results = {node: result.detach() for node, result in results.items()}
 
     def _differentiate(self, whole: Values) -> Values:
         """Run the tail and its backward, and set aside each micro-batch's gradients."""
         whole = {node: value.requires_grad_(node in self._stage.differentiated) for node, value in whole.items()}
-        results = self._stage.tail(self._context, self._shared | whole)
+        results = self._context.call(self._stage.tail, self._shared | whole)
         torch.autograd.backward(list(results.values()))
         for part, gradients in enumerate(self._gradients):
             gradients += [
@@ -200,16 +180,12 @@ class _Step:
         return torch.zeros(self._context.shape(node), dtype=info(node).dtype, device=self._stage.device)
 
     def _part(self, node: Node, whole: torch.Tensor, part: int) -> torch.Tensor:
-        axis = self._stage.axes.get(node)
-        return axis.split(whole, self._context)[part] if axis else whole
+        layout = self._stage.layouts.get(node)
+        return self._context.split(whole, layout)[part] if layout else whole
 
     def _join(self, node: Node, parts: list[torch.Tensor]) -> torch.Tensor:
-        return self._stage.axes[node].join(parts, self._context) if len(parts) > 1 else parts[0]
+        return self._context.join(parts, self._stage.layouts[node]) if len(parts) > 1 else parts[0]
 
 
 def _leaf(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().requires_grad_(tensor.requires_grad)
-
-
-def _axis(layout: Layout) -> Axis:
-    return Axis(layout.dim, source_of(sympy.sympify(layout.outer)))

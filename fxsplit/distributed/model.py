@@ -71,7 +71,7 @@ class MeshModel(nn.Module):
             whole = {node: self._from_last_stage(node, results, context).to(inputs.device) for node in nodes}
         leaves: Any = compiled.program.output.args[0]
         return compiled.program.results.build(
-            [whole[leaf] if isinstance(leaf, Node) else context.value(leaf) for leaf in leaves]
+            [whole[leaf] if isinstance(leaf, Node) else context.size(leaf) for leaf in leaves]
         )
 
     def train_step(

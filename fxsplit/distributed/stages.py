@@ -12,16 +12,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from fxsplit.capture.program import Program, alias_of, base_of, describe, info, infos, origin, writes
 from fxsplit.devices import Device
-from fxsplit.lower.builder import boundary, start_function
 from fxsplit.lower.partition import Place
+from fxsplit.lower.stage import DrawKey, lower_stage
 from fxsplit.passes.batching import Batching
 from fxsplit.passes.blocks import find_blocks
 from fxsplit.passes.regions import checkpoint_regions, recompute_regions
 from fxsplit.passes.sites import Site
+from fxsplit.runtime.stage import StageGraph
 
 
 class Dependencies:
@@ -61,19 +62,6 @@ class Dependencies:
         if batching.example > 1 and (node := batching.mixing or next(undivided, None)):
             return describe(node)
         return None
-
-
-@dataclass(frozen=True)
-class Function:
-    """Ops that are called with a context and ``inputs``."""
-
-    graph: GraphModule
-    inputs: Sequence[Node]
-    outputs: Sequence[Node]
-
-    def __call__(self, context: Any, values: Mapping[Node, Any]) -> dict[Node, Any]:
-        results = self.graph.forward(context, *(values[node] for node in self.inputs))
-        return dict(zip(self.outputs, results, strict=True))
 
 
 @dataclass(frozen=True)
@@ -120,15 +108,14 @@ class Staging:
     def tensors(self, stage: int) -> set[str]:
         return {str(node.target) for node in self.needs(stage) if node.op == "get_attr"}
 
-    def emit(self, stage: int, device: Device, *, recompute: bool) -> tuple[Function, Function, Function]:
+    def emit(
+        self, stage: int, device: Device, draw_key: DrawKey, *, recompute: bool
+    ) -> tuple[StageGraph, StageGraph, StageGraph]:
         """The stage's prelude, body and tail."""
         places = self._places(stage, device, recompute)
 
-        def function(nodes: Sequence[Node], outputs: Sequence[Node], divisions: Mapping[Node, Any]) -> Function:
-            inputs = list(dict.fromkeys([*boundary(nodes)[0], *(set(outputs) - set(nodes))]))
-            builder = start_function(inputs, places, divisions, replayable=True)
-            builder.add(nodes)
-            return Function(builder.finish(tuple(builder.copies[node] for node in outputs)), inputs, outputs)
+        def function(nodes: Sequence[Node], outputs: Sequence[Node], divisions: Mapping[Node, Any]) -> StageGraph:
+            return lower_stage(nodes, places, divisions, outputs=outputs, draw_key=draw_key)
 
         needed = self.needs(stage)
         prelude = [node for node in self.program.ops if node in needed]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -25,51 +26,59 @@ class UnplaceableError(Exception):
 
 @dataclass(frozen=True)
 class Place:
-    """
+    """Where an op runs.
+
     Attributes:
-        rank: Its stage's position. A graph that needs a stage out of turn goes round the plan's stages again.
-        region: Neighbouring nodes of one region are recomputed together in backward.
-        other_kind: A device of another type, which runs the node if ``device`` has no kernel for it.
+        stage: A graph that needs a device out of the plan's order goes round the plan's stages again, and counts on.
+        region: Neighbouring ops of one region are recomputed together in backward.
+        fallback: A device of another type, which runs the op if ``device`` has no kernel for it.
     """
 
-    rank: int
+    stage: int
     device: Device
     region: int | None = None
-    other_kind: torch.device | None = None
+    fallback: torch.device | None = None
 
 
-class StageFinder:
-    """Looks up sites in a plan."""
+def assign_stages(
+    sites: Sequence[Site], before: Callable[[Node], Iterable[Node]], choose: Callable[[Site, int], int]
+) -> list[int]:
+    """A stage for each site, such that no op comes earlier than those that must run ``before`` it.
 
-    def __init__(self, plan: Plan) -> None:
-        sites, self._stages = plan.solution.problem.sites, plan.solution.stages
-        self._planned = {sites[site].name: index for index, stage in enumerate(self._stages) for site in stage.sites}
-        self._paths = {name: index for name, index in self._planned.items() if "@" not in name}
+    ``choose`` is given a site and the earliest stage that it may have, and picks that one or a later one.
+    """
+    stages: list[int] = []
+    stage_of: dict[Node, int] = {}
+    for index, site in enumerate(sites):
+        earliest = max((stage_of.get(each, 0) for node in site.nodes for each in before(node)), default=0)
+        # A layer that did not run stays between its neighbours.
+        if index and not (site.nodes and sites[index - 1].nodes):
+            earliest = max(earliest, stages[-1])
+        stages.append(choose(site, earliest))
+        stage_of.update(dict.fromkeys(site.nodes, stages[-1]))
+    return stages
 
-    def ranks(self, sites: Sequence[Site], after: Mapping[Node, Sequence[Node]] | None = None) -> list[int]:
-        """For each site, the first turn of its planned device that is no earlier than any of its operands."""
-        ranks: list[int] = []
-        rank_of: dict[Node, int] = {}
-        for index, site in enumerate(sites):
-            planned = self._planned.get(site.name)
-            if planned is None:
-                planned = self._paths[nearest(site.path, self._paths)] if self._paths else 0
-            earlier = (each for node in site.nodes for each in (*node.all_input_nodes, *(after or {}).get(node, ())))
-            rank = max(planned, *(rank_of.get(each, 0) for each in earlier), 0)
-            # A layer that did not run stays between its neighbours.
-            if index and not (site.nodes and sites[index - 1].nodes):
-                rank = max(rank, ranks[-1])
-            while self._stages[rank % len(self._stages)].device != self._stages[planned].device:
-                rank += 1
-            ranks.append(rank)
-            rank_of.update(dict.fromkeys(site.nodes, rank))
-        return ranks
+
+def planned_stages(plan: Plan, sites: Sequence[Site], after: Mapping[Node, Sequence[Node]] | None = None) -> list[int]:
+    """For each site, the first possible stage on its planned device. ``after`` adds to the ops that a node follows."""
+    stages, known = plan.solution.stages, plan.solution.problem.sites
+    by_name = {known[site].name: index for index, stage in enumerate(stages) for site in stage.sites}
+    by_path = {name: index for name, index in by_name.items() if "@" not in name}
+
+    def choose(site: Site, earliest: int) -> int:
+        planned = by_name.get(site.name)
+        if planned is None:
+            planned = by_path[nearest(site.path, by_path)] if by_path else 0
+        later = itertools.count(max(planned, earliest))
+        return next(index for index in later if stages[index % len(stages)].device == stages[planned].device)
+
+    return assign_stages(sites, lambda node: (*node.all_input_nodes, *(after or {}).get(node, ())), choose)
 
 
 def partition(
     program: Program, plan: Plan, devices: Sequence[Device], uncut: Collection[nn.Module]
 ) -> dict[Node, Place]:
-    """``devices`` stand for the plan's, by position."""
+    """The place of each of the program's ops. ``devices`` stand for the plan's, by position."""
     sites = find_sites(program, uncut)
     after: dict[Node, list[Node]] = {}
     for group, later_readers in write_groups(program.graph):
@@ -80,16 +89,16 @@ def partition(
     recomputed = recompute_regions(program, sites) if any(stage.recompute for stage in stages) else {}
 
     places = {}
-    for site, rank in zip(sites, StageFinder(plan).ranks(sites, after), strict=True):
-        stage = stages[rank % len(stages)]
+    for site, index in zip(sites, planned_stages(plan, sites, after), strict=True):
+        stage = stages[index % len(stages)]
         device, regions = devices[stage.device], recomputed if stage.recompute else checkpointed
         for node in site.nodes:
-            places[node] = Place(rank, device, regions.get(node), _other_kind(device, devices))
+            places[node] = Place(index, device, regions.get(node), _fallback(device, devices))
             _check_local(program, node, device)
     return places
 
 
-def _other_kind(device: Device, devices: Sequence[Device]) -> torch.device | None:
+def _fallback(device: Device, devices: Sequence[Device]) -> torch.device | None:
     others = (each for each in devices if not each.remote and each.location.type != device.location.type)
     return None if device.remote else next((each.location for each in others), None)
 

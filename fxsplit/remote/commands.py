@@ -67,7 +67,7 @@ class Command(NamedTuple):
 
 @dataclass(frozen=True)
 class PortableGraph:
-    """A GraphModule as plain data. torch would pickle its source and trace that again, which runs the context."""
+    """A GraphModule as plain data. torch would pickle its source and trace that again, which fails on sizes."""
 
     nodes: tuple[tuple[str, Any, Any], ...]
     children: dict[str, PortableGraph]

@@ -3,132 +3,95 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import sympy
 import torch
-from torch import nn
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from fxsplit import torch_private as private
-from fxsplit.capture.program import Size, describe, info, infos
-from fxsplit.capture.sizes import source_of
+from fxsplit.capture.program import describe, info, infos
 from fxsplit.errors import FxsplitError
 from fxsplit.integrations import OpaqueLayer
 from fxsplit.lower.partition import Place
-from fxsplit.passes.samples import Division
 from fxsplit.remote.commands import PortableGraph, dumps
 from fxsplit.remote.stream import Handle, Stream
-from fxsplit.remote.tensor import Form, RemoteTensor, draw_seed, operand
-from fxsplit.runtime.context import Context
+from fxsplit.remote.tensor import Form, RemoteTensor, operand
+from fxsplit.runtime.batch import Batch
+from fxsplit.runtime.stage import StageGraph
 
 
-@dataclass(frozen=True)
-class _Output:
-    """
+class RemoteStage:
+    """Called like ``StageGraph.run``.
+
     Attributes:
-        shape: Formulas for the whole batch, which micro-batches divide along ``dim``.
-        sources: The inputs that its gradient reaches. Any other's must stay None, or weight decay would act on it.
-        leaves: Whether it is wanted off the host, and so worth sending without being asked.
+        sources: For each output, the inputs that its gradient reaches. Any other's gradient must stay None, or weight
+            decay would act on it.
+        leaving: For each output, whether it is wanted off the host, and so worth sending without being asked.
+        returning: The inputs whose gradients are wanted off the host. Those of a shared input are first added up there.
     """
 
-    shape: tuple[str, ...]
-    dim: int | None
-    dtype: torch.dtype
-    sources: frozenset[int]
-    leaves: bool
-
-
-class RemoteStage(nn.Module):
-    """Called like ``graph``, which runs ``nodes`` on ``inputs`` and returns ``outputs``."""
-
-    def __init__(
-        self,
-        graph: GraphModule,
-        nodes: Sequence[Node],
-        inputs: Sequence[Node],
-        outputs: Sequence[Node],
-        places: Mapping[Node, Place],
-        divisions: Mapping[Node, Division],
-    ) -> None:
-        super().__init__()
-        stream = places[nodes[0]].device.remote
+    def __init__(self, stage: StageGraph, places: Mapping[Node, Place]) -> None:
+        stream = places[stage.nodes[0]].device.remote
         assert stream is not None
-        self.graph, self.stream = graph, stream
-        if opaque := next((node for node in nodes if isinstance(node.target, OpaqueLayer)), None):
+        self.stage, self.stream = stage, stream
+        if opaque := next((node for node in stage.nodes if isinstance(node.target, OpaqueLayer)), None):
             raise FxsplitError(f"{describe(opaque)} is quantized, and cannot run on {stream.address}. Pin it here.")
 
         def is_off_host(node: Node) -> bool:
             other = places[node].device.remote if node in places else None
             return node.op != "get_attr" and (other is None or other.connection is not stream.connection)
 
-        def leaves(node: Node) -> bool:
-            # A pipeline's result is put together at its first user, and leaves from there in one piece.
-            users = [user for user in node.users if user in places or not divisions] or node.users
+        def is_leaving(node: Node) -> bool:
+            # A pipeline's result is joined at its first user, and leaves from there in one piece.
+            users = [user for user in node.users if user in places or not stage.layouts] or node.users
             return any(map(is_off_host, users))
 
-        sources = _gradient_sources(nodes, inputs)
-        self.outputs = [
-            _Output(
-                shape=tuple(map(_formula, info(node).shape)),
-                dim=divisions[node].result.dim if divisions else None,
-                dtype=info(node).dtype,
-                sources=sources[node],
-                leaves=leaves(node),
-            )
-            for node in outputs
-        ]
-        layouts = {each: layout for node in nodes if divisions for each, layout in divisions[node].operands.items()}
-        divided = [(index, layouts[node].dim) for index, node in enumerate(inputs) if node in layouts]
-        #: An input, its divided dimension and the whole size of that, which tell a micro-batch's share of the batch.
-        self._ruler = next(((index, dim, _formula(info(inputs[index]).shape[dim])) for index, dim in divided), None)
-        #: The inputs whose gradients are wanted off the host. Those of a shared input are first added up there.
+        self.sources = _gradient_sources(stage)
+        self.leaving = [is_leaving(node) for node in stage.outputs]
         self.returning = {
-            index for index, node in enumerate(inputs) if is_off_host(node) and (node in layouts or not divisions)
+            index
+            for index, node in enumerate(stage.inputs)
+            if is_off_host(node) and (node in stage.layouts or not stage.layouts)
         }
-        graphs = (each.graph for each in graph.modules() if isinstance(each, GraphModule))
-        self._draws = any(node.target == "draw" for each in graphs for node in each.nodes)
 
     @cached_property
     def shipped(self) -> Handle:
-        return self.stream.enqueue("build", dumps(PortableGraph.of(self.graph)))[0]
+        return self.stream.enqueue("build", dumps(PortableGraph.of(self.stage.graph)))[0]
 
-    def forward(self, context: Context, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
-        seed = None if not self._draws else draw_seed() if context.seed is None else context.seed
-        differentiable = [index for index, each in enumerate(inputs) if each.requires_grad and torch.is_grad_enabled()]
-        return _Call.apply(self, Context(context.sizes, seed=seed), differentiable, *inputs)
-
-    def form_of(self, output: _Output, context: Context, inputs: Sequence[torch.Tensor]) -> Form:
-        shape = [context.size(formula) for formula in output.shape]
-        if output.dim is not None and self._ruler is not None:
-            index, dim, whole = self._ruler
-            shape[output.dim] = shape[output.dim] * inputs[index].shape[dim] // context.size(whole)
-        return Form(tuple(shape), output.dtype)
+    def __call__(self, tensors: Sequence[torch.Tensor], batch: Batch, microbatch: int, seed: int) -> Any:
+        stage = self.stage
+        forms = [
+            Form(tuple(batch.shape(node, stage.layouts.get(node), microbatch)), info(node).dtype)
+            for node in stage.outputs
+        ]
+        differentiable = [index for index, each in enumerate(tensors) if each.requires_grad and torch.is_grad_enabled()]
+        return _Call.apply(self, stage.numbers(batch, seed), forms, differentiable, *tensors)
 
 
 class _Call(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, stage: RemoteStage, context: Context, differentiable: list[int], *inputs: torch.Tensor
+        ctx: Any,
+        stage: RemoteStage,
+        numbers: list[Any],
+        forms: list[Form],
+        differentiable: list[int],
+        *inputs: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
-        stream, outputs = stage.stream, stage.outputs
-        operands, dtypes = [operand(each, stream) for each in inputs], [each.dtype for each in outputs]
+        stream = stage.stream
+        operands, dtypes = [operand(each, stream) for each in inputs], [each.dtype for each in forms]
         tape, *handles = stream.enqueue(
-            "forward", stage.shipped.ref, context, operands, differentiable, dtypes, results=1 + len(outputs)
+            "forward", stage.shipped.ref, operands, numbers, differentiable, dtypes, results=1 + len(forms)
         )
-        stream.flush([handle for handle, each in zip(handles, outputs, strict=True) if each.leaves])
-        results = [
-            RemoteTensor(handle, stage.form_of(each, context, inputs))
-            for handle, each in zip(handles, outputs, strict=True)
-        ]
+        stream.flush([handle for handle, leaves in zip(handles, stage.leaving, strict=True) if leaves])
+        results = [RemoteTensor(handle, form) for handle, form in zip(handles, forms, strict=True)]
         # The host keeps the activations for as long as autograd keeps this node's tape.
         ctx.stage, ctx.tape, ctx.inputs = stage, tape, len(inputs)
         ctx.forms = {index: Form(tuple(inputs[index].shape), inputs[index].dtype) for index in differentiable}
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
-            *(result for result, each in zip(results, outputs, strict=True) if each.sources.isdisjoint(differentiable))
+            *(result for result, each in zip(results, stage.sources, strict=True) if each.isdisjoint(differentiable))
         )
         return tuple(results)
 
@@ -146,7 +109,7 @@ class _Call(torch.autograd.Function):
                 "Trying to backward through the graph a second time. Pass retain_graph=True to the first backward."
             )
         ctx.tape = tape if retain_graph else None
-        reached = (each.sources for each, given in zip(stage.outputs, gradients, strict=True) if given is not None)
+        reached = (each for each, given in zip(stage.sources, gradients, strict=True) if given is not None)
         found = {}
         if wanted := sorted(ctx.forms.keys() & frozenset().union(*reached)):
             operands = [None if each is None else operand(each, stream) for each in gradients]
@@ -154,16 +117,12 @@ class _Call(torch.autograd.Function):
             found = {index: RemoteTensor(each, ctx.forms[index]) for index, each in zip(wanted, handles, strict=True)}
             del tape
             stream.flush([each.handle for index, each in found.items() if index in stage.returning])
-        return None, None, None, *map(found.get, range(ctx.inputs))
+        return None, None, None, None, *map(found.get, range(ctx.inputs))
 
 
-def _gradient_sources(nodes: Sequence[Node], inputs: Sequence[Node]) -> dict[Node, frozenset[int]]:
-    sources = {node: frozenset([index]) for index, node in enumerate(inputs)}
-    for node in nodes:
+def _gradient_sources(stage: StageGraph) -> list[frozenset[int]]:
+    sources = {node: frozenset([index]) for index, node in enumerate(stage.inputs)}
+    for node in stage.nodes:
         differentiable = any(each.requires_grad for each in infos(node))
         sources[node] = frozenset().union(*(sources[each] for each in node.all_input_nodes if differentiable))
-    return sources
-
-
-def _formula(size: Size) -> str:
-    return source_of(sympy.sympify(size))
+    return [sources[node] for node in stage.outputs]

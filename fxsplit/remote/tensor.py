@@ -15,6 +15,7 @@ from fxsplit.capture.program import bind
 from fxsplit.errors import FxsplitError
 from fxsplit.remote.commands import Packed, Ref
 from fxsplit.remote.stream import Handle, Stream
+from fxsplit.runtime.draws import new_seed
 
 aten = torch.ops.aten
 
@@ -148,11 +149,6 @@ def check(tensors: Iterable[Tensor | None]) -> None:
         wait()
 
 
-def draw_seed() -> int:
-    """Ties a host's random numbers to this process's, so that ``torch.manual_seed`` governs both."""
-    return int(torch.randint(1 << 62, (), device="cpu"))
-
-
 def _dispatch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """An op runs where it writes; or else where all of its operands are, bar scalars and indices; or else here."""
     if op is aten.detach.default or op is aten.alias.default:
@@ -213,7 +209,7 @@ def _write_there(stream: Stream, op: Any, args: tuple[Any, ...], kwargs: dict[st
 
 def _enqueue(stream: Stream, op: Any, args: Any, kwargs: Any, **outcome: Any) -> list[Handle]:
     args, kwargs = _map(lambda each: operand(each, stream) if isinstance(each, Tensor) else each, (args, kwargs))
-    seed = draw_seed() if torch.Tag.nondeterministic_seeded in op.tags else None
+    seed = new_seed() if torch.Tag.nondeterministic_seeded in op.tags else None
     return stream.enqueue("op", op, args, kwargs, seed, **outcome)
 
 

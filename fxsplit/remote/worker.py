@@ -6,14 +6,12 @@ import asyncio
 import os
 import pickle
 import traceback
-import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.fx import GraphModule
 from torch.fx.node import map_aggregate
 
@@ -22,7 +20,8 @@ from fxsplit.devices import Device, parse_devices
 from fxsplit.errors import FxsplitError
 from fxsplit.remote import store
 from fxsplit.remote.commands import Command, Failure, Packed, PortableGraph, Ref, dumps
-from fxsplit.runtime.context import Context
+from fxsplit.runtime.draws import seeded
+from fxsplit.runtime.tapes import Gradients, Tape
 from fxsplit.trees import tensors_in
 
 _ALL_THREADS = torch.get_num_threads()
@@ -43,22 +42,12 @@ class _Slot:
     base: _Slot | None = None
 
 
-@dataclass(kw_only=True)
-class _SeededContext(Context):
-    """Draws from the client's seed on an accelerator too, whose generator other clients may share."""
-
-    location: torch.device
-
-    def draw(self, key: str, /, *args: Any, **kwargs: Any) -> Any:
-        seed = zlib.crc32(f"{self.seed} {key}".encode())
-        self._remembered[key] = torch.Generator(self.location).manual_seed(seed).get_state()
-        return super().draw(key, *args, **kwargs)
-
-
 @dataclass(frozen=True)
-class _Tape:
+class _Recording:
+    """One run of a stage. Backward leaves its gradients in the ``.grad`` of ``inputs``."""
+
+    tape: Tape
     inputs: Sequence[torch.Tensor]
-    outputs: Sequence[GradientEdge | None]
 
 
 class Worker:
@@ -164,8 +153,7 @@ class Worker:
             self._slots[key].failure = None
 
     def op(self, op: Any, args: Any, kwargs: Any, seed: int | None) -> Sequence[torch.Tensor]:
-        context = _SeededContext(seed=seed, location=self._device.location)
-        result = op(*args, **kwargs) if seed is None else context.draw("", None, op, *args, **kwargs)
+        result = (op if seed is None else seeded(op, self._device.location, seed, ""))(*args, **kwargs)
         return [result] if isinstance(result, torch.Tensor) else tensors_in(result)
 
     def give(self, ticket: str, key: int, location: str) -> None:
@@ -189,30 +177,31 @@ class Worker:
     def forward(
         self,
         graph: GraphModule,
-        context: Context,
         inputs: Sequence[torch.Tensor],
+        numbers: Sequence[Any],
         differentiable: Sequence[int],
         dtypes: Sequence[torch.dtype],
     ) -> Sequence[Any]:
-        """The tape, and then the outputs, laid out as the client takes them to be."""
-        inputs = list(inputs)
+        """Run a stage. Return what ``backward`` needs, and then the outputs, contiguous as the client expects."""
+        inputs, tape = list(inputs), Tape()
         for index in differentiable:
             inputs[index] = inputs[index].detach().requires_grad_()
-        context = _SeededContext(context.sizes, seed=context.seed, location=self._device.location)
         with torch.set_grad_enabled(bool(differentiable)):
-            outputs = [each.to(dtype) for each, dtype in zip(graph.forward(context, *inputs), dtypes, strict=True)]
-            tape = _Tape(inputs, [get_gradient_edge(each) if each.requires_grad else None for each in outputs])
-        return [tape if differentiable else None, *(each.detach().contiguous() for each in outputs)]
+            outputs = [each.to(dtype) for each, dtype in zip(graph.forward(*inputs, *numbers), dtypes, strict=True)]
+            tape.end(outputs)
+        return [_Recording(tape, inputs) if differentiable else None, *(each.detach().contiguous() for each in outputs)]
 
     def backward(
-        self, tape: _Tape, gradients: Sequence[torch.Tensor | None], wanted: Sequence[int], retain_graph: bool
+        self, recording: _Recording, gradients: Gradients, wanted: Sequence[int], retain_graph: bool
     ) -> Sequence[torch.Tensor]:
-        roots = [(edge, each) for edge, each in zip(tape.outputs, gradients, strict=True) if edge and each is not None]
-        edges, seeds = zip(*roots, strict=True)
-        inputs = [tape.inputs[index] for index in wanted]
-        found = torch.autograd.grad(edges, inputs, seeds, retain_graph=retain_graph, materialize_grads=True)
-        # Autograd may return one tensor for several inputs, and the client will add to each in place.
-        results, storages = [], set(map(private.storage_id, seeds))
+        """The gradients of the inputs ``wanted``."""
+        recording.tape.backward(gradients, retain_graph=retain_graph)
+        leaves = [recording.inputs[index] for index in wanted]
+        found = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves]
+        for leaf in recording.inputs:
+            leaf.grad = None
+        # Autograd may give views of one tensor to several inputs, and the client will add to each in place.
+        results, storages = [], {private.storage_id(each) for each in gradients if each is not None}
         for gradient in (each.to_dense().contiguous() for each in found):
             results.append(gradient.clone() if private.storage_id(gradient) in storages else gradient)
             storages.add(private.storage_id(gradient))

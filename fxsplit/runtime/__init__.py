@@ -1,1 +1,1 @@
-"""Runs the graphs that lowering emits: pipelines, transfers and workers."""
+"""Runs lowered programs: pipelines and their interpreter, copies between devices, and what graphs call."""

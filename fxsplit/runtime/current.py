@@ -61,3 +61,13 @@ def placed(op: Callable[..., Any], device: torch.device, other: torch.device | N
         return map_tensors(lambda tensor: transfer(tensor, device), result)
 
     return run
+
+
+def autocasting(op: Callable[..., Any], device: torch.device, dtype: torch.dtype) -> Callable[..., Any]:
+    """``op`` as a function that runs under autocast. Only ops that cast inside need it: other casts are nodes."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(device.type, dtype, cache_enabled=False):
+            return op(*args, **kwargs)
+
+    return run

@@ -3,96 +3,94 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import Node
 
 from cost_models.schedule import StageCost
+from fxsplit.capture.program import info
 from fxsplit.devices import Device
-from fxsplit.runtime.context import Context
+from fxsplit.passes.samples import Layout
+from fxsplit.runtime.batch import Batch
+
+#: Runs a stage, given its input tensors, the call's batch, the index of a micro-batch and a seed.
+StageFunction = Callable[[Sequence[torch.Tensor], Batch, int, int], Sequence[torch.Tensor]]
+#: Stands for the pipeline's caller among the readers of a value. The others are stages' indices.
+CALLER = -1
 
 
 @dataclass(frozen=True)
-class Axis:
-    """Where a tensor's samples are: dimension ``dim`` is ``outer`` runs of them. ``outer`` is a size's formula."""
-
-    dim: int
-    outer: str = "1"
-
-    def split(self, tensor: torch.Tensor, context: Context) -> Sequence[torch.Tensor]:
-        outer = context.size(self.outer)
-        inner = tensor.shape[self.dim] // (outer * sum(context.rows))
-        parts = tensor.unflatten(self.dim, (outer, -1)).split([inner * rows for rows in context.rows], self.dim + 1)
-        return [part.flatten(self.dim, self.dim + 1) for part in parts]
-
-    def join(self, parts: Sequence[torch.Tensor], context: Context) -> torch.Tensor:
-        outer = context.size(self.outer)
-        if outer == 1:
-            return torch.cat(list(parts), self.dim)
-        return torch.cat([part.unflatten(self.dim, (outer, -1)) for part in parts], self.dim + 1).flatten(
-            self.dim, self.dim + 1
-        )
-
-
-@dataclass(frozen=True)
-class Stage:
-    """``graph`` takes a context and the values ``inputs``, and returns the values ``outputs``."""
+class WiredStage:
+    """A stage, with the numbers of the values that it takes and returns."""
 
     device: Device
-    graph: torch.nn.Module
+    run: StageFunction
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+    takes_seed: bool
 
 
 @dataclass(frozen=True)
 class Result:
-    """A value whose micro-batches are put together on ``device``.
+    """A value whose micro-batches are joined on ``device``, and returned.
 
     Attributes:
-        shape: That of the whole, as formulas.
-        order: Its dimensions as the unsplit model lays them out in memory, the outermost first.
-        tower: Results of different towers share no op that has a gradient, so each may have a backward of its own.
+        component: Results of different components share no op that has a gradient, so each may have its own backward.
     """
 
     value: int
-    axis: Axis
+    node: Node
+    layout: Layout
     device: torch.device
-    shape: tuple[str, ...]
-    order: tuple[int, ...]
-    dtype: torch.dtype
-    requires_grad: bool
-    tower: int
+    component: int
 
-    def join(self, parts: Sequence[torch.Tensor], context: Context) -> torch.Tensor:
-        """The whole, with the strides that the caller's ``view`` may count on."""
-        if list(self.order) == sorted(self.order):
-            return self.axis.join(parts, context).contiguous()
-        axis = replace(self.axis, dim=self.order.index(self.axis.dim))
-        whole = axis.join([part.permute(self.order) for part in parts], context).contiguous()
-        return whole.permute([self.order.index(dim) for dim in range(len(self.order))])
+    @property
+    def requires_grad(self) -> bool:
+        return info(self.node).requires_grad
+
+    def join(self, parts: Sequence[torch.Tensor], batch: Batch) -> torch.Tensor:
+        """The whole, with the unsplit model's strides, which the caller's ``view`` may count on."""
+        order = self._order
+        if order == sorted(order):
+            return batch.join(parts, self.layout).contiguous()
+        layout = replace(self.layout, dim=order.index(self.layout.dim))
+        whole = batch.join([part.permute(order) for part in parts], layout).contiguous()
+        return whole.permute([order.index(dim) for dim in range(len(order))])
+
+    @cached_property
+    def _order(self) -> list[int]:
+        """The dimensions, from the outermost in memory. Those that are expanded or of size 1 stay in place."""
+        tensor = info(self.node)
+        stored = [dim for dim, size in enumerate(tensor.example) if size > 1 and tensor.stride[dim]]
+        moved = dict(zip(stored, sorted(stored, key=lambda dim: -tensor.stride[dim]), strict=True))
+        return [moved.get(dim, dim) for dim in range(len(tensor.example))]
 
 
 @dataclass(frozen=True)
 class Wiring:
-    """``feeds`` says how each input is divided; None means that every micro-batch reads all of it."""
+    """
+    Attributes:
+        inputs: How each input is divided. None means that it is shared: every micro-batch reads all of it.
+        costs: The stages' predicted times and their dependencies, from which the schedule is made.
+    """
 
-    stages: tuple[Stage, ...]
-    feeds: tuple[Axis | None, ...]
+    stages: tuple[WiredStage, ...]
+    inputs: tuple[Layout | None, ...]
     results: tuple[Result, ...]
     costs: tuple[StageCost, ...]
 
     @cached_property
     def readers(self) -> dict[int, dict[int, torch.device]]:
-        """For each value, who reads it and where. A reader is a stage's index, or -1 for the pipeline's caller."""
+        """For each value, who reads it and where."""
         readers: dict[int, dict[int, torch.device]] = {}
         for index, stage in enumerate(self.stages):
             for value in stage.inputs:
                 readers.setdefault(value, {})[index] = stage.device.location
         for result in self.results:
-            readers.setdefault(result.value, {})[-1] = result.device
+            readers.setdefault(result.value, {})[CALLER] = result.device
         return readers
 
     @cached_property
@@ -103,10 +101,3 @@ class Wiring:
     @cached_property
     def locations(self) -> frozenset[torch.device]:
         return frozenset(device for readers in self.readers.values() for device in readers.values())
-
-    @cached_property
-    def draws_on_cpu(self) -> bool:
-        modules = (module for stage in self.stages if stage.device.threads for module in stage.graph.modules())
-        return any(
-            node.target == "draw" for each in modules if isinstance(each, GraphModule) for node in each.graph.nodes
-        )

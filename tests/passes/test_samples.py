@@ -9,10 +9,10 @@ from cost_models.schedule import StageCost
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.tracing import capture
 from fxsplit.devices import CPU, Device
-from fxsplit.lower.emit import Target, emit
 from fxsplit.lower.partition import Place
+from fxsplit.lower.program import Target, lower
 from fxsplit.passes.batching import find_batching
-from fxsplit.runtime.context import Context
+from fxsplit.runtime.batch import Batch
 from tests.support import assert_close
 
 N = 4  # Every dimension is as long as the batch, so that a rule which confuses two still runs.
@@ -82,7 +82,7 @@ def run_divided(body, rows):
     program = capture(model, model.forward, Inputs.of((x,), {}), CPU).program
     batching = find_batching(program)
     target = Target(dict.fromkeys(program.ops, Place(0, Device("cpu", CPU))), [CPU], CPU, [StageCost(0, 1.0, 1.0)])
-    (got,) = emit(program, target, batching)(Context(rows=rows), x, *program.tensors.values())
+    (got,) = lower(program, target, batching)(Batch(rows=rows), x, *program.tensors.values())
     want = model(x)
     seed = torch.randn_like(want)
     assert_close(got, want)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxsplit
-from fxsplit.runtime.step import Step
+from fxsplit.runtime.interpreter import Interpreter
 from tests import simdev, zoo
 from tests.support import THREE, TWO, WORKERS, assert_close, assert_same_state, assert_same_step, report, split
 
@@ -242,7 +242,7 @@ def test_an_error_in_a_stage_reaches_the_caller_and_the_next_step_works(devices)
 @pytest.mark.usefixtures("ctrl_c_raises")
 def test_ctrl_c_stops_the_workers_and_the_next_step_works(monkeypatch):
     model, reference = pipelined(WORKERS)
-    forward, ran = Step._forward, []
+    forward, ran = Interpreter._forward, []
 
     def interrupted(step, index, part):
         ran.append((index, part))
@@ -256,7 +256,7 @@ def test_ctrl_c_stops_the_workers_and_the_next_step_works(monkeypatch):
         forward(step, index, part)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Step, "_forward", interrupted)
+        patch.setattr(Interpreter, "_forward", interrupted)
         with pytest.raises(KeyboardInterrupt):
             model(torch.randn(6, 16))
     assert len(ran) < 6

@@ -1,0 +1,101 @@
+"""Lowers one pipelined phase: a graph for each stage, and the numbered values that pass between them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+import networkx as nx
+import torch
+from torch.fx import Node
+
+from cost_models.schedule import StageCost, Transfer
+from fxsplit.capture.program import infos
+from fxsplit.lower.builder import boundary
+from fxsplit.lower.partition import Place
+from fxsplit.lower.stage import by_name, lower_stage
+from fxsplit.lower.verify import verify_wiring
+from fxsplit.passes.samples import Division, Layout
+from fxsplit.remote.stage import RemoteStage
+from fxsplit.runtime.pipeline import Pipeline
+from fxsplit.runtime.wiring import Result, WiredStage, Wiring
+
+#: A node as a stage wants it: divided by a layout, or whole on the stage's device.
+Wanted = tuple[Node, Layout | torch.device]
+
+
+def lower_pipeline(
+    nodes: Sequence[Node],
+    places: Mapping[Node, Place],
+    divisions: Mapping[Node, Division],
+    planned: Sequence[StageCost],
+    joined_on: Callable[[Node], torch.device],
+) -> tuple[Pipeline, list[Wanted]]:
+    """The pipeline for ``nodes``, which are in order of their stages, and its inputs.
+
+    Args:
+        planned: The costs of the plan's stages.
+        joined_on: Says where a result's micro-batches are joined.
+    """
+    runs = {index: list(run) for index, run in groupby(nodes, lambda node: places[node].stage)}
+    devices = [places[run[0]].device for run in runs.values()]
+    # Stages with threads of their own reach a generator in no fixed order, so they draw from seeds.
+    graphs = [
+        lower_stage(run, places, divisions, draw_key=by_name if device.threads else None)
+        for run, device in zip(runs.values(), devices, strict=True)
+    ]
+    wanted: list[list[Wanted]] = [
+        [(node, graph.layouts.get(node, device.location)) for node in graph.inputs]
+        for graph, device in zip(graphs, devices, strict=True)
+    ]
+    made = {node: (node, graph.layouts[node]) for graph in graphs for node in graph.outputs}
+    inputs = list(dict.fromkeys(value for values in wanted for value in values if value[0] not in made))
+    number = {value: index for index, value in enumerate([*inputs, *made.values()])}
+    stages = tuple(
+        WiredStage(
+            device=device,
+            run=RemoteStage(graph, places) if device.remote else graph.run,
+            inputs=tuple(number[value] for value in values),
+            outputs=tuple(number[made[node]] for node in graph.outputs),
+            takes_seed=graph.takes_seed,
+        )
+        for graph, device, values in zip(graphs, devices, wanted, strict=True)
+    )
+    components = _components(nodes)
+    wiring = Wiring(
+        stages=stages,
+        inputs=tuple(how if isinstance(how, Layout) else None for _, how in inputs),
+        results=tuple(
+            Result(number[made[node]], node, divisions[node].result, joined_on(node), components.get(node, -1))
+            for node in boundary(nodes)[1]
+        ),
+        costs=_costs(stages, list(runs), planned),
+    )
+    verify_wiring(wiring)
+    return Pipeline(wiring), inputs
+
+
+def _components(nodes: Sequence[Node]) -> dict[Node, int]:
+    """Numbers the connected components among the nodes that have a gradient."""
+    differentiable = {node for node in nodes if any(each.requires_grad for each in infos(node))}
+    graph = nx.Graph(
+        (operand, node)
+        for node in differentiable
+        for operand in (node, *node.all_input_nodes)
+        if operand in differentiable
+    )
+    return {node: index for index, component in enumerate(nx.connected_components(graph)) for node in component}
+
+
+def _costs(stages: Sequence[WiredStage], indices: Sequence[int], planned: Sequence[StageCost]) -> tuple[StageCost, ...]:
+    """The plan's times, with the dependencies that this graph really has. ``indices`` are the stages' in the plan."""
+    maker = {value: index for index, stage in enumerate(stages) for value in stage.outputs}
+    costs = []
+    for stage, index in zip(stages, indices, strict=True):
+        cost = planned[index % len(planned)]
+        known = {transfer.source: transfer for transfer in cost.receives}
+        sources = sorted({maker[value] for value in stage.inputs if value in maker})
+        receives = (known.get(indices[source], Transfer(source))._replace(source=source) for source in sources)
+        costs.append(replace(cost, receives=tuple(receives)))
+    return tuple(costs)

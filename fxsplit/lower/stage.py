@@ -1,0 +1,127 @@
+"""Lowers ops of one device to a graph that needs nothing but its arguments, and so can run in any process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Node
+
+from fxsplit.capture.program import writes
+from fxsplit.lower.builder import Builder, boundary, may_draw
+from fxsplit.lower.partition import Place
+from fxsplit.lower.verify import verify_stage
+from fxsplit.passes.samples import Division
+from fxsplit.runtime.draws import seeded
+from fxsplit.runtime.recompute import recompute
+from fxsplit.runtime.stage import StageGraph
+
+#: Gives a random op its key. Ops with equal keys and seeds draw the same numbers.
+DrawKey = Callable[[Node], str]
+
+
+def by_name(node: Node) -> str:
+    return node.name
+
+
+def lower_stage(
+    nodes: Sequence[Node],
+    places: Mapping[Node, Place],
+    divisions: Mapping[Node, Division],
+    *,
+    outputs: Sequence[Node] | None = None,
+    draw_key: DrawKey | None = None,
+) -> StageGraph:
+    """The graph for ``nodes``, which are in running order and on one device.
+
+    Args:
+        divisions: How the nodes run on a micro-batch. Empty if they run on the whole batch.
+        outputs: What to return, instead of what later ops use. Any that is not among ``nodes`` is passed through.
+        draw_key: Makes random ops draw from the stage's seed, instead of from their device's generator.
+    """
+    needed, used = boundary(nodes)
+    outputs = used if outputs is None else outputs
+    inside, written = set(nodes), {target for node in nodes for target in writes(node)}
+    inputs = dict.fromkeys([*needed, *(node for node in outputs if node not in inside)])
+    buffers = [node for node in inputs if node in written]
+    operands = [node for node in inputs if node not in written]
+    builder = _StageBuilder(places, divisions, [*buffers, *operands], draw_key if any(map(may_draw, nodes)) else None)
+    add_ops(builder, nodes, draw_key, builder.seed)
+    divided = {node: divisions[node] for node in nodes if node in divisions}
+    stage = StageGraph(
+        graph=builder.finish(tuple(builder.copies[node] for node in outputs)),
+        nodes=tuple(nodes),
+        inputs=(*buffers, *operands),
+        buffer_count=len(buffers),
+        sizes=tuple(builder.formulas),
+        takes_seed=builder.seed is not None,
+        outputs=tuple(outputs),
+        layouts={each: layout for division in divided.values() for each, layout in division.operands.items()}
+        | {node: division.result for node, division in divided.items()},
+    )
+    verify_stage(stage, places, divided)
+    return stage
+
+
+def add_ops(builder: Builder, nodes: Sequence[Node], draw_key: DrawKey | None = None, seed: Node | None = None) -> None:
+    """Copy ``nodes`` into the builder's graph, with each region that is recomputed as one call."""
+    for place, run in groupby(nodes, builder.places.__getitem__):
+        if place.region is None:
+            for node in run:
+                builder.add_op(node)
+        else:
+            _add_region(builder, list(run), place, draw_key, seed)
+
+
+def _add_region(builder: Builder, nodes: list[Node], place: Place, draw_key: DrawKey | None, seed: Node | None) -> None:
+    places = dict.fromkeys(nodes, replace(place, region=None))
+    region, location = lower_stage(nodes, places, builder.divisions, draw_key=draw_key), place.device.location
+    tensors = [builder.operand(node, location) for node in region.inputs]
+    arguments = (
+        builder.module_node(f"region_{nodes[0].name}", region.graph),
+        [location] if draw_key is None and any(map(may_draw, nodes)) else [],
+        tensors[: region.buffer_count],
+        *tensors[region.buffer_count :],
+        *map(builder.size, region.sizes),
+        *([seed] if region.takes_seed else []),
+    )
+    builder.unpack(builder.graph.call_function(recompute, arguments), region.outputs)
+
+
+class _StageBuilder(Builder):
+    """Makes an argument of all that the ops need: tensors, then sizes, then the seed."""
+
+    def __init__(
+        self,
+        places: Mapping[Node, Place],
+        divisions: Mapping[Node, Division],
+        inputs: Sequence[Node],
+        draw_key: DrawKey | None,
+    ) -> None:
+        super().__init__(places, divisions)
+        self.copies.update({node: self.graph.placeholder(f"in_{node.name}") for node in inputs})
+        self.formulas: list[sympy.Basic] = []
+        self._draw_key = draw_key
+        self._last_argument = next(reversed(self.copies.values()), None)
+        self.seed = self.graph.placeholder("seed") if draw_key else None
+
+    def operand(self, node: Node, location: torch.device) -> Node:
+        return self.copies[node]
+
+    def new_size(self, formula: sympy.Basic) -> Node:
+        self.formulas.append(formula)
+        last = self._last_argument
+        with self.graph.inserting_after(last) if last else self.graph.inserting_before():
+            self._last_argument = self.graph.placeholder(f"formula_{len(self.formulas)}")
+        return self._last_argument
+
+    def drawing(self, node: Node, op: Any) -> Any:
+        if self._draw_key is None:
+            return op
+        return self.graph.call_function(
+            seeded, (op, self.places[node].device.location, self.seed, self._draw_key(node))
+        )

@@ -1,0 +1,59 @@
+"""The sizes of one call, and how its tensors are cut into micro-batches and joined again."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Node
+
+from fxsplit.capture.program import info
+from fxsplit.capture.sizes import evaluate, source_of
+from fxsplit.passes.samples import Layout
+
+_source_of = functools.lru_cache(maxsize=4096)(source_of)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """
+    Attributes:
+        sizes: This call's value for each of the program's symbolic sizes.
+        rows: The number of samples in each micro-batch.
+    """
+
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    rows: tuple[int, ...] = (1,)
+
+    def divided(self, samples: Any, count: int) -> Batch:
+        """The same call in at most ``count`` micro-batches, as equal as can be. ``samples`` may be a formula."""
+        samples = self.size(samples)
+        count = min(count, samples)
+        return replace(self, rows=tuple(samples // count + (part < samples % count) for part in range(count)))
+
+    def size(self, formula: Any) -> Any:
+        """The value of a formula in the symbolic sizes. Anything else is returned as it is."""
+        return evaluate(_source_of(formula), self.sizes) if isinstance(formula, sympy.Basic) else formula
+
+    def shape(self, node: Node, layout: Layout | None = None, microbatch: int = 0) -> list[int]:
+        """The shape of a node's tensor: the whole, or with a ``layout``, one micro-batch of it."""
+        shape = [int(self.size(size)) for size in info(node).shape]
+        if layout is not None:
+            shape[layout.dim] = shape[layout.dim] * self.rows[microbatch] // sum(self.rows)
+        return shape
+
+    def split(self, tensor: torch.Tensor, layout: Layout) -> list[torch.Tensor]:
+        dim, outer = layout.dim, self.size(layout.outer)
+        inner = tensor.shape[dim] // (outer * sum(self.rows))
+        parts = tensor.unflatten(dim, (outer, -1)).split([inner * rows for rows in self.rows], dim + 1)
+        return [part.flatten(dim, dim + 1) for part in parts]
+
+    def join(self, parts: Sequence[torch.Tensor], layout: Layout) -> torch.Tensor:
+        dim, outer = layout.dim, self.size(layout.outer)
+        if outer == 1:
+            return torch.cat(list(parts), dim)
+        return torch.cat([part.unflatten(dim, (outer, -1)) for part in parts], dim + 1).flatten(dim, dim + 1)

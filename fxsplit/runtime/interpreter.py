@@ -1,0 +1,164 @@
+"""Runs a schedule's actions on a pipeline's stages."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, assert_never
+
+import torch
+
+from cost_models.actions import Action, Backward, Forward
+from fxsplit.devices import made_current
+from fxsplit.runtime.batch import Batch
+from fxsplit.runtime.draws import drawing_from, new_seed, random_state
+from fxsplit.runtime.tapes import Gradients, Tape, anchor
+from fxsplit.runtime.transfers import send, transfer
+from fxsplit.runtime.wiring import CALLER, Wiring
+from fxsplit.runtime.workers import Board, run_tasks
+from fxsplit.torch_private import without_autocast
+
+
+class Interpreter:
+    """The state of one call of a pipeline: values on their way between stages, and a tape for each forward action.
+
+    Attributes:
+        shared: Stand-ins for the inputs that all micro-batches read whole. Their gradients add up in ``.grad``.
+    """
+
+    def __init__(self, wiring: Wiring, batch: Batch, inputs: Sequence[torch.Tensor], *, training: bool) -> None:
+        self._wiring, self._batch, self._training = wiring, batch, training
+        self._microbatches = range(len(batch.rows))
+        self._board = Board()
+        self._tapes: dict[tuple[int, int], Tape] = {}
+        self._anchor = anchor()
+        self._homes = dict(enumerate(tensor.device for tensor in inputs))
+        self._homes |= {value: stage.device.location for stage in wiring.stages for value in stage.outputs}
+        self.shared = {
+            value: tensor.detach().requires_grad_(training and tensor.requires_grad)
+            for value, (tensor, layout) in enumerate(zip(inputs, wiring.inputs, strict=True))
+            if layout is None
+        }
+        self._seed = new_seed() if any(stage.takes_seed for stage in wiring.stages) else 0
+        accelerators = {stage.device.location for stage in wiring.stages if stage.device.is_accelerator}
+        self._random_states = {device: random_state(device) for device in accelerators} if training else {}
+
+    def feed(self, inputs: Sequence[torch.Tensor]) -> None:
+        """Start sending the micro-batches of ``inputs`` to the stages that read them."""
+        pairs = enumerate(zip(inputs, self._wiring.inputs, strict=True))
+        divided = {value: self._batch.split(tensor.detach(), layout) for value, (tensor, layout) in pairs if layout}
+        for microbatch in self._microbatches:
+            for value, parts in divided.items():
+                self._post(value, microbatch, parts[microbatch], self._training and inputs[value].requires_grad)
+
+    def feed_gradients(self, gradients: Gradients) -> None:
+        """Start sending the micro-batches of the results' gradients to the stages that made the results."""
+        pairs = zip(self._wiring.results, gradients, strict=True)
+        divided = {
+            result.value: None if each is None else self._batch.split(each, result.layout) for result, each in pairs
+        }
+        for microbatch in self._microbatches:
+            for value, parts in divided.items():
+                self._post_gradient(value, microbatch, CALLER, None if parts is None else parts[microbatch])
+
+    def run(self, actions: Iterable[Action], *, retain_graph: bool = False, keep_tapes: bool = False) -> None:
+        """With ``keep_tapes``, another backward pass may go through what this one does not reach."""
+
+        def perform(action: Action) -> None:
+            match action:
+                case Forward(stage, microbatch):
+                    self._forward(stage, microbatch)
+                case Backward(stage, microbatch):
+                    self._backward(stage, microbatch, retain_graph=retain_graph, keep_tape=keep_tapes)
+                case _:
+                    assert_never(action)
+
+        tasks = [(self._wiring.stages[action.stage].device, functools.partial(perform, action)) for action in actions]
+        with without_autocast():
+            run_tasks(tasks, self._board)
+
+    def results(self) -> list[tuple[torch.Tensor, bool]]:
+        """Each result on the whole batch, and whether it has a gradient."""
+        joined = []
+        for result in self._wiring.results:
+            taken = [self._board.take((result.value, microbatch, result.device)) for microbatch in self._microbatches]
+            joined.append((result.join([parcel.open() for parcel, _ in taken], self._batch), taken[0][1]))
+        return joined
+
+    def input_gradients(self) -> list[torch.Tensor | None]:
+        gradients: list[torch.Tensor | None] = []
+        for value, layout in enumerate(self._wiring.inputs):
+            if layout is None:
+                gradients.append(self.shared[value].grad)
+                self.shared[value].grad = None
+            else:
+                parts: list[Any] = [self._take_gradient(value, microbatch) for microbatch in self._microbatches]
+                gradients.append(None if parts[0] is None else self._batch.join(parts, layout))
+        return gradients
+
+    def replay(self, actions: Iterable[Action], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """The results again, from the same random draws, in one autograd graph that can be differentiated twice."""
+        values: dict[tuple[int, int], torch.Tensor] = {}
+        for value, (tensor, layout) in enumerate(zip(inputs, self._wiring.inputs, strict=True)):
+            parts = self._batch.split(tensor, layout) if layout else [tensor] * len(self._microbatches)
+            values |= {(value, microbatch): part for microbatch, part in enumerate(parts)}
+        with drawing_from(self._random_states), without_autocast():
+            for action in actions:
+                stage, microbatch = self._wiring.stages[action.stage], action.microbatch
+                operands = [transfer(values[value, microbatch], stage.device.location) for value in stage.inputs]
+                with made_current(stage.device.location):
+                    outputs = self._run_stage(action.stage, microbatch, operands)
+                values |= {(value, microbatch): output for value, output in zip(stage.outputs, outputs, strict=True)}
+        return [
+            result.join(
+                [transfer(values[result.value, each], result.device) for each in self._microbatches], self._batch
+            )
+            for result in self._wiring.results
+        ]
+
+    # ---- one method for each kind of action ------------------------------------------------------
+
+    def _forward(self, index: int, microbatch: int) -> None:
+        stage, tape = self._wiring.stages[index], Tape()
+        with torch.set_grad_enabled(self._training):
+            operands = [
+                self.shared[value] if value in self.shared else self._receive(value, microbatch, index, tape)
+                for value in stage.inputs
+            ]
+            outputs = self._run_stage(index, microbatch, operands)
+            differentiable = tape.end(outputs) if self._training else [False] * len(outputs)
+        if self._training:
+            self._tapes[index, microbatch] = tape
+        for value, output, requires_grad in zip(stage.outputs, outputs, differentiable, strict=True):
+            self._post(value, microbatch, output.detach(), requires_grad)
+
+    def _backward(self, index: int, microbatch: int, *, retain_graph: bool, keep_tape: bool) -> None:
+        stage = self._wiring.stages[index]
+        tape = self._tapes[index, microbatch] if keep_tape else self._tapes.pop((index, microbatch))
+        tape.backward([self._take_gradient(value, microbatch) for value in stage.outputs], retain_graph=retain_graph)
+        for value in stage.inputs:
+            if value not in self.shared:
+                self._post_gradient(value, microbatch, index, tape.gradients.pop(value, None))
+
+    def _run_stage(self, index: int, microbatch: int, operands: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        return self._wiring.stages[index].run(operands, self._batch, microbatch, hash((self._seed, index, microbatch)))
+
+    # ---- values and gradients between stages -----------------------------------------------------
+
+    def _post(self, value: int, microbatch: int, tensor: torch.Tensor, requires_grad: bool) -> None:
+        for device, readers in self._wiring.destinations[value].items():
+            self._board.post((value, microbatch, device), (send(tensor, device), requires_grad), readers)
+
+    def _receive(self, value: int, microbatch: int, reader: int, tape: Tape) -> torch.Tensor:
+        parcel, requires_grad = self._board.take((value, microbatch, self._wiring.readers[value][reader]))
+        return tape.watch(parcel.open(), value, self._anchor) if requires_grad else parcel.open()
+
+    def _post_gradient(self, value: int, microbatch: int, reader: int, gradient: torch.Tensor | None) -> None:
+        parcel = None if gradient is None else send(gradient, self._homes[value])
+        self._board.post(("gradient", value, microbatch, reader), parcel)
+
+    def _take_gradient(self, value: int, microbatch: int) -> torch.Tensor | None:
+        parcels = [self._board.take(("gradient", value, microbatch, reader)) for reader in self._wiring.readers[value]]
+        arrived = [parcel.open() for parcel in parcels if parcel is not None]
+        return functools.reduce(operator.add, arrived) if arrived else None

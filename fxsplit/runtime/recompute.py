@@ -1,0 +1,39 @@
+"""Runs a region of a graph without keeping its activations. Backward runs it again."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+from torch.utils.checkpoint import checkpoint
+
+from fxsplit.runtime.draws import DRAWING, drawing_from, random_state
+
+
+def recompute(
+    region: GraphModule, drawing_on: Sequence[torch.device], buffers: Sequence[torch.Tensor], *operands: Any
+) -> Any:
+    """``region(*buffers, *operands)`` under a checkpoint. A repeat starts from the state that the first run found.
+
+    Args:
+        drawing_on: The devices whose own generators the region draws from.
+        buffers: What it updates in place, such as batch norm's mean. A repeat updates copies.
+    """
+    if not (drawing_on or buffers):
+        return checkpoint(region.forward, *operands, use_reentrant=False, preserve_rng_state=False)
+    found: list[Any] = []
+
+    def run(*operands: Any) -> Any:
+        with DRAWING if drawing_on else contextlib.nullcontext():
+            if not found:
+                found.extend([{each: random_state(each) for each in drawing_on}, [each.clone() for each in buffers]])
+                return region.forward(*buffers, *operands)
+            states, values = found
+            with drawing_from(states):
+                return region.forward(*(each.clone() for each in values), *operands)
+
+    # The buffers are not among its arguments, which it checks for changes.
+    return checkpoint(run, *operands, use_reentrant=False, preserve_rng_state=False)

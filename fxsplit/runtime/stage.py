@@ -1,0 +1,44 @@
+"""A stage as the lowering makes it, and as every backend runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import GraphModule, Node
+
+from fxsplit.passes.samples import Layout
+from fxsplit.runtime.batch import Batch
+
+
+@dataclass(frozen=True, eq=False)
+class StageGraph:
+    """Ops of one device, as ``graph(*inputs, *sizes, seed) -> outputs``. The graph holds no tensor and no state.
+
+    Attributes:
+        nodes: The program's ops that it runs. ``inputs`` and ``outputs`` are nodes of the program too.
+        buffer_count: How many of the first inputs it updates in place.
+        sizes: The formulas whose values it takes after the tensors.
+        takes_seed: Whether its last argument is a seed, which decides all of its random numbers.
+        layouts: Where the samples are in the tensors of which it sees one micro-batch.
+    """
+
+    graph: GraphModule
+    nodes: tuple[Node, ...]
+    inputs: tuple[Node, ...]
+    buffer_count: int
+    sizes: tuple[sympy.Basic, ...]
+    takes_seed: bool
+    outputs: tuple[Node, ...]
+    layouts: Mapping[Node, Layout]
+
+    def numbers(self, batch: Batch, seed: int) -> list[Any]:
+        """The graph's arguments after the tensors."""
+        return [*map(batch.size, self.sizes), *([seed] if self.takes_seed else [])]
+
+    def run(self, tensors: Sequence[torch.Tensor], batch: Batch, microbatch: int, seed: int) -> Sequence[torch.Tensor]:
+        """Run it in this process. The graph is the same for every micro-batch."""
+        return self.graph.forward(*tensors, *self.numbers(batch, seed))
