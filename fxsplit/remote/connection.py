@@ -93,9 +93,11 @@ class Connection:
                     f"tls://127.0.0.1:{port}", security=security, set_as_default=False, direct_to_workers=False
                 )
         except OSError as error:
+            said = self._sessions[1].last_words()
+            fix = " Its sshd must allow forwarding to 127.0.0.1: see AllowTcpForwarding and PermitOpen."
             raise FxsplitError(
-                f"Logged in to {self.host}, but cannot reach fxsplit there. Its sshd must have AllowTcpForwarding on."
-                f"\n{self._sessions[1].last_words() or error}"
+                f"Logged in to {self.host}, but cannot reach fxsplit there.{fix if 'prohibited' in said else ''}"
+                f"\n{said or error.__cause__ or error}"
             ) from None
 
     def _wait(self, result: Callable[[float], Any]) -> Any:

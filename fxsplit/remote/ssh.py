@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shlex
 import socket
 import subprocess
@@ -27,7 +28,14 @@ _OPTIONS = (
     "-oConnectTimeout=20",
     "-oServerAliveInterval=5",
     "-oServerAliveCountMax=4",
+    # At a quieter level, ssh would not say why it failed.
+    "-oLogLevel=INFO",
 )
+#: What a config for interactive logins or for tunnels may set, with the values under which a command runs as usual.
+_PLAIN_SESSION = {"remotecommand": "none", "sessiontype": "default", "stdinnull": "no", "forkafterauthentication": "no"}
+#: fxsplit on the host prints a line every few seconds from its start, so a login that is silent for longer runs none.
+_SILENCE_S = 90
+_BAD_CONFIG = r"bad configuration option|Bad owner or permissions|open user config file|command-line[: ]|usage: ssh"
 
 
 class Session:
@@ -40,7 +48,7 @@ class Session:
         ssh = _ssh_command()
         try:
             self._process: Any = subprocess.Popen(
-                [*ssh, *_OPTIONS, *options, *_destination(host), shlex.join(command)],
+                [*ssh, *_OPTIONS, *_overrides(host), *options, *_destination(host), shlex.join(command)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -52,17 +60,22 @@ class Session:
             raise FxsplitError(
                 f"Cannot run {ssh[0]} to reach {host}: {error.strerror}. Install OpenSSH, or set FXSPLIT_SSH_COMMAND."
             ) from None
+        self._fell_silent = False
         self._complaints: deque[str] = deque(maxlen=20)
         self._listener = threading.Thread(target=self._listen, name=f"fxsplit ssh {host}", daemon=True)
         self._listener.start()
 
     def greeting(self) -> str:
         """Wait until the host is ready, and return what it says."""
-        for line in self._process.stdout:
-            if line.startswith(PREFIX.encode()):
-                return line.decode().removeprefix(PREFIX)
+        printed: deque[str] = deque(maxlen=5)
+        while line := self._next_line():
+            if line.startswith(PREFIX):
+                return line.removeprefix(PREFIX)
+            if line.strip():
+                printed.append(line)
         self._process.wait()
-        raise FxsplitError(_diagnosis(self._host, self._process.returncode, self.last_words()))
+        status = None if self._fell_silent else self._process.returncode
+        raise FxsplitError(_diagnosis(self._host, status, "".join(printed) + self.last_words()))
 
     @property
     def has_ended(self) -> bool:
@@ -79,6 +92,19 @@ class Session:
         self._process.kill()
         self._process.wait()
         self._process.stdout.close()
+
+    def _next_line(self) -> str:
+        """Empty once ssh has ended, which it is made to do after a long silence."""
+        timer = threading.Timer(_SILENCE_S, self._give_up)
+        timer.start()
+        try:
+            return self._process.stdout.readline().decode(errors="replace")
+        finally:
+            timer.cancel()
+
+    def _give_up(self) -> None:
+        self._fell_silent = True
+        self._process.kill()
 
     def _listen(self) -> None:
         with self._process.stderr as lines:
@@ -97,7 +123,8 @@ def forward(host: Host, port: int, cleanup: contextlib.ExitStack) -> tuple[Sessi
     """Open a loopback port here that leads to the loopback ``port`` of ``host``."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         local = free.getsockname()[1]
-    options = ["-oExitOnForwardFailure=yes", "-L", f"127.0.0.1:{local}:127.0.0.1:{port}"]
+    # ClearAllForwardings would clear this one too. Those of the user's config may fail, as they do in a second login.
+    options = ["-oExitOnForwardFailure=no", "-L", f"127.0.0.1:{local}:127.0.0.1:{port}"]
     session = Session(host, "tunnel", options)
     cleanup.callback(session.close)
     session.greeting()
@@ -113,6 +140,17 @@ def _ssh_command() -> list[str]:
         raise FxsplitError(f"FXSPLIT_SSH_COMMAND is {text!r}, which is not a command: {error}.") from None
 
 
+def _overrides(host: Host) -> list[str]:
+    """Options for a plain session. An older ssh refuses those that it lacks, so it is asked which it would apply."""
+    command = [*_ssh_command(), "-G", *_destination(host)]
+    try:
+        config = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SILENCE_S).stdout
+    except subprocess.TimeoutExpired:
+        return []
+    applied = {line.partition(" ")[0] for line in config.decode(errors="replace").splitlines()}
+    return [f"-o{option}={value}" for option, value in _PLAIN_SESSION.items() if option in applied]
+
+
 def _destination(host: Host) -> list[str]:
     return [*(("-l", host.user) if host.user else ()), *(("-p", str(host.port)) if host.port else ()), "--", host.name]
 
@@ -121,10 +159,18 @@ def _python(host: Host) -> str:
     return host.python or "python3"
 
 
-def _diagnosis(host: Host, status: int, said: str) -> str:
+def _diagnosis(host: Host, status: int | None, said: str) -> str:
+    """Why a session ended without a greeting. ``status`` is None if it was ended for its silence."""
     login = shlex.join(part for part in (*_ssh_command(), *_destination(host)) if part != "--")
     python, choose = _python(host), "add ?python=PATH to the device, with the interpreter that has fxsplit"
-    if "HOST IDENTIFICATION HAS CHANGED" in said:
+    if status is None:
+        cause = (
+            f"{host} did not start fxsplit, and has been silent for {_SILENCE_S} s. `{login} true` must end by itself: "
+            "look for a ForceCommand, or a startup file of the shell there that begins another shell."
+        )
+    elif status == 255 and re.search(_BAD_CONFIG, said):
+        cause = f"ssh refuses its own config or options, so it has not tried {host}. Mend them until `{login}` works."
+    elif "HOST IDENTIFICATION HAS CHANGED" in said:
         cause = f"The host key of {host} has changed. If you replaced the machine, forget the old key: ssh-keygen -R."
     elif "Host key verification failed" in said:
         cause = f"The host key of {host} is not known yet. Run `{login}` once, check the fingerprint and accept it."
@@ -143,6 +189,11 @@ def _diagnosis(host: Host, status: int, said: str) -> str:
         cause = f"{python} on {host} is older than Python 3.11. Install a newer one, and {choose}."
     elif "No module named" in said:
         cause = f"{python} on {host} lacks fxsplit or a package that it needs. There, run {INSTALL}, or {choose}."
+    elif "Traceback" not in said:
+        cause = (
+            f"The login to {host} ended with status {status} and did not start fxsplit. "
+            f"`{login} {python} -V` must print Python's version: check the user name, and for a forced command."
+        )
     else:
         cause = f"{python} on {host} did not start fxsplit, and ended with status {status}."
     return f"{cause}\n{said}".strip()
