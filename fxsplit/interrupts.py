@@ -17,7 +17,7 @@ _SIGNALS = tuple(signal.valid_signals())
 
 
 @contextlib.contextmanager
-def signals_deferred() -> Iterator[Callable[[], None]]:
+def signals_deferred() -> Iterator[Callable[..., None]]:
     """Hold back Python's signal handlers until the end. Long work calls the yielded function where it can stop."""
     # Handlers run on the main thread only.
     signals = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
@@ -31,10 +31,11 @@ def signals_deferred() -> Iterator[Callable[[], None]]:
         else:
             handlers[number](number, frame)
 
-    def deliver() -> None:
+    def deliver(around: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext) -> None:
         while waiting:
             number, frame = waiting.pop(0)
-            handlers[number](number, frame)
+            with around():
+                handlers[number](number, frame)
 
     try:
         for number in handlers:

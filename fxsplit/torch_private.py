@@ -169,8 +169,8 @@ INERT_CLASSES = (
     *(OpOverload, torch._ops.OpOverloadPacket, torch._ops._OpNamespace),
     *(torch.library.CustomOpDef, torch.jit.ScriptFunction),
 )
-#: What a function mode is shown although it is not about a tensor.
-NO_TENSOR_FUNCTIONS = ("_set_grad_enabled", "_enter_autocast", "_exit_autocast", "_parse_to")
+#: The check of ``nn.TransformerEncoder``'s mask, to which fake tensors make up an answer.
+IS_LEFT_ALIGNED = torch.ops.aten._nested_tensor_from_mask_left_aligned.default
 _OP_MODULES = (torch._C._VariableFunctions, torch._C._nn, torch._C._fft, torch._C._linalg, torch._C._special)
 _RECORDED = re.compile(r"autocast|_grad_enabled|_has_torch_function|_log_api_usage|device_properties|_infer_size")
 

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import sympy
-from torch.fx.node import Node, map_aggregate
-
+from fxsplit.capture.comparison import does_the_same, first_difference
 from fxsplit.capture.guards import Guard
 from fxsplit.capture.inputs import Inputs
-from fxsplit.capture.program import Program, alias_of, info, op_name
+from fxsplit.capture.program import Program
 from fxsplit.capture.sizes import Shapes
-from fxsplit.capture.tracing import Capture
+from fxsplit.capture.tracing import TRACE_LOCK, Capture
+from fxsplit.capture.writes import Redo
+from fxsplit.errors import warn
 
 MAX_ENTRIES = 24
 #: Captures that may come in a row, and the calls that earn another. Past that, running eagerly is faster.
 _BURST = 16
 _CALLS_PER_CAPTURE = 50
+#: If this many calls in a row each change state that they read, it is a counter and not a flag.
+_RECURRING = 3
+#: A graph is compared with a second trace after this many calls, and this many times as long as a trace takes.
+RECHECK_CALLS, RECHECK_PATIENCE = 20, 120
 
 Trace = Callable[[Inputs, Sequence[Shapes]], Capture]
 
@@ -29,7 +35,8 @@ class Entry:
 
     Attributes:
         built: What has been made from the program.
-        redo: The call's writes to Python state, to be made whenever the program runs.
+        redo: The call's effects outside the graph. Call it with the input tensors whenever the program runs.
+        captured: The trace that the program is from.
     """
 
     program: Program | None
@@ -39,7 +46,9 @@ class Entry:
     fits: Callable[[Shapes], bool] = lambda _: True
     guard: Guard = field(default_factory=Guard)
     built: dict[Any, Any] = field(default_factory=dict)
-    redo: Callable[[], None] | None = None
+    redo: Redo | None = None
+    captured: Capture | None = None
+    calls_unchecked: int = 0
 
 
 class ProgramCache:
@@ -48,43 +57,83 @@ class ProgramCache:
     def __init__(self) -> None:
         self._entries: list[Entry] = []
         self._credit = float(_BURST)
-        self._wrote_last = False
+        self._changes_in_a_row = 0
+        self._recheck_at_s = -math.inf
 
     def lookup(self, inputs: Inputs, trace: Trace) -> Entry:
         if inputs.opaque:
             return Entry(None, f"takes an object of type {inputs.opaque}")
         self._credit = min(self._credit + 1 / _CALLS_PER_CAPTURE, _BURST)
+        entry, _ = self._find(inputs)
+        if entry is None:
+            with TRACE_LOCK:
+                # Another thread's trace may have been in the way, or may have added what is wanted.
+                entry, similar = self._find(inputs)
+                if entry is None:
+                    return self._capture(inputs, trace, similar)
+        self._changes_in_a_row = 0
+        entry.calls_unchecked += 1
+        if entry.captured and entry.calls_unchecked >= RECHECK_CALLS and time.monotonic() >= self._recheck_at_s:
+            entry = self._recheck(entry, entry.captured, inputs, trace)
+        return _unless_aliased(entry, inputs)
+
+    def add(self, inputs: Inputs, capture: Capture, similar: Sequence[Entry] = ()) -> Entry:
+        program, change = capture.program, capture.change
+        self._changes_in_a_row = self._changes_in_a_row + 1 if change else 0
+        recurs = self._changes_in_a_row >= _RECURRING
+        doubt = program.doubts[0] if program.doubts else change if recurs else None
+        guard = (capture.lasting_guard if doubt else capture.guard).with_tensors(capture.tensors)
+        entry = Entry(None, doubt and str(doubt), inputs.signature(), inputs.shapes, capture.fits, guard)
+        if doubt is None:
+            entry.program, entry.redo, entry.captured = program, capture.redo, capture
+        elif not program.rejected and any(other.reason == entry.reason for other in similar):
+            entry.fits = lambda _: True
+        # A refusal for a write that does not recur would outlast its cause.
+        if recurs or doubt is None or change is None:
+            self._remember(entry)
+        self._postpone_recheck(capture)
+        return _unless_aliased(entry, inputs)
+
+    def _find(self, inputs: Inputs) -> tuple[Entry | None, list[Entry]]:
+        """The entry for this call, or else those that differ from it only in shapes."""
         signature, shapes = inputs.signature(), inputs.shapes
         similar = []
         for entry in self._entries:
             if entry.signature == signature and entry.guard.holds():
                 if entry.fits(shapes):
                     self._remember(entry)
-                    return entry
+                    return entry, []
                 similar.append(entry)
-        if self._credit < 1:
-            return (
-                similar[0]
-                if similar and similar[0].reason
-                else Entry(None, "keeps changing its attributes or arguments")
-            )
-        self._credit -= 1
-        return self.add(inputs, _capture(inputs, trace, similar), similar)
+        return None, similar
 
-    def add(self, inputs: Inputs, capture: Capture, similar: Sequence[Entry] = ()) -> Entry:
-        program = capture.program
-        recurs, self._wrote_last = capture.wrote and self._wrote_last, capture.wrote
-        redo = None if recurs or not all(doubt.passing for doubt in program.doubts) else capture.redo
-        reason = str(program.doubts[0]) if program.doubts and not redo else None
-        guard = capture.watch.guard(ignoring_writes=not redo)
-        entry = Entry(None if reason else program, reason, inputs.signature(), inputs.shapes, capture.fits, guard)
-        entry.redo = redo
-        if reason and not program.rejected and any(other.reason == reason for other in similar):
-            entry.fits = lambda _: True
-        # A refusal for a write that does not recur would outlast its cause.
-        if recurs or redo or not capture.wrote:
-            self._remember(entry)
-        return entry
+    def _capture(self, inputs: Inputs, trace: Trace, similar: Sequence[Entry]) -> Entry:
+        if self._credit >= 1:
+            self._credit -= 1
+            return self.add(inputs, _most_general(inputs, trace, similar), similar)
+        return (
+            similar[0] if similar and similar[0].reason else Entry(None, "keeps changing its attributes or arguments")
+        )
+
+    def _recheck(self, entry: Entry, first: Capture, inputs: Inputs, trace: Trace) -> Entry:
+        """The net under the audit. If a second trace differs although every guard holds, the graph is dropped."""
+        second = trace(inputs, [*first.earlier, entry.shapes] if first.program.symbols else ())
+        entry.calls_unchecked = 0
+        self._postpone_recheck(second)
+        # Another thread may have changed the model since its guard was checked.
+        with TRACE_LOCK:
+            if (difference := first_difference(first, second)) is None or not entry.guard.holds():
+                return entry
+        reason = f"depends on something that fxsplit cannot watch: traced again, it {difference}"
+        refusal = Entry(None, reason, entry.signature, entry.shapes, guard=entry.guard)
+        self._entries = [refusal, *(other for other in self._entries if other.signature != entry.signature)]
+        warn(
+            f"The model {reason}. Its latest calls may have differed from the unsplit model's, and it runs eagerly "
+            "from now on. Pass what changed as an argument, or keep it in an attribute of the model."
+        )
+        return refusal
+
+    def _postpone_recheck(self, capture: Capture) -> None:
+        self._recheck_at_s = time.monotonic() + RECHECK_PATIENCE * capture.cost_s
 
     def _remember(self, entry: Entry) -> None:
         """Keep the latest first, but any program before any refusal."""
@@ -93,35 +142,21 @@ class ProgramCache:
             self._entries = sorted(latest, key=lambda each: each.program is None)
 
 
-def _capture(inputs: Inputs, trace: Trace, similar: Sequence[Entry]) -> Capture:
+def _unless_aliased(entry: Entry, inputs: Inputs) -> Entry:
+    """A trace takes an input for a new tensor, so it gets ``is`` wrong for one that the model also holds."""
+    if entry.program and any(map(entry.guard.watches, inputs.tensors)):
+        return Entry(None, "is passed a tensor that it also holds")
+    return entry
+
+
+def _most_general(inputs: Inputs, trace: Trace, similar: Sequence[Entry]) -> Capture:
     """Trace with the sizes that have changed left symbolic, if the model does the same with those."""
-    programs = [entry.program for entry in similar if entry.program]
-    if not programs:
+    captures = [entry.captured for entry in similar if entry.captured]
+    if not captures:
         return trace(inputs, ())
     symbolic = trace(inputs, [entry.shapes for entry in similar])
-    if any(_does_the_same(symbolic.program, each) for each in programs):
+    if any(does_the_same(symbolic.program, each.program) for each in captures):
         return symbolic
     # Either these sizes take another path, or the model can tell a symbol from an int.
     fixed = trace(inputs, ())
-    return symbolic if _does_the_same(symbolic.program, fixed.program) else fixed
-
-
-def _does_the_same(symbolic: Program, other: Program) -> bool:
-    """Whether the ops and their constants are equal. Reshapes are left out: a fixed size can make one needless."""
-    if symbolic.doubts:
-        return False
-    ours, theirs = _work(symbolic), _work(other)
-    return len(ours) == len(theirs) and all(
-        isinstance(a, Node | sympy.Basic) or repr(a) == repr(b) for a, b in zip(ours, theirs, strict=True)
-    )
-
-
-def _work(program: Program) -> list[Any]:
-    work: list[Any] = []
-    for node in program.ops:
-        selects = (
-            op_name(node) in ("slice", "select", "narrow") and info(node).shape != info(node.all_input_nodes[0]).shape
-        )
-        if selects or (alias_of(node) is None and op_name(node) not in ("reshape", "flatten", "contiguous")):
-            map_aggregate((op_name(node), node.args, node.kwargs), work.append)
-    return work
+    return symbolic if does_the_same(symbolic.program, fixed.program) else fixed

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 import operator
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from numbers import Number
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -23,7 +24,15 @@ def same(now: Any, then: Any) -> bool:
         return False
     if isinstance(now, tuple):
         return len(now) == len(then) and all(map(same, now, then))
+    if isinstance(now, float):
+        return now.hex() == then.hex()  # Zero has two signs, and NaN is unequal to itself.
     return isinstance(now, VALUES) and bool(now == then)
+
+
+class Guarded(Protocol):
+    def containers(self) -> Iterator[Collection[Any]]: ...
+
+    def readers(self) -> Iterator[Callable[[], Any]]: ...
 
 
 class Guard:
@@ -35,11 +44,29 @@ class Guard:
         readers: Iterable[Callable[[], Any]] = (),
         tensors: Iterable[torch.Tensor] = (),
     ) -> None:
-        self._containers, self._readers, self._tensors = list(containers), list(readers), list(tensors)
+        self._containers, self._readers = list(containers), list(readers)
         self._lengths = list(map(len, self._containers))
         self._containers_in_use = [view for each in self._containers if each for view in _views(each)]
         self._values = list(self._read())
-        self._metadata = list(map(_METADATA, self._tensors))
+        self._watch(tensors)
+
+    @classmethod
+    def of(cls, places: Sequence[Guarded]) -> Guard:
+        containers = chain.from_iterable(place.containers() for place in places)
+        return cls(containers, chain.from_iterable(place.readers() for place in places))
+
+    def with_tensors(self, tensors: Iterable[torch.Tensor]) -> Guard:
+        """A guard that also checks that ``tensors`` have the metadata that they have now."""
+        guard = copy.copy(self)
+        guard._watch(tensors)
+        return guard
+
+    def watches(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._tensors
+
+    def _watch(self, tensors: Iterable[torch.Tensor]) -> None:
+        self._tensors = {id(tensor): tensor for tensor in tensors}
+        self._metadata = list(map(_METADATA, self._tensors.values()))
 
     def _read(self) -> Iterator[Any]:
         return chain(chain.from_iterable(self._containers_in_use), map(operator.call, self._readers))
@@ -48,9 +75,9 @@ class Guard:
         return (
             list(map(len, self._containers)) == self._lengths
             and (all(map(operator.is_, self._read(), self._values)) or all(map(same, self._read(), self._values)))
-            and list(map(_METADATA, self._tensors)) == self._metadata
+            and list(map(_METADATA, self._tensors.values())) == self._metadata
         )
 
 
 def _views(container: Collection[Any]) -> tuple[Collection[Any], ...]:
-    return (container.keys(), container.values()) if isinstance(container, dict) else (container,)
+    return (container.keys(), container.values()) if isinstance(container, Mapping) else (container,)

@@ -1,4 +1,4 @@
-"""Made-up results for ops that need real values, so that a model that runs eagerly can still be measured."""
+"""Made-up results for ops that fake tensors cannot run, or that need real values."""
 
 from __future__ import annotations
 
@@ -7,12 +7,15 @@ from typing import Any
 
 import torch
 
+from fxsplit.capture.ops import tensors_of
+from fxsplit.capture.program import bind
 from fxsplit.capture.sizes import example_of
 from fxsplit.torch_private import GROUPED_MM, OpOverload, unset_fake_temporarily
 from fxsplit.trees import map_tensors
 
 #: After this many guesses the answer to "is it true?" starts to change, which ends `while` loops.
 _PATIENCE = 64
+_RECURRENT = {getattr(torch.ops.aten, name).input for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 
 
 def stand_in_for(op: Callable[..., Any]) -> Callable[..., Any]:
@@ -23,6 +26,24 @@ def stand_in_for(op: Callable[..., Any]) -> Callable[..., Any]:
 def _one_group(rows: torch.Tensor, weights: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     """As if one expert got every row. On made-up offsets the real op would do no work."""
     return rows @ weights[0] if (rows.dim(), weights.dim()) == (2, 3) else GROUPED_MM(rows, weights, *args, **kwargs)
+
+
+def run_fake(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], *, autocast: bool) -> Any:
+    """The results of ``op`` on fake tensors."""
+    if op in _RECURRENT and not autocast:
+        return _recurrent_results(bind(op, args, kwargs))
+    return stand_in_for(op)(*args, **kwargs)
+
+
+def _recurrent_results(named: dict[str, Any]) -> tuple[torch.Tensor, ...]:
+    """cuDNN's path asks for the weights' addresses, and the plain one would fix the sequence's length."""
+    sequence, states = named["input"], tensors_of(named["hx"])
+    # Results that are made from this have the dtype and the need for a gradient that the real ones have.
+    scalar = sum(each.sum() for each in (sequence, *states, *named["params"]))
+    steps, batch = sequence.shape[1::-1] if named["batch_first"] else sequence.shape[:2]
+    output = sequence.new_empty(steps, batch, states[0].shape[-1] * (1 + named["bidirectional"])) + scalar
+    finals = (state.new_empty(state.shape) + scalar for state in states)
+    return output.transpose(0, 1) if named["batch_first"] else output, *finals
 
 
 class Guesser:

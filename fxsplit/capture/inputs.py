@@ -12,8 +12,10 @@ import torch
 from fxsplit.capture.guards import VALUES
 from fxsplit.capture.sizes import Shapes
 from fxsplit.remote.tensor import PLAIN_TYPES
-from fxsplit.torch_private import FakeTensor, any_autocast_enabled
+from fxsplit.torch_private import FakeTensor, autocast_state
 from fxsplit.trees import Structure, flatten
+
+_LOCAL_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 @dataclass(frozen=True)
@@ -62,17 +64,19 @@ class Inputs:
         return (
             self.structure,
             [position[id(leaf)] if id(leaf) in position else _constant(leaf) for leaf in self.leaves],
-            [(each.dtype, each.device, each.requires_grad, each.dim(), each.is_contiguous()) for each in self.tensors],
+            list(map(_metadata, self.tensors)),
             torch.is_grad_enabled(),
             torch.get_default_dtype(),
-            _autocast_state(),
+            autocast_state(),
         )
 
 
 def is_transparent(leaf: Any) -> bool:
     if isinstance(leaf, torch.Tensor):
         is_plain = type(leaf) in (*PLAIN_TYPES, FakeTensor)
-        has_attributes = type(leaf) is torch.Tensor and any(not name.startswith("_") for name in vars(leaf))
+        has_attributes = type(leaf) in _LOCAL_TYPES and not all(
+            isinstance(each, VALUES) for each in vars(leaf).values()
+        )
         return (
             is_plain
             and not has_attributes
@@ -81,6 +85,15 @@ def is_transparent(leaf: Any) -> bool:
             and not leaf.is_quantized
         )
     return isinstance(leaf, (*VALUES, slice, torch.SymInt, torch.SymFloat)) or callable(leaf)
+
+
+def _metadata(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """All that a trace takes from an input, besides its sizes."""
+    order = () if tensor.is_contiguous() else tensor.dim_order()
+    layout = tensor.dim(), order, order and tensor.permute(order).is_contiguous()
+    attributes = vars(tensor) if type(tensor) in _LOCAL_TYPES else {}
+    held = [(name, _held(value)) for name, value in attributes.items()]
+    return type(tensor), tensor.dtype, tensor.device, tensor.requires_grad, layout, held
 
 
 def _constant(leaf: Any) -> Any:
@@ -101,7 +114,7 @@ def _held(value: Any) -> Any:
     by_value = isinstance(value, (*VALUES, types.MethodType)) or (
         isinstance(value, slice) and all(isinstance(end, VALUES) for end in (value.start, value.stop, value.step))
     )
-    return (type(value), value) if by_value else _Identity(value)
+    return (type(value), value.hex() if isinstance(value, float) else value) if by_value else _Identity(value)
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,11 +123,3 @@ class _Identity:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Identity) and self.value is other.value
-
-
-def _autocast_state() -> list[torch.dtype | None]:
-    if not any_autocast_enabled():
-        return []
-    accelerator = torch.accelerator.current_accelerator()
-    kinds = ["cpu", *([accelerator.type] if accelerator else [])]
-    return [torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in kinds]

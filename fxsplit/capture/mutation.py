@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import sympy
@@ -28,7 +30,9 @@ def functionalize(graph: Graph, tensors: Mapping[str, torch.Tensor], *, prune: b
     position = {node: index for index, node in enumerate(graph.nodes)}
     for base, family in _families(graph).items():
         doubts += [doubt for writer in family.writers if (doubt := _doubt(writer, base, tensors))]
-        writers = [node for node in family.writers if not _is_private(node, family, position)]
+        reads = (max((position.get(user, -1) for user in alias.users), default=-1) for alias in family.aliases)
+        last_reads = list(accumulate(reads, max, initial=-1))
+        writers = [node for node in family.writers if not _is_private(node, family, position, last_reads)]
         if base.op == "call_function" and not writers:
             for writer in family.writers:
                 _make_pure(graph, writer)
@@ -75,12 +79,15 @@ def _families(graph: Graph) -> dict[Node, _Family]:
     return {base: family for base, family in families.items() if family.writers}
 
 
-def _is_private(writer: Node, family: _Family, position: Mapping[Node, int]) -> bool:
-    """Whether only the writer's own result is used from here on."""
+def _is_private(writer: Node, family: _Family, position: Mapping[Node, int], last_reads: Sequence[int]) -> bool:
+    """Whether only the writer's own result is used from here on.
+
+    The first n aliases in the family are read until position ``last_reads[n]``.
+    """
     if writes(writer) != (alias_of(writer),) or "tensor" not in writer.meta:
         return False
-    earlier = (alias for alias in family.aliases if position[alias] < position[writer])
-    return all(position.get(user, -1) <= position[writer] for alias in earlier for user in alias.users)
+    earlier = bisect.bisect_left(family.aliases, position[writer], key=position.__getitem__)
+    return last_reads[earlier] <= position[writer]
 
 
 def _make_pure(graph: Graph, writer: Node) -> None:
@@ -114,13 +121,17 @@ def _result_dtype(op: OpOverload, node: Node) -> torch.dtype:
 
 
 def _pure_variant(op: OpOverload) -> OpOverload | None:
-    name, _, overload = op.__name__.partition(".")
-    pure = getattr(getattr(aten, name[:-1], None), overload, None) if name.endswith("_") else None
+    name = op.overloadpacket.__name__
+    packet = getattr(aten, name[:-1], None) if op.namespace == "aten" and name.endswith("_") else None
+    # Overloads' names do not match: `pow_.Scalar` is `pow.Tensor_Scalar`, and `pow.Scalar` has a number for its base.
+    variants = (getattr(packet, each) for each in packet.overloads()) if packet else ()
+    pure = next((each for each in variants if _parameters(each) == _parameters(op)), None)
     # The variants that torch generates for its own compiler, copy among them, may have no derivative.
-    if op.namespace != "aten" or pure is None or pure is aten.copy.default or torch.Tag.generated in pure.tags:
-        return None
-    before, after = ([argument.name for argument in schema(each).arguments[1:]] for each in (op, pure))
-    return pure if before == after else None
+    return None if pure is None or pure is aten.copy.default or torch.Tag.generated in pure.tags else pure
+
+
+def _parameters(op: OpOverload) -> list[tuple[str, str]]:
+    return [(argument.name, str(argument.type)) for argument in schema(op).arguments]
 
 
 def copy_in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
@@ -147,6 +158,8 @@ def _doubt(writer: Node, base: Node, tensors: Mapping[str, torch.Tensor]) -> Dou
     where = origin(writer)
     if base.op == "call_function" and any(map(_is_behind_autograd, writes(writer))):
         return Doubt("changes an activation through .data", where.source, where.calls)
+    if base.meta.get("is_borrowed"):
+        return Doubt("changes a NumPy array through a tensor", where.source, where.calls)
     if base.op == "placeholder":
         return Doubt(f"changes its input {base.target} in place", where.source, where.calls[:1])
     if base.op == "get_attr" and isinstance(tensors[str(base.target)], torch.nn.Parameter):
@@ -160,7 +173,9 @@ def _doubt(writer: Node, base: Node, tensors: Mapping[str, torch.Tensor]) -> Dou
 
 def _is_behind_autograd(node: Node | None) -> bool:
     """A write to ``.data`` also changes what earlier ops saved for backward."""
-    return node is not None and (node.meta.get("is_data", False) or _is_behind_autograd(alias_of(node)))
+    while node is not None and not node.meta.get("is_data", False):
+        node = alias_of(node)
+    return node is not None
 
 
 def _has_effect(node: Node) -> bool:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
 from typing import Any
 
 import torch
@@ -17,6 +19,8 @@ from fxsplit import integrations
 from fxsplit import torch_private as private
 from fxsplit.capture import guesses, losses, ops
 from fxsplit.capture.audit import Audit
+from fxsplit.capture.frames import Listener
+from fxsplit.capture.libraries import Owner, frame_owner
 from fxsplit.capture.program import TensorInfo, bind, info
 from fxsplit.capture.sizes import example_of
 from fxsplit.remote.tensor import PLAIN_TYPES
@@ -34,6 +38,12 @@ _UNRECORDABLE = {
     **dict.fromkeys(["data_ptr", "untyped_storage", "storage", "__dlpack__"], "reads a tensor's memory"),
     **dict.fromkeys(["numpy", "__array__", "__repr__", "__format__"], "reads a tensor's values"),
 }
+#: What the user's code may ask a tensor: a fake one gives the real one's answer, and guards keep it true.
+_QUESTIONS = frozenset(
+    "shape size dim ndim ndimension numel nelement __len__ dtype type element_size itemsize nbytes is_floating_point "
+    "is_complex is_signed is_same_size requires_grad layout names device get_device is_contiguous is_nested is_sparse "
+    "is_sparse_csr is_quantized is_mkldnn is_cpu is_cuda is_xpu is_mps is_xla is_meta is_conj is_neg".split()
+)
 _LAYOUT_DEPENDENT = {aten.as_strided, aten.as_strided_, aten.resize_, aten.resize_as_, aten.set_}
 
 
@@ -45,20 +55,26 @@ def require_grad(tensor: torch.Tensor) -> torch.Tensor:
 class Recorder:
     """Builds a graph while ``recording()``. The model keeps its real tensors: fakes stand in op by op."""
 
-    def __init__(self, device: torch.device, names: Mapping[int, str], audit: Audit) -> None:
+    def __init__(self, device: torch.device, names: Mapping[int, str], audit: Audit, listener: Listener) -> None:
         self.graph = Graph()
         self.tensors: dict[str, torch.Tensor] = {}
         self.constants: set[str] = set()
         self.failed_op: Exception | None = None
+        self.has_raised = False
         self.device = device
         self._names = names
-        self._audit = audit
+        self._audit, self._listener = audit, listener
         self._grad_enabled = torch.is_grad_enabled()
         self._saved_tensor_hooks = private.saved_tensor_hooks()
         self._guesser = guesses.Guesser()
         # Both keep their tensors alive, so that no id is used twice.
         self._nodes: dict[int, tuple[torch.Tensor, Node]] = {}
         self._fakes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._reals: dict[int, torch.Tensor] = {}
+        # The backward nodes of custom ops. Any other that is written in Python is the model's own.
+        self._registered_backwards: set[Any] = set()
+        self._op_count = 0
+        self._has_gaps = False
         with private.without_autocast():
             self._plain_dispatch = private.remember_dispatch_keys()
         self._autocast: torch.dtype | None = None
@@ -73,6 +89,8 @@ class Recorder:
     def add_input(self, name: str, like: torch.Tensor, shape: list[Any]) -> torch.Tensor:
         self._is_symbolic |= any(isinstance(size, torch.SymInt) for size in shape)
         fake = torch.empty_permuted(shape, like.dim_order(), dtype=like.dtype, device=self.device)
+        self._has_gaps |= not like.permute(like.dim_order()).is_contiguous()
+        private.pass_for(fake, like)
         self._bind(fake.requires_grad_(like.requires_grad), self.graph.placeholder(name))
         return fake
 
@@ -98,7 +116,7 @@ class Recorder:
         if node is None:
             self._audit.doubt("makes a tensor in a way that cannot be recorded")
             return self._bind(fake, self._add(aten.empty.memory_format, (list(fake.shape),), {"dtype": fake.dtype}))
-        if isinstance(fake.grad_fn, private.CustomFunctionNode):
+        if isinstance(fake.grad_fn, private.CustomFunctionNode) and fake.grad_fn not in self._registered_backwards:
             self._audit.doubt(f"has a custom backward, {type(fake.grad_fn).__name__.removesuffix('Backward')}")
         elif fake.is_leaf and fake.requires_grad != info(node).requires_grad:
             if node.op != "call_function":
@@ -109,7 +127,7 @@ class Recorder:
 
     # ---- what the function mode sees: the user's own calls ---------------------------------------
 
-    def on_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def on_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> Any:
         if self._paused:
             return function(*args, **kwargs)
         with self._audit.suspended():
@@ -121,17 +139,35 @@ class Recorder:
             if name == "__set__" and member != "requires_grad":
                 self._audit.doubt(f"sets a tensor's .{member}")
                 return None
-            if member in _UNRECORDABLE:
+            # Some versions of `checkpoint` look at autograd's graph.
+            if member in _UNRECORDABLE and caller.f_globals is not vars(torch.utils.checkpoint):
                 self._audit.doubt(f"{_UNRECORDABLE[member]} with {member}")
-            if name == "contiguous":
-                # Called even if it has nothing to do now: a micro-batch or a copy may be laid out otherwise.
-                return aten.contiguous.default(*args, **kwargs)
-            if losses.is_reduced_loss(function, args, kwargs):
-                return losses.unfuse(function, *args, **kwargs)
-            result = function(*args, **kwargs)
+            ops_before = self._op_count
+            try:
+                result = self._call(function, name, args, kwargs)
+            except Exception:
+                self.has_raised |= self._op_count > ops_before
+                raise
             if member == "data" and (node := self.find(result)) is not None:
                 node.meta["is_data"] = args[0].requires_grad
-            return result
+            is_question = self._op_count == ops_before and ops.tensors_of(args) and not ops.tensors_of(result)
+            if is_question and name != "__set__" and frame_owner(caller) is Owner.USER:
+                self._check_question(member)
+            # An op that had nothing to do, or that works in place, returns the very tensor that the model gave it.
+            return self._reals.get(id(result), result)
+
+    def _call(self, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if name == "contiguous":
+            # Called even if it has nothing to do now: a micro-batch or a copy may be laid out otherwise.
+            return aten.contiguous.default(*args, **kwargs)
+        if losses.is_reduced_loss(function, args, kwargs):
+            return losses.unfuse(function, *args, **kwargs)
+        return function(*args, **kwargs)
+
+    def _check_question(self, member: str) -> None:
+        is_known = member in _QUESTIONS and not (member == "is_contiguous" and self._has_gaps)
+        if not is_known and member not in _UNRECORDABLE:
+            self._audit.doubt(f"asks for a tensor's {member}, which a trace may not know")
 
     def _note_autocast(self) -> None:
         kind = self.device.type
@@ -143,9 +179,13 @@ class Recorder:
     def on_op(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._paused or op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
+        self._op_count += 1
         with self._unrecorded(), self._plain_dispatch():
             if op is aten.lift_fresh.default:
                 return self._constant(args[0])
+            if op is private.IS_LEFT_ALIGNED:
+                return True  # See `integrations.finish_call`.
+            self._listener.before_op()
             args, kwargs = ops.map_operands(self._fake, (args, kwargs))
             op, args, kwargs = self._on_device(*ops.by_size(op, args, kwargs))
             self._check(op, kwargs)
@@ -174,7 +214,7 @@ class Recorder:
                     stack.enter_context(torch.autocast(self.device.type, autocast))
                 if self._is_symbolic and ops.is_substantial(op):
                     stack.enter_context(private.symbolic_kernels())
-                return guesses.stand_in_for(op)(*args, **kwargs)
+                return guesses.run_fake(op, args, kwargs, autocast=autocast is not None)
         except private.NEEDS_VALUES:
             self._audit.doubt(f"depends on a tensor's values, in {op.overloadpacket}")
             return self._guesser.guess(op, args, kwargs)
@@ -206,8 +246,11 @@ class Recorder:
             return  # The shapes were equal, as in mse_loss. A node would keep the loss from being divided.
         if not inputs and isinstance(result, torch.dtype | int):
             return  # A question about dtypes.
+        if isinstance(result, int | float) and op.overloadpacket.__name__ not in _QUESTIONS | {"item", "is_nonzero"}:
+            self._audit.doubt(f"depends on a tensor's values, in {op.overloadpacket}")
         nodes = dict(zip(map(id, inputs), _nodes(list(bind(op, operands, keywords).values())), strict=True))
         results = ops.tensors_of(result)
+        self._registered_backwards.update(each.grad_fn for each in results if op.namespace != "aten")
         shared = (tensor for tensor in inputs for each in results if _share_memory(tensor, each))
         base = next(
             (
@@ -256,8 +299,8 @@ class Recorder:
             return self._fakes[id(tensor)][1]
         if isinstance(tensor, FakeTensor):
             return tensor
-        self._audit.watch.tensor(tensor)
         name = self._names.get(id(tensor), f"_tensor{len(self.tensors)}")
+        self._listener.watch.value(tensor, name)
         is_plain = type(tensor) in PLAIN_TYPES or integrations.is_packed(tensor)
         if not is_plain or tensor.layout != torch.strided:
             self._audit.doubt(f"uses {name}, a {type(tensor).__name__} with layout {tensor.layout}")
@@ -265,7 +308,7 @@ class Recorder:
             strides = tensor.stride() if tensor.layout == torch.strided else torch.empty(tensor.shape).stride()
             fake = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=self.device)
         self._fakes[id(tensor)] = tensor, fake.requires_grad_(tensor.requires_grad)
-        self.tensors[name] = tensor
+        self.tensors[name] = self._reals[id(fake)] = tensor
         self._bind(fake, self.graph.create_node("get_attr", name))
         return fake
 
@@ -282,7 +325,9 @@ class Recorder:
         fake = fake.to(self.device) if fake.dim() else fake
         stored = self.graph.create_node("get_attr", name)
         stored.meta["tensor"] = _describe(fake)
-        self._bind(fake, self._add(aten.clone.default, (stored,), {}))
+        # One that cannot be resized shares its memory with a NumPy array.
+        copy = self._bind(fake, self._add(aten.clone.default, (stored,), {}))
+        copy.meta["is_borrowed"] = not real.untyped_storage().resizable()
         return fake
 
     def _add(
@@ -318,7 +363,7 @@ class _Functions(TorchFunctionMode):
         self.recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.recorder.on_function(func, args, kwargs or {})
+        return self.recorder.on_function(func, args, kwargs or {}, sys._getframe(1))
 
 
 class _Ops(private.TorchDispatchMode):

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import gc
 import sys
 import threading
+import time
 import traceback
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,22 +18,26 @@ from torch.fx.node import map_aggregate
 
 from fxsplit import integrations
 from fxsplit import torch_private as private
+from fxsplit.capture import memoizers
 from fxsplit.capture.audit import Audit, DoubtError
-from fxsplit.capture.guards import VALUES
+from fxsplit.capture.frames import Listener
+from fxsplit.capture.guards import VALUES, Guard, same
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.libraries import defined_in, is_framework, is_trusted
 from fxsplit.capture.mutation import functionalize
+from fxsplit.capture.patches import Patches
+from fxsplit.capture.places import Write
 from fxsplit.capture.program import Doubt, Program, descendants, info
 from fxsplit.capture.recorder import Recorder
 from fxsplit.capture.sizes import InputSizes, Shapes, formula_of
-from fxsplit.capture.state import Watch
-from fxsplit.trees import Structure, flatten, reachable_tensors
+from fxsplit.capture.writes import Redo, is_repeatable, stand_ins_in, undo_writes
+from fxsplit.interrupts import signals_deferred
+from fxsplit.trees import Structure, flatten
 
-# Tracing patches nn.Module for the whole process, so traces take turns.
-_LOCK = threading.RLock()
+#: Tracing patches ``nn.Module`` for the whole process, so traces take turns. No guard holds in the meantime.
+TRACE_LOCK = threading.RLock()
 _LOCAL = threading.local()
 _ARGUMENT = "the argument"
-_MEMOIZER: Any = type(functools.cache(id))
 
 
 def is_tracing() -> bool:
@@ -46,15 +48,25 @@ def is_tracing() -> bool:
 class Capture:
     """A program, and the means to tell whether it still stands for the model.
 
-    ``wrote`` is set if the call changed Python state, which may have been a flag or a cache that is set once.
-    If only plain values were written, ``redo`` writes them, and the graph is true for one call.
+    Attributes:
+        guard: Whether the Python state that the call can see is as it was.
+        lasting_guard: The same, less what the call itself changes.
+        tensors: Those of that state. Their metadata is guarded once they are on their devices.
+        earlier: The shapes that made some sizes symbolic.
+        fits: Whether inputs of other shapes would take the same path.
+        redo: The call's effects outside the graph, if it has any.
+        change: Set if the call changes state that it also reads: a counter, or else a flag or cache that is set once.
     """
 
     program: Program
-    watch: Watch
+    guard: Guard
+    lasting_guard: Guard
+    tensors: Sequence[torch.Tensor]
+    earlier: Sequence[Shapes]
     fits: Callable[[Shapes], bool]
-    wrote: bool
-    redo: Callable[[], None] | None
+    redo: Redo | None
+    change: Doubt | None
+    cost_s: float
 
 
 def capture(
@@ -70,84 +82,113 @@ def capture(
 
     Sizes that differ from ``earlier`` shapes become symbolic. A ``thorough`` trace goes on past doubts.
     """
-    sizes = InputSizes(inputs.shapes, earlier)
-    audit = Audit({id(module): path for path, module in model.named_modules()}, thorough=thorough)
-    with _isolated(device), private.FakeTensorMode(allow_non_fake_inputs=True, shape_env=sizes.shape_env):
-        tracer = _Tracer(Recorder(device, {id(tensor): name for name, tensor in named_tensors(model)}, audit), audit)
-        tracer.run(function, inputs, sizes)
-    written = audit.watch.undo_writes()
-    redo = audit.watch.redo() if written else None
-    if memoized := _forget_memoized_fakes():
-        written, redo = written | {name: [] for name in memoized}, None
-    return Capture(tracer.program(sizes, written), audit.watch, sizes.guard(), bool(written), redo)
-
-
-def _forget_memoized_fakes() -> list[str]:
-    """Empty each ``functools.cache`` in which the trace left a fake tensor, and name them."""
-    names = []
-    for each in gc.get_referrers(_MEMOIZER):
-        if type(each) is _MEMOIZER and not is_framework(getattr(each, "__module__", None)):
-            held = [leaf for value in gc.get_referents(each) for leaf in flatten(value)[0]]
-            if any(type(leaf) is private.FakeTensor for leaf in held):
-                each.cache_clear()
-                names.append(f"the cache of {each.__name__}")
-    return names
+    with TRACE_LOCK, signals_deferred() as deliver_signals:
+        began_s = time.perf_counter()
+        sizes = InputSizes(inputs.shapes, earlier)
+        tracer = _Tracer(model, device, sizes, deliver_signals, thorough=thorough)
+        tracer.run(function, inputs)
+        program, redo, change = tracer.results()
+        watch = tracer.watch
+        guards = [Guard.of(watch.places)]
+        for place in watch.places if change else ():
+            place.forget_written()
+        guards.append(Guard.of(watch.places) if change else guards[0])
+        cost_s = time.perf_counter() - began_s
+        return Capture(program, guards[0], guards[1], watch.tensors, earlier, sizes.guard(), redo, change, cost_s)
 
 
 def named_tensors(model: nn.Module) -> list[tuple[str, torch.Tensor]]:
     return [*model.named_parameters(), *model.named_buffers()]
 
 
-@contextlib.contextmanager
-def _isolated(device: torch.device) -> Iterator[None]:
-    """Keep the trace from touching random state, autocast's cache, warnings or the caller's autograd hooks."""
-    grad_enabled, cache_enabled = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
-    accelerators = [] if device.type == "cpu" else range(torch.accelerator.device_count())
-    with (
-        _LOCK,
-        torch.inference_mode(False),
-        torch.set_grad_enabled(grad_enabled),
-        torch.random.fork_rng([device] if accelerators else [], device_type=device.type),
-        torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)),
-        warnings.catch_warnings(action="ignore"),
-    ):
-        torch.set_autocast_cache_enabled(False)
-        _LOCAL.tracing = True
-        try:
-            yield
-        finally:
-            _LOCAL.tracing = False
-            torch.set_autocast_cache_enabled(cache_enabled)
-
-
 class _Tracer:
-    def __init__(self, recorder: Recorder, audit: Audit) -> None:
-        self._recorder, self._audit = recorder, audit
+    """One trace."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        device: torch.device,
+        sizes: InputSizes,
+        deliver_signals: Callable[..., None],
+        *,
+        thorough: bool,
+    ) -> None:
+        paths = {id(module): path for path, module in model.named_modules()}
+        self._names = {id(tensor): name for name, tensor in named_tensors(model)}
+        self._device, self._sizes = device, sizes
+        self._audit = Audit(paths, thorough=thorough)
+        self._callers_dispatch = private.remember_dispatch_keys()
+        self._listener = Listener(self._audit, paths, self._outside, deliver_signals, is_symbolic=bool(sizes.symbols))
+        self.watch = self._listener.watch
+        self._patches = Patches(self._audit, self.watch)
+        self._writes: list[Write] = []
+        self._memoized: list[str] = []
         self._results: list[Any] = []
         self._structure = Structure()
         self._kept: list[Any] = []
         self._error: Exception | None = None
         self._rejected = False
-        self._training = False
 
-    def run(self, function: Callable[..., Any], inputs: Inputs, sizes: InputSizes) -> None:
-        audit, recorder = self._audit, self._recorder
-        fakes = [recorder.add_input(*each) for each in zip(inputs.names(), inputs.tensors, sizes.traced, strict=True)]
-        args, kwargs = inputs.replace_tensors(fakes)
+    def run(self, function: Callable[..., Any], inputs: Inputs) -> None:
+        with self._patches.applied(), private.patched(nn.Module, private.CALL, self._module_caller()):
+            fake_mode = private.FakeTensorMode(allow_non_fake_inputs=True, shape_env=self._sizes.shape_env)
+            with self._isolated(), fake_mode:
+                self._recorder = Recorder(self._device, self._names, self._audit, self._listener)
+                with integrations.tracing(self._recorder.find), self._undoing_writes():
+                    self._call(function, inputs)
+        for name in self._listener.settings_that_differ():
+            self._audit.doubts.append(Doubt(f"asks {name}(), which a trace answers otherwise"))
+
+    @contextlib.contextmanager
+    def _isolated(self) -> Iterator[None]:
+        """Keep the trace from changing this thread's grad mode and autocast, and from the caller's autograd hooks."""
+        grad_enabled, cache_enabled = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(grad_enabled),
+            private.autocast_restored(),
+            torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)),
+        ):
+            torch.set_autocast_cache_enabled(False)
+            _LOCAL.tracing = True
+            try:
+                yield
+            finally:
+                _LOCAL.tracing = False
+                torch.set_autocast_cache_enabled(cache_enabled)
+
+    @contextlib.contextmanager
+    def _outside(self) -> Iterator[None]:
+        """For code that interrupts the model's and is no part of it: an import, or a signal's handler."""
+        with self._audit.paused(), private.without_any_mode(), self._callers_dispatch():
+            yield
+
+    @contextlib.contextmanager
+    def _undoing_writes(self) -> Iterator[None]:
         try:
-            with (
-                audit.listening(sys._getframe()),
-                private.patched(nn.Module, private.CALL, self._module_caller()),
-                integrations.tracing(recorder.find),
-            ):
-                self._check_arguments(args, kwargs)
-                audit.watching(audit.watch.value, function, "the model")
-                for name, arg in [*enumerate(args), *kwargs.items()]:
-                    audit.watching(audit.watch.value, arg, f"{_ARGUMENT} {name}")
-                with recorder.recording():
-                    result = function(*args, **kwargs)
-                with audit.suspended():
-                    self._take(result, fakes)
+            yield
+        finally:
+            with self._outside():
+                self._writes = undo_writes(self.watch)
+                # The watch knows all of the user's caches, but follows a library's state only so far.
+                caches = memoizers.all_memoizers() if self._listener.has_run_library else self.watch.memoizers.values()
+                self._memoized = memoizers.forget_fakes(caches)
+
+    def _call(self, function: Callable[..., Any], inputs: Inputs) -> None:
+        audit, recorder, listener = self._audit, self._recorder, self._listener
+        named = zip(inputs.names(), inputs.tensors, self._sizes.traced, strict=True)
+        fakes = [recorder.add_input(*each) for each in named]
+        args, kwargs = inputs.replace_tensors(fakes)
+        context, attributes = _thread_context(), {id(fake): private.attributes_of(fake) for fake in fakes}
+        try:
+            with recorder.recording(), audit.listening(sys._getframe(), listener.on_frame, listener.on_native):
+                audit.aside(self._watch_arguments, function, inputs, args, kwargs)
+                result = function(*args, **kwargs)
+            if _thread_context() != context:
+                audit.doubt("leaves gradients or autocast turned on or off")
+            if recorder.has_raised:
+                audit.doubt("catches an error that an op raises when traced")
+            self._take(result, fakes, attributes)
         except DoubtError:
             self._error = RuntimeError(str(audit.doubts[-1]))
         except Exception as error:
@@ -156,15 +197,29 @@ class _Tracer:
         if self._error is not None:
             traceback.clear_frames(self._error.__traceback__)
             self._error.__traceback__ = None
-        self._training = torch.is_grad_enabled() and any(
-            info(node).requires_grad for node in recorder.graph.nodes if "tensor" in node.meta
-        )
 
-    def _take(self, result: Any, fakes: list[torch.Tensor]) -> None:
+    def _watch_arguments(
+        self,
+        function: Callable[..., Any],
+        inputs: Inputs,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        if inputs.opaque:
+            self._audit.doubt(f"takes an object of type {inputs.opaque}")
+        self.watch.value(function, "the model")
+        for name, arg in [*enumerate(args), *kwargs.items()]:
+            self.watch.value(arg, f"{_ARGUMENT} {name}")
+
+    def _take(self, result: Any, fakes: list[torch.Tensor], attributes: dict[int, dict[str, Any]]) -> None:
         leaves, self._structure = flatten(result)
         for leaf in (*leaves, *fakes):
             if isinstance(leaf, torch.Tensor):
                 self._recorder.result_node(leaf)
+                if isinstance(leaf, private.FakeTensor) and not same(
+                    *(tuple(each.items()) for each in (private.attributes_of(leaf), attributes.get(id(leaf), {})))
+                ):
+                    self._audit.doubt("sets an attribute of an input or of a result")
             elif not isinstance(leaf, (*VALUES, torch.SymInt, torch.SymFloat)):
                 self._kept.append(leaf)
                 self._audit.doubt(f"returns an object of type {type(leaf).__name__}")
@@ -178,16 +233,11 @@ class _Tracer:
         frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__)]
         in_model = [(frame, line) for frame, line in frames if not is_framework(frame.f_globals.get("__name__"))]
         source = f"{in_model[-1][0].f_code.co_filename}:{in_model[-1][1]}" if in_model else ""
-        bad_call = isinstance(error, TypeError) and not in_model
+        bad_call = isinstance(error, TypeError) and len(frames) == 1
         self._rejected = not self._audit.doubts and (error is self._recorder.failed_op or bad_call)
         summary = str(error).strip().partition("\n")[0][:200]
         self._audit.doubts.append(Doubt(f"raises {type(error).__name__} when traced: {summary}", source))
         self._error = error
-
-    def _check_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        with self._audit.suspended(), private.without_function_modes():
-            if kind := Inputs.of(args, kwargs).opaque:
-                self._audit.doubt(f"takes an object of type {kind}")
 
     def _module_caller(self) -> Callable[..., Any]:
         call, audit = getattr(nn.Module, private.CALL), self._audit
@@ -204,45 +254,62 @@ class _Tracer:
                     # The user's hooks must fire on real data only, and once.
                     audit.doubt(f"has a hook, {getattr(unknown[0], '__name__', type(unknown[0]).__name__)}")
                     return module.forward(*args, **kwargs)
+                for hook in hooks:
+                    audit.aside(self.watch.value, hook, "a hook")
                 if not hooks and (layer := integrations.opaque_layer(module)) is not None:
                     return self._recorder.add_call(layer, layer.stand_in, *args, *kwargs.values(), *layer.tensors())
-                return call(module, *args, **kwargs)
+                return integrations.finish_call(module, call(module, *args, **kwargs))
 
         return traced_call
 
-    def program(self, sizes: InputSizes, written: dict[str, Any]) -> Program:
-        graph, audit = self._recorder.graph, self._audit
+    def results(self) -> tuple[Program, Redo | None, Doubt | None]:
+        """The program, and the ``redo`` and ``change`` of its capture."""
+        graph, recorder, watch = self._recorder.graph, self._recorder, self.watch
         graph.output(tuple(self._results))
         _resolve_sizes(graph)
         from_inputs = descendants(graph, graph.find_nodes(op="placeholder"))
-        stored = [
-            node for node in map(self._recorder.find, reachable_tensors([written, self._kept])) if node in from_inputs
-        ]
+        left_behind = stand_ins_in([*(each.added for each in self._writes), *self._kept], watch)
+        stored = [node for node in map(recorder.find, left_behind) if node in from_inputs]
+        lost = [each for each in self._writes if each.label.startswith(_ARGUMENT) or not is_repeatable(each, watch)]
         doubts = [
-            *audit.doubts,
-            *(self._write_doubt(name, passing=not (stored or name.startswith(_ARGUMENT))) for name in written),
+            *self._audit.doubts,
+            *(self._write_doubt(each.label, not (stored or each.label.startswith(_ARGUMENT))) for each in lost),
+            *(self._write_doubt(label, not stored) for label in self._memoized),
         ]
-        doubts += functionalize(graph, self._recorder.tensors, prune=all(doubt.passing for doubt in doubts))
-        return Program(
+        training = torch.is_grad_enabled() and any(
+            info(node).requires_grad for node in graph.nodes if "tensor" in node.meta
+        )
+        doubts += functionalize(graph, recorder.tensors, prune=all(doubt.passing for doubt in doubts))
+        program = Program(
             graph=graph,
-            tensors={
-                str(node.target): self._recorder.tensors[str(node.target)] for node in graph.find_nodes(op="get_attr")
-            },
-            constants=frozenset(self._recorder.constants),
-            symbols=sizes.symbols,
+            tensors={str(node.target): recorder.tensors[str(node.target)] for node in graph.find_nodes(op="get_attr")},
+            constants=frozenset(recorder.constants),
+            symbols=self._sizes.symbols,
             results=self._structure,
-            calls=tuple(audit.calls),
-            device_type=self._recorder.device.type,
-            training=self._training,
+            calls=tuple(self._audit.calls),
+            device_type=self._device.type,
+            training=training,
             cache_bytes={node: info(node).size_bytes for node in stored if node.op == "call_function"},
             doubts=tuple(doubts),
             error=self._error,
             rejected=self._rejected,
         )
+        has_effects = not doubts and (self._writes or self._patches.warnings)
+        redo = Redo.of(self._writes, self._patches.warnings, self._sizes.symbols) if has_effects else None
+        changes = [
+            *(self._write_doubt(each.label, True) for each in self._writes if each.is_read),
+            *(self._write_doubt(label, True) for label in self._memoized),
+            *(doubt for doubt in self._audit.doubts if doubt.passing),
+        ]
+        return program, redo, next(iter(changes), None)
 
-    def _write_doubt(self, name: str, *, passing: bool) -> Doubt:
-        calls = tuple(call for call in self._audit.calls if name.startswith(f"{call.path}."))
-        return Doubt(f"writes {name}", self._audit.line_that_set(name.rpartition(".")[2]), calls, passing)
+    def _write_doubt(self, label: str, passing: bool) -> Doubt:
+        calls = tuple(call for call in self._audit.calls if label.startswith(f"{call.path}."))
+        return Doubt(f"writes {label}", self._patches.lines.get(label.rpartition(".")[2], ""), calls, passing)
+
+
+def _thread_context() -> tuple[Any, ...]:
+    return torch.is_grad_enabled(), private.autocast_state()
 
 
 def _is_pure(hook: Callable[..., Any]) -> bool:

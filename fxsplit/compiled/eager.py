@@ -122,7 +122,7 @@ class EagerCall:
                 result = self._try_graph(module, function, args, kwargs)
             if result is not None:
                 return result[0]
-        return self.run_python(module, function, args, kwargs)
+        return integrations.finish_call(module, self.run_python(module, function, args, kwargs))
 
     def run_python(
         self, module: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]

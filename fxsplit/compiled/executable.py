@@ -50,7 +50,7 @@ class Executable:
     def begin(self, inputs: Inputs) -> Batch:
         """Begin a call: make its writes to Python state, and find its sizes and micro-batches."""
         if self._redo is not None:
-            self._redo()
+            self._redo(*inputs.tensors)
         batch = Batch(read_sizes(self.program.symbols, *inputs.tensors))
         # Hooks on saved tensors, such as an outer checkpoint's, expect one autograd graph on one thread.
         if self._count == 1 or not self._batching.divisions or private.saved_tensor_hooks() is not None:

@@ -106,7 +106,7 @@ class Calls:
         if Compiled not in entry.built:
             entry.built[Compiled] = self._build(entry.program)
         if entry.redo:
-            entry.redo()
+            entry.redo(*inputs.tensors)
         return entry.built[Compiled]
 
     def _build(self, program: Program) -> Compiled:

@@ -144,11 +144,10 @@ class Study:
 
 def _trace(model: nn.Module, inputs: Inputs, device: torch.device) -> Program:
     with cache_switch(model)():
-        traced = capture(model, lambda *args, **kwargs: model(*args, **kwargs), inputs, device)
-    program = traced.program
+        program = capture(model, lambda *args, **kwargs: model(*args, **kwargs), inputs, device).program
     if program.rejected:
         raise FxsplitError(f"The model rejects the example inputs: it {program.doubts[0]}") from program.error
-    if program.doubts and not (traced.redo and all(doubt.passing for doubt in program.doubts)):
+    if program.doubts:
         raise refusal(program.doubts[0])
     check_program(program, {name for name, _ in named_tensors(model)})
     return program

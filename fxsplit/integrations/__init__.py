@@ -13,6 +13,7 @@ from fxsplit.integrations.huggingface import (
     withdraw,
 )
 from fxsplit.integrations.quantized import OpaqueLayer, is_packed, move_companions, opaque_layer, stored_bytes
+from fxsplit.integrations.torch_layers import finish_call
 
 __all__ = [
     "TRUSTED_PACKAGES",
@@ -21,6 +22,7 @@ __all__ = [
     "cache_growth",
     "can_generate",
     "check_not_offloaded",
+    "finish_call",
     "is_collecting",
     "is_packed",
     "move_companions",
@@ -36,5 +38,5 @@ __all__ = [
 
 #: Packages whose globals are only caches and registries, and whose layers keep to their own device.
 TRUSTED_PACKAGES = frozenset(
-    {"transformers", "peft", "accelerate", "diffusers", "trl", "bitsandbytes", "einops", "kernels"}
+    "transformers peft accelerate diffusers trl bitsandbytes einops kernels huggingface_hub packaging".split()
 )

@@ -1,4 +1,5 @@
 import random
+import types
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from torch import nn
 
 import fxsplit.compiled.split
 import fxsplit.solve
+from fxsplit.capture import cache
 from tests import zoo
 from tests.support import assert_same_step, report, split
 
@@ -51,3 +53,27 @@ def test_an_attribute_that_forward_does_not_read_is_not_guarded(monkeypatch):
     for model.step in range(3):
         model(torch.randn(4, 8))
     assert not captures
+
+
+def test_a_second_trace_finds_what_no_guard_can(monkeypatch):
+    """A library's own state is trusted, so this one's is not guarded."""
+
+    class Scaled(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) * library.scale()
+
+    library = types.ModuleType("einops.hidden")
+    exec("import array\nSCALES = array.array('d', [1])\ndef scale(): return SCALES[0]", vars(library))
+    model, reference = split(Scaled(nn.Linear(8, 8), nn.Linear(8, 8)))
+    x = torch.randn(4, 8)
+    monkeypatch.setattr(cache, "RECHECK_PATIENCE", 0)
+    for _ in range(cache.RECHECK_CALLS + 1):
+        model(x)
+    assert report(model)["mode"] == "graph"
+    library.SCALES[0] = 3
+    with pytest.warns(UserWarning, match=r"traced again, it differs at mul .*test_cache.py"):
+        for _ in range(cache.RECHECK_CALLS):
+            model(x)
+    library.SCALES[0] = 5
+    assert_same_step(model, reference, x)
+    assert report(model)["mode"] == "eager"

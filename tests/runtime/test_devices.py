@@ -14,7 +14,6 @@ from tests.support import TWO, assert_close, assert_same_state, assert_same_step
 
 MIXED = ["sim:0", "cpu"]
 SEEN = set()
-untraced = pytest.mark.xfail(raises=fxsplit.FxsplitError, reason="capture does not record custom ops")
 
 
 @torch.library.custom_op("fxsplit_tests::note_device", mutates_args=(), tags=[torch.Tag.pointwise])
@@ -44,7 +43,6 @@ def two_stages(function, devices=TWO, **options):
     return split(nn.Sequential(nn.Linear(8, 8), Then(function)), devices, split_at=[1], mode="graph", **options)
 
 
-@untraced
 @pytest.mark.parametrize("options", [{"microbatches": 1}, {"microbatches": 2}, {"recompute": True}], ids=str)
 def test_a_custom_op_runs_with_its_device_current(options):
     model, _ = two_stages(noting, **options)
@@ -126,7 +124,6 @@ def thread_state():
 
 
 @pytest.mark.parametrize("microbatches", [1, 2])
-@untraced
 def test_ctrl_c_in_any_context_manager_leaves_the_thread_as_it_was(microbatches):
     model, reference = two_stages(noting, microbatches=microbatches)
     x = torch.randn(4, 8)
