@@ -6,7 +6,7 @@ those three handles it by its type. An action starts the copies of its results a
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -65,3 +65,12 @@ class Schedule:
     def backward_pass(self) -> tuple[Action, ...]:
         """The other actions. Under ``"flush"``, these run in ``loss.backward()``."""
         return self.actions[len(self.forward_pass) :]
+
+    def unwinding(self) -> Schedule:
+        """This flush, with backward from the last micro-batch to the first, as the parts of one sequence need."""
+        turn, last = len(self.forward_pass), max(action.microbatch for action in self.actions)
+        unwound = (
+            slot._replace(action=replace(slot.action, microbatch=last - slot.action.microbatch))
+            for slot in self.slots[turn:]
+        )
+        return Schedule((*self.slots[:turn], *unwound))

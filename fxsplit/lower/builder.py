@@ -16,7 +16,8 @@ from torch.fx.node import map_aggregate
 from fxsplit.capture.program import alias_of, arguments, info, origin, writes
 from fxsplit.integrations import OpaqueLayer
 from fxsplit.lower.partition import Place
-from fxsplit.passes.samples import Division, call_of
+from fxsplit.passes.samples import START, Carry, Division, call_of
+from fxsplit.runtime.carrying import carry, with_earlier_keys
 from fxsplit.runtime.current import autocasting, placed
 from fxsplit.torch_private import OpOverload
 
@@ -26,11 +27,13 @@ class Builder(abc.ABC):
 
     Attributes:
         copies: For each of the program's nodes, the new graph's.
+        states: Likewise for what is carried: as it comes in, and once its op has been added, as it goes out.
     """
 
     def __init__(self, places: Mapping[Node, Place], divisions: Mapping[Node, Division]) -> None:
         self.graph = Graph()
         self.copies: dict[Node, Node] = {}
+        self.states: dict[Carry, Node] = {}
         self.places, self.divisions = places, divisions
         self._modules: dict[str, nn.Module] = {}
         self._sizes: dict[sympy.Basic, Node] = {}
@@ -59,13 +62,19 @@ class Builder(abc.ABC):
         place = self.places[node]
         location = place.device.location
 
+        division = self.divisions.get(node)
+        extended = {each.operand: self._extended(each, location) for each in division.carried} if division else {}
+
         def convert(value: Any) -> Any:
             if isinstance(value, Node):
-                return self.operand(value, location)
+                return extended.get(value) or self.operand(value, location)
             return location if isinstance(value, torch.device) else self.size(value)
 
-        target, args, kwargs = call_of(node, self.divisions.get(node))
+        target, args, kwargs = call_of(node, division)
         args, kwargs = map_aggregate((args, kwargs), convert)
+        if self._is_fused_attention(node):
+            # One tensor may be both the queries and the keys.
+            args = (self.operand(node.all_input_nodes[0], location), *args[1:])
         if isinstance(target, OpOverload | OpaqueLayer):
             target = self._wrapped(node, target)
         if isinstance(target, Node):
@@ -94,6 +103,17 @@ class Builder(abc.ABC):
         self.graph.output(result)
         return GraphModule(self._modules, self.graph)
 
+    def _extended(self, carried: Carry, location: torch.device) -> Node:
+        """The operand with its earlier micro-batches."""
+        new, total = self.operand(carried.operand, location), info(carried.operand).shape[carried.dim]
+        numbers = carried.dim, self.size(START), self.size(total), carried.padded, carried.repeats
+        both = self.graph.call_function(carry, (self.states[carried], new, *numbers))
+        self.states[carried] = self.graph.call_function(operator.getitem, (both, 0))
+        return self.graph.call_function(operator.getitem, (both, 1))
+
+    def _is_fused_attention(self, node: Node) -> bool:
+        return node in self.divisions and any(not each.padded for each in self.divisions[node].carried)
+
     def _wrapped(self, node: Node, op: Any) -> Any:
         """``op``, or a node for a function that runs it on the right device, under autocast or from a seed."""
         place, autocast = self.places[node], origin(node).autocast
@@ -102,6 +122,8 @@ class Builder(abc.ABC):
         if is_layer or op.namespace != "aten" or fallback:
             op = self.module_node(f"layer_{node.name}", op) if is_layer else op
             op = self.graph.call_function(placed, (op, location, fallback))
+        if self._is_fused_attention(node):
+            op = self.graph.call_function(with_earlier_keys, (op,))
         if autocast is not None:
             op = self.graph.call_function(autocasting, (op, location, autocast))
         return self.drawing(node, op) if may_draw(node) else op

@@ -59,6 +59,7 @@ def lower_pipeline(
             inputs=tuple(number[value] for value in values),
             outputs=tuple(number[made[node]] for node in graph.outputs),
             takes_seed=graph.takes_seed,
+            carried=len(graph.carried),
         )
         for graph, device, values in zip(graphs, devices, wanted, strict=True)
     )

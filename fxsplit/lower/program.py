@@ -22,6 +22,7 @@ from fxsplit.lower.stage import add_ops, by_name, lower_stage
 from fxsplit.passes.batching import Batching
 from fxsplit.remote.stage import RemoteStage
 from fxsplit.runtime.draws import new_seed
+from fxsplit.runtime.masks import cut_where_causal
 from fxsplit.runtime.pipeline import Pipeline, interleave
 from fxsplit.runtime.transfers import transfer
 
@@ -120,8 +121,9 @@ class _ProgramBuilder(Builder):
         phase = self._batching.phase
         for number, run in groupby(sorted(nodes, key=phase), phase):
             if number % 2:
-                pipeline, inputs = self.pipeline(list(run))
-                call = self.graph.call_module(self.add_module(f"pipeline_{number}", pipeline), (self.batch, *inputs))
+                pipelined = list(run)
+                batch, (pipeline, inputs) = self._checked_batch(pipelined), self.pipeline(pipelined)
+                call = self.graph.call_module(self.add_module(f"pipeline_{number}", pipeline), (batch, *inputs))
                 self.unpack(call, [result.node for result in pipeline.wiring.results])
             else:
                 for device, part in groupby(self._by_stage(list(run)), lambda node: self.places[node].device):
@@ -145,6 +147,14 @@ class _ProgramBuilder(Builder):
             for leaf in leaves
         )
 
+    def _checked_batch(self, nodes: Sequence[Node]) -> Node:
+        """The batch for a pipeline of ``nodes``, whose tokens are cut only where its masks allow."""
+        checks = [
+            ([(self._here(at.node), at.hides, at.fill) for at in each.masks], each.dtype)
+            for each in self._batching.checks(set(nodes))
+        ]
+        return self.graph.call_function(cut_where_causal, (self.batch, checks)) if checks else self.batch
+
     def _by_stage(self, nodes: Sequence[Node]) -> list[Node]:
         return sorted(nodes, key=lambda node: self.places[node].stage)
 
@@ -158,6 +168,11 @@ class _ProgramBuilder(Builder):
         tensors = [self.operand(node, device.location) for node in stage.inputs]
         seed = self.graph.call_function(new_seed) if stage.takes_seed else 0
         self.unpack(self.graph.call_module(name, (tensors, self.batch, 0, seed)), stage.outputs)
+
+    def _here(self, node: Node) -> Node:
+        """The node's tensor on a device of this machine."""
+        location = self.locations[node]
+        return self.operand(node, CPU if location.type == "cpu" else location)
 
     def _returned_on(self, result: Node) -> torch.device:
         """The user's Python gets no result that is on another machine."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -15,7 +16,7 @@ from fxsplit.capture.program import writes
 from fxsplit.lower.builder import Builder, boundary, may_draw
 from fxsplit.lower.partition import Place
 from fxsplit.lower.verify import verify_stage
-from fxsplit.passes.samples import Division
+from fxsplit.passes.samples import Carry, Division
 from fxsplit.runtime.draws import seeded
 from fxsplit.runtime.recompute import recompute
 from fxsplit.runtime.stage import StageGraph
@@ -49,11 +50,13 @@ def lower_stage(
     inputs = dict.fromkeys([*needed, *(node for node in outputs if node not in inside)])
     buffers = [node for node in inputs if node in written]
     operands = [node for node in inputs if node not in written]
-    builder = _StageBuilder(places, divisions, [*buffers, *operands], draw_key if any(map(may_draw, nodes)) else None)
-    add_ops(builder, nodes, draw_key, builder.seed)
     divided = {node: divisions[node] for node in nodes if node in divisions}
+    carried = tuple(each for division in divided.values() for each in division.carried)
+    own_key = draw_key if any(map(may_draw, nodes)) else None
+    builder = _StageBuilder(places, divisions, [*buffers, *operands], carried, own_key)
+    add_ops(builder, nodes, draw_key, builder.seed)
     stage = StageGraph(
-        graph=builder.finish(tuple(builder.copies[node] for node in outputs)),
+        graph=builder.finish((*(builder.copies[node] for node in outputs), *builder.states.values())),
         nodes=tuple(nodes),
         inputs=(*buffers, *operands),
         buffer_count=len(buffers),
@@ -62,6 +65,7 @@ def lower_stage(
         outputs=tuple(outputs),
         layouts={each: layout for division in divided.values() for each, layout in division.operands.items()}
         | {node: division.result for node, division in divided.items()},
+        carried=carried,
     )
     verify_stage(stage, places, divided)
     return stage
@@ -86,27 +90,33 @@ def _add_region(builder: Builder, nodes: list[Node], place: Place, draw_key: Dra
         [location] if draw_key is None and any(map(may_draw, nodes)) else [],
         tensors[: region.buffer_count],
         *tensors[region.buffer_count :],
+        *(builder.states[each] for each in region.carried),
         *map(builder.size, region.sizes),
         *([seed] if region.takes_seed else []),
     )
-    builder.unpack(builder.graph.call_function(recompute, arguments), region.outputs)
+    results = builder.graph.call_function(recompute, arguments)
+    builder.unpack(results, region.outputs)
+    for index, each in enumerate(region.carried, len(region.outputs)):
+        builder.states[each] = builder.graph.call_function(operator.getitem, (results, index))
 
 
 class _StageBuilder(Builder):
-    """Makes an argument of all that the ops need: tensors, then sizes, then the seed."""
+    """Makes an argument of all that the ops need: tensors, carried state, sizes and the seed, in that order."""
 
     def __init__(
         self,
         places: Mapping[Node, Place],
         divisions: Mapping[Node, Division],
         inputs: Sequence[Node],
+        carried: Sequence[Carry],
         draw_key: DrawKey | None,
     ) -> None:
         super().__init__(places, divisions)
         self.copies.update({node: self.graph.placeholder(f"in_{node.name}") for node in inputs})
+        self.states.update({each: self.graph.placeholder(f"earlier_{index}") for index, each in enumerate(carried)})
         self.formulas: list[sympy.Basic] = []
         self._draw_key = draw_key
-        self._last_argument = next(reversed(self.copies.values()), None)
+        self._last_argument = next(reversed(self.graph.nodes), None)
         self.seed = self.graph.placeholder("seed") if draw_key else None
 
     def operand(self, node: Node, location: torch.device) -> Node:

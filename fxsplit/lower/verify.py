@@ -43,8 +43,8 @@ def _boundary_faults(stage: StageGraph) -> Iterator[str]:
         if "tensor" not in node.meta:
             yield f"{describe(node)} crosses a stage's boundary, and is not one tensor"
     arguments = len(stage.graph.graph.find_nodes(op="placeholder"))
-    if arguments != len(stage.inputs) + len(stage.sizes) + stage.takes_seed:
-        yield f"a stage takes {arguments} arguments, which are not its inputs, sizes and seed"
+    if arguments != len(stage.inputs) + len(stage.carried) + len(stage.sizes) + stage.takes_seed:
+        yield f"a stage takes {arguments} arguments, which are not its inputs, state, sizes and seed"
 
 
 def _hidden_state(stage: StageGraph, locations: set[torch.device]) -> Iterator[str]:

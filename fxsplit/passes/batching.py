@@ -3,6 +3,8 @@
 A program alternates between phases. Even ones run once on the whole batch, and odd ones are pipelined:
 
     0  masks, casts of weights      1  embeddings ... head, each sample's loss      2  the mean
+
+A micro-batch is some of the samples, or in a causal model, a run of tokens of every sample.
 """
 
 from __future__ import annotations
@@ -10,22 +12,29 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 
 from torch.fx import Node
 
 from fxsplit.capture.program import Program, Size, base_of, descendants, info, infos, writes
+from fxsplit.passes.attention import Causal, Check, find_causal
 from fxsplit.passes.blocks import Block, find_blocks
+from fxsplit.passes.experts import ExpertLayer, find_experts
 from fxsplit.passes.samples import Division, Layout, divide
+
+#: Tokens are not divided for a smaller share of the work.
+_LEAST_TOKEN_SHARE = 0.3
 
 
 @dataclass(frozen=True)
 class Batching:
     """
     Attributes:
-        size: The number of samples; ``example`` is that of the traced call.
+        size: The number of samples, or of each sample's tokens; ``example`` is that of the traced call.
         divisions: The nodes that run on micro-batches.
         main: The pipelined phase with the most work, and ``share`` its part of all the work.
         mixing: The first node that needs the whole batch from a pipelined phase, with more such work to come.
+        causal: The divided ops that read earlier micro-batches.
     """
 
     size: Size = 1
@@ -35,6 +44,7 @@ class Batching:
     main: int = 1
     share: float = 0.0
     mixing: Node | None = None
+    causal: Mapping[Node, Causal] = field(default_factory=dict)
 
     def phase(self, node: Node) -> int:
         return self.phases.get(node, 0)
@@ -42,10 +52,18 @@ class Batching:
     def is_main(self, node: Node) -> bool:
         return self.phase(node) == self.main
 
+    @property
+    def is_along_tokens(self) -> bool:
+        return bool(self.causal)
+
+    def checks(self, nodes: Collection[Node]) -> list[Check]:
+        """What a call must check before it divides ``nodes``."""
+        return list(dict.fromkeys(each.check for node, each in self.causal.items() if each.check and node in nodes))
+
 
 def find_batching(program: Program, whole: Collection[Node] = ()) -> Batching:
     """The best way to divide the program's inputs. The nodes in ``whole`` are left undivided."""
-    blocks = find_blocks(program)
+    blocks = _blocks(program)
     best = None
     for size, example, dim in _candidates(program):
         found = _Search(program, blocks, whole, size, dim).run(example)
@@ -58,6 +76,31 @@ def find_batching(program: Program, whole: Collection[Node] = ()) -> Batching:
     return best or Batching()
 
 
+def find_token_batching(program: Program, whole: Collection[Node] = ()) -> Batching | None:
+    """How to divide the program along its tokens, if that pipelines a good part of it."""
+    causal = find_causal(program)
+    if not causal:
+        return None
+    ((size, example), _), *_ = Counter((each.tokens, each.example) for each in causal.values()).most_common()
+    # Masks are checked before a pipeline starts, so they must exist by then.
+    masks = {node: [mask.node for mask in each.check.masks] for node, each in causal.items() if each.check}
+    blocks, whole = _blocks(program), {*whole, *chain.from_iterable(masks.values())}
+    while True:
+        found = _Search(program, blocks, whole, size, 1, causal).run(example)
+        early = [
+            node for node in found.causal if any(found.phase(at) > found.phase(node) for at in masks.get(node, ()))
+        ]
+        if not early:
+            break
+        whole.update(early)
+    return found if found.share > _LEAST_TOKEN_SHARE and any(map(found.is_main, found.causal)) else None
+
+
+def _blocks(program: Program) -> list[tuple[Block, ExpertLayer | None]]:
+    layers = {layer.nodes: layer for layer in find_experts(program)}
+    return [(block, layers.get(block.nodes)) for block in find_blocks(program, layers)]
+
+
 def _candidates(program: Program) -> Iterator[tuple[Size, int, int]]:
     shapes = [info(node) for node in program.inputs]
     sizes = ((each.shape[dim], each.example[dim], dim) for dim in (0, 1) for each in shapes if len(each.shape) > dim)
@@ -67,8 +110,17 @@ def _candidates(program: Program) -> Iterator[tuple[Size, int, int]]:
 class _Search:
     """Follows the samples from the inputs. A wrong guess about where they are costs speed, never exactness."""
 
-    def __init__(self, program: Program, blocks: list[Block], whole: Collection[Node], size: Size, dim: int) -> None:
+    def __init__(
+        self,
+        program: Program,
+        blocks: list[tuple[Block, ExpertLayer | None]],
+        whole: Collection[Node],
+        size: Size,
+        dim: int,
+        causal: Mapping[Node, Causal] | None = None,
+    ) -> None:
         self._program, self._blocks, self._whole, self._size, self._dim = program, blocks, whole, size, dim
+        self._causal = {node: each for node, each in (causal or {}).items() if each.tokens == size}
         parameters = filter(program.is_parameter, program.graph.nodes)
         self._weights = descendants(program.graph, parameters) - descendants(program.graph, program.inputs)
         self._filled = {base_of(target) for node in program.ops for target in writes(node)}
@@ -81,53 +133,77 @@ class _Search:
     def run(self, example: int) -> Batching:
         if example < 2:
             return Batching(share=1.0 if self._is_all_batch_first() else 0.0)
-        for block in self._blocks:
-            self._place(block)
+        for block, experts in self._blocks:
+            self._place(block, experts)
         work: Counter[int] = Counter()
         for node in self._program.ops:
             if self._uses_weights(node) and node not in self._weights:
                 work[self._phases[node]] += sum(each.size_bytes for each in infos(node))
         main = max((phase for phase in work if phase % 2), key=work.__getitem__, default=1)
         share = work[main] / max(work.total(), 1)
-        return Batching(self._size, example, self._divisions, self._phases, main, share, self._first_mixing())
+        causal = {node: each for node, each in self._causal.items() if self._divisions.get(node) is each.division}
+        return Batching(self._size, example, self._divisions, self._phases, main, share, self._first_mixing(), causal)
 
     def _is_all_batch_first(self) -> bool:
         return all(info(node).example[:1] in ((), (1,)) for node in self._program.inputs)
 
-    def _place(self, block: Block) -> None:
+    def _place(self, block: Block, experts: ExpertLayer | None) -> None:
+        """A block's nodes are all divided, or none is."""
         phase = max((self._phases[node] for node in block.after), default=0)
-        divisible = not any(writes(node) or node in self._whole for node in block.nodes)
+        known = self._divide_experts(experts) if experts else {}
+        found: dict[Node, Division] = {}
         for node in block.nodes:
-            division = self._divide(node)
+            if division := known.get(node) or self._divide(node):
+                found[node] = division
             if layout := division.result if division else self._guess(node):
                 self._layouts[node] = layout
-            # Cheap work on the inputs, such as building a mask, is better done once.
-            worthwhile = self._uses_weights(node) or any(each in self._divisions for each in node.all_input_nodes)
-            if division and divisible and worthwhile and self._claim(node, division):
-                self._divisions[node] = division
-        pipelined = block.nodes[0] in self._divisions
+        # Cheap work on the inputs, such as building a mask, is better done once.
+        worthwhile = any(self._uses_weights(node) or self._divided_operands(node) for node in block.nodes)
+        divisible = all(node in found and not writes(node) and node not in self._whole for node in block.nodes)
+        # What is made from weights alone, such as a bias for each pair of positions, has no tokens to follow.
+        divisible &= not (self._causal and block.nodes[-1] in self._weights)
+        if pipelined := worthwhile and divisible and self._claim(found):
+            self._divisions |= found
         self._phases.update(dict.fromkeys(block.nodes, phase + (phase % 2 != pipelined)))
 
     def _divide(self, node: Node) -> Division | None:
-        divided = [operand for operand in node.all_input_nodes if operand in self._divisions]
-        for operand in divided[:1] or [operand for operand in node.all_input_nodes if operand in self._layouts]:
+        if (causal := self._causal.get(node)) and self._agrees(node, causal.division):
+            return causal.division
+        laid_out = [operand for operand in node.all_input_nodes if operand in self._layouts]
+        for operand in self._divided_operands(node)[:1] or laid_out:
             division = divide(node, operand, self._layouts[operand])
-            if division and all(division.operands.get(each) == self._layouts[each] for each in divided):
+            if division and self._agrees(node, division):
                 return division
         return None
 
-    def _claim(self, node: Node, division: Division) -> bool:
+    def _divide_experts(self, experts: ExpertLayer) -> dict[Node, Division]:
+        layout = self._layouts.get(experts.choices)
+        divisions = (layout and experts.divisions(layout)) or {}
+        return divisions if all(self._agrees(node, each) for node, each in divisions.items()) else {}
+
+    def _divided_operands(self, node: Node) -> list[Node]:
+        return [operand for operand in node.all_input_nodes if operand in self._divisions]
+
+    def _agrees(self, node: Node, division: Division) -> bool:
+        return all(division.operands.get(each) == self._layouts[each] for each in self._divided_operands(node))
+
+    def _claim(self, divisions: Mapping[Node, Division]) -> bool:
         """A stage has one form of each tensor, so all who read a tensor must divide it alike."""
-        forms = {operand: division.operands.get(operand) for operand in node.all_input_nodes}
-        if any(self._forms.get(operand, form) != form for operand, form in forms.items()):
-            return False
+        forms: dict[Node, Layout | None] = {node: division.result for node, division in divisions.items()}
+        for node, division in divisions.items():
+            for operand in node.all_input_nodes:
+                form = division.operands.get(operand)
+                if forms.setdefault(operand, self._forms.get(operand, form)) != form:
+                    return False
         self._forms |= forms
         return True
 
     def _guess(self, node: Node) -> Layout | None:
         """Where the samples seem to be in an input, a tensor that is filled in place, or a mixing op's result."""
         known = [self._layouts[operand] for operand in node.all_input_nodes if operand in self._layouts]
-        if "tensor" not in node.meta or not (known or node.op == "placeholder" or node in self._filled):
+        # A sequence may be put together from several inputs, such as a picture and a question.
+        is_sequence = bool(self._causal) and node not in self._weights
+        if "tensor" not in node.meta or not (known or is_sequence or node.op == "placeholder" or node in self._filled):
             return None
         shape = info(node).shape
         for layout in (*known, Layout(self._dim), *map(Layout, range(len(shape)))):

@@ -257,8 +257,13 @@ def _einsum(node: Node, named: dict[str, Any]) -> Labelled:
 def _attention(node: Node, named: dict[str, Any]) -> Labelled:
     rank = _rank(node)
     batch_dims = range(rank - (3 if named.get("enable_gqa") else 2))
-    aligned = [(operand, _right_aligned(operand, rank)) for operand in operands_of(node)]
-    return [(operand, tuple(dim if dim in batch_dims else None for dim in dims)) for operand, dims in aligned]
+    labelled = []
+    for name in ("query", "key", "value", "attn_mask"):
+        # Queries are apart too, unless the op masks them by their position.
+        apart = [*batch_dims, *([rank - 2] if name in ("query", "attn_mask") and not named["is_causal"] else [])]
+        if (operand := named[name]) is not None:
+            labelled.append((operand, tuple(dim if dim in apart else None for dim in _right_aligned(operand, rank))))
+    return labelled
 
 
 @_rule(

@@ -34,7 +34,9 @@ _LINEAR = {
 def can_interleave(program: Program, batching: Batching) -> bool:
     """Whether the program has one pipelined phase, and makes its loss linearly from that phase's results."""
     before, pipelined, tail = ([node for node in program.ops if batching.phase(node) == phase] for phase in range(3))
-    return len(before) + len(pipelined) + len(tail) == len(program.ops) and is_linear(program, pipelined, tail)
+    is_one_phase = len(before) + len(pipelined) + len(tail) == len(program.ops)
+    # The backward of a sequence's first part needs that of its last.
+    return is_one_phase and not batching.is_along_tokens and is_linear(program, pipelined, tail)
 
 
 def is_linear(program: Program, pipelined: Sequence[Node], tail: Sequence[Node]) -> bool:

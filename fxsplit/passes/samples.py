@@ -12,10 +12,15 @@ import sympy
 import torch
 from torch.fx import Node
 
-from fxsplit.capture.program import Size, info, infos, op_name, operands_of
+from fxsplit.capture.program import Size, arguments, info, infos, op_name, operands_of
 from fxsplit.passes.dimensions import dimension_of_part, label
 
 aten = torch.ops.aten
+
+#: In a formula for a size: the number of samples or tokens in the micro-batch that is running, and in those before it.
+PART, START = sympy.symbols("part start", integer=True, nonnegative=True)
+#: Ops that make a tensor from a size, which is their first argument.
+FACTORIES = {"empty", "zeros", "arange"}
 
 _RESHAPES = {"view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze"}
 
@@ -29,12 +34,38 @@ class Layout:
     inner: Size = 1
 
 
+#: For a tensor that each micro-batch makes at full size, such as an expert layer's counts. It cannot leave its stage.
+FULL_SIZE = Layout(-1)
+
+
+@dataclass(frozen=True)
+class Carry:
+    """An operand of which ``node`` also reads the earlier micro-batches, such as attention's keys.
+
+    Attributes:
+        dim: Where the operand's tokens are.
+        padded: Whether the node reads it at full length, and ignores the tokens that are yet to come.
+        repeats: How many neighbours along dimension 1 are copies of each other, so that only one is kept.
+    """
+
+    node: Node
+    operand: Node
+    dim: int
+    padded: bool = False
+    repeats: int = 1
+
+    @property
+    def size_bytes(self) -> int:
+        return info(self.operand).size_bytes // self.repeats
+
+
 @dataclass(frozen=True)
 class Division:
     """How to run a node on a micro-batch. Operands that have no layout are read whole."""
 
     operands: Mapping[Node, Layout]
     result: Layout
+    carried: tuple[Carry, ...] = ()
 
 
 def divide(node: Node, operand: Node, layout: Layout) -> Division | None:
@@ -46,6 +77,10 @@ def divide(node: Node, operand: Node, layout: Layout) -> Division | None:
     if _is_reshape(node):
         result = _reshaped(info(operand).shape, layout, info(node).shape)
         return Division({operand: layout}, result) if result else None
+    if _joins_only_empty(node, operand, layout):
+        return Division({operand: layout}, layout)
+    if repeats := _repeats_in_place(node, layout):
+        return Division({operand: layout}, replace(layout, inner=layout.inner * repeats))
     labelled = label(node)
     dim = next((labels[layout.dim] for each, labels in labelled if each is operand), None)
     size = info(operand).shape[layout.dim]
@@ -67,8 +102,13 @@ def divide(node: Node, operand: Node, layout: Layout) -> Division | None:
 
 def call_of(node: Node, division: Division | None) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
     """The node's target and arguments, freed of the batch size if it has a division."""
-    if division is not None and (_is_reshape(node) or op_name(node) in ("expand", "broadcast_to")):
-        shape = [-1 if dim == division.result.dim else size for dim, size in enumerate(info(node).shape)]
+    layout = division.result if division else None
+    if layout and op_name(node) in FACTORIES:
+        rows = layout.outer * PART * layout.inner
+        shape = [rows if dim == layout.dim else size for dim, size in enumerate(info(node).shape)]
+        return node.target, (rows if op_name(node) == "arange" else shape,), dict(node.kwargs)
+    if layout and (_is_reshape(node) or op_name(node) in ("expand", "broadcast_to")):
+        shape = [-1 if dim == layout.dim else size for dim, size in enumerate(info(node).shape)]
         return aten.reshape.default if _is_reshape(node) else aten.expand.default, (node.args[0], shape), {}
     # Another device's kernel, or a copy, may lay a tensor out otherwise. Where a view is possible, reshape makes one.
     return aten.reshape.default if node.target is aten.view.default else node.target, node.args, dict(node.kwargs)
@@ -78,6 +118,24 @@ def _is_reshape(node: Node) -> bool:
     if op_name(node) == "slice":
         return info(node).shape == info(node.all_input_nodes[0]).shape
     return op_name(node) in _RESHAPES and node.target is not aten.view.dtype
+
+
+def _joins_only_empty(node: Node, operand: Node, layout: Layout) -> bool:
+    """Whether the node joins ``operand`` to nothing, as the first update of a KV cache does."""
+    if op_name(node) != "cat":
+        return False
+    shapes = [info(each).shape for each in operands_of(node) if each is not operand]
+    along = arguments(node)["dim"] % len(info(node).shape) == layout.dim
+    return len(shapes) == len(operands_of(node)) - 1 and all(
+        shape == (0,) or (along and shape[layout.dim] == 0) for shape in shapes
+    )
+
+
+def _repeats_in_place(node: Node, layout: Layout) -> int:
+    """How many times the node repeats each sample next to itself; 0 if it does something else."""
+    named = arguments(node) if node.target is aten.repeat_interleave.self_int else {}
+    is_along = named.get("dim") is not None and named["dim"] % len(info(node).shape) == layout.dim
+    return named["repeats"] if is_along and isinstance(named["repeats"], int) and not named["output_size"] else 0
 
 
 def _has_unlabelled_use(node: Node, labelled: list[Node]) -> bool:
@@ -91,13 +149,13 @@ def _reshaped(before: Sequence[Size], layout: Layout, after: Sequence[Size]) -> 
     leading = math.prod(before[: layout.dim]) * layout.outer
     trailing = math.prod(before[layout.dim + 1 :]) * layout.inner
     for dim in range(len(after)):
-        outer, inner = _quotient(leading, math.prod(after[:dim])), _quotient(trailing, math.prod(after[dim + 1 :]))
+        outer, inner = quotient(leading, math.prod(after[:dim])), quotient(trailing, math.prod(after[dim + 1 :]))
         if outer is not None and inner is not None:
             return Layout(dim, outer, inner)
     return None
 
 
-def _quotient(dividend: Size, divisor: Size) -> Size | None:
+def quotient(dividend: Size, divisor: Size) -> Size | None:
     """The quotient, if it is whole for every value of the symbols."""
     if isinstance(dividend, int) and isinstance(divisor, int):
         return dividend // divisor if dividend % divisor == 0 else None

@@ -15,8 +15,9 @@ from torch import nn
 from torch.fx import Node
 from torch.jit import ScriptModule
 
-from fxsplit.capture.program import Call, Program, alias_of, origin
+from fxsplit.capture.program import Call, Program, alias_of, base_of, origin
 from fxsplit.passes.blocks import Block, find_blocks
+from fxsplit.passes.experts import find_experts, is_grouped_product
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +44,7 @@ def find_sites(program: Program, uncut: Collection[nn.Module] = ()) -> list[Site
     for node in program.ops:
         if call := _atom(node, uncut):
             atoms.setdefault(call, []).append(node)
-    blocks = find_blocks(program, atoms.values())
+    blocks = find_blocks(program, [*atoms.values(), *(layer.nodes for layer in find_experts(program))])
 
     starts: list[Site] = []
     index_of: dict[Node, int] = {}
@@ -94,11 +95,14 @@ def _is_indivisible(module: nn.Module) -> bool:
 
 def _start(block: Block, uncut: Collection[nn.Module], weights: Mapping[Node, str], uses: Counter[str]) -> Site | None:
     """The site that ``block`` begins, if it does."""
-    for node in block.nodes:
+    # An expert layer is named for its weights, and not for its activation function.
+    nodes = list(filter(is_grouped_product, block.nodes)) or block.nodes
+    for node in nodes:
         if call := _atom(node, uncut):
             return Site(call.name, (), origin(node).position, call.source or origin(node).source)
-    for node in block.nodes:
-        named = [weights[operand] for operand in node.all_input_nodes if operand in weights]
+    for node in nodes:
+        operands = [base_of(each) if is_grouped_product(node) else each for each in node.all_input_nodes]
+        named = [weights[operand] for operand in operands if operand in weights]
         if named and any(operand not in weights and operand.op != "get_attr" for operand in node.all_input_nodes):
             earlier = uses[named[0]]
             uses[named[0]] += 1

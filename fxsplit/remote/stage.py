@@ -14,6 +14,7 @@ from fxsplit.capture.program import describe, info, infos
 from fxsplit.errors import FxsplitError
 from fxsplit.integrations import OpaqueLayer
 from fxsplit.lower.partition import Place
+from fxsplit.passes.samples import Carry
 from fxsplit.remote.commands import PortableGraph, dumps
 from fxsplit.remote.stream import Handle, Stream
 from fxsplit.remote.tensor import Form, RemoteTensor, operand
@@ -48,7 +49,7 @@ class RemoteStage:
             return any(map(is_off_host, users))
 
         self.sources = _gradient_sources(stage)
-        self.leaving = [is_leaving(node) for node in stage.outputs]
+        self.leaving = [*map(is_leaving, stage.outputs), *(False for _ in stage.carried)]
         self.returning = {
             index
             for index, node in enumerate(stage.inputs)
@@ -65,8 +66,9 @@ class RemoteStage:
             Form(tuple(batch.shape(node, stage.layouts.get(node), microbatch)), info(node).dtype)
             for node in stage.outputs
         ]
+        forms += [Form(_carried_shape(each, batch, microbatch), info(each.operand).dtype) for each in stage.carried]
         differentiable = [index for index, each in enumerate(tensors) if each.requires_grad and torch.is_grad_enabled()]
-        return _Call.apply(self, stage.numbers(batch, seed), forms, differentiable, *tensors)
+        return _Call.apply(self, stage.numbers(batch, seed, microbatch), forms, differentiable, *tensors)
 
 
 class _Call(torch.autograd.Function):
@@ -120,9 +122,19 @@ class _Call(torch.autograd.Function):
         return None, None, None, None, *map(found.get, range(ctx.inputs))
 
 
+def _carried_shape(carry: Carry, batch: Batch, microbatch: int) -> tuple[int, ...]:
+    shape = batch.shape(carry.operand)
+    if len(batch.rows) > 1:
+        shape[carry.dim] = shape[carry.dim] if carry.padded else sum(batch.rows[: microbatch + 1])
+        shape[1] //= carry.repeats
+    return tuple(shape)
+
+
 def _gradient_sources(stage: StageGraph) -> list[frozenset[int]]:
     sources = {node: frozenset([index]) for index, node in enumerate(stage.inputs)}
+    earlier = {carry: index for index, carry in enumerate(stage.carried, len(stage.inputs))}
     for node in stage.nodes:
-        differentiable = any(each.requires_grad for each in infos(node))
-        sources[node] = frozenset().union(*(sources[each] for each in node.all_input_nodes if differentiable))
-    return [sources[node] for node in stage.outputs]
+        own = [index for carry, index in earlier.items() if carry.node is node]
+        reached = frozenset(own).union(*(sources[each] for each in node.all_input_nodes))
+        sources[node] = reached if any(each.requires_grad for each in infos(node)) else frozenset()
+    return [*(sources[node] for node in stage.outputs), *(sources[each.operand] | {at} for each, at in earlier.items())]

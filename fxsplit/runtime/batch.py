@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from fxsplit.capture.program import info
 from fxsplit.capture.sizes import evaluate, source_of
-from fxsplit.passes.samples import Layout
+from fxsplit.passes.samples import PART, START, Layout
 
 _source_of = functools.lru_cache(maxsize=4096)(source_of)
 
@@ -23,11 +23,28 @@ class Batch:
     """
     Attributes:
         sizes: This call's value for each of the program's symbolic sizes.
-        rows: The number of samples in each micro-batch.
+        rows: The number of samples in each micro-batch, or of each sample's tokens.
+        fewest: If a mask kept a pipeline from running that many micro-batches, how many it ran.
     """
 
     sizes: Mapping[str, int] = field(default_factory=dict)
     rows: tuple[int, ...] = (1,)
+    fewest: list[int] = field(default_factory=list)
+
+    @property
+    def microbatches(self) -> int:
+        """How many the call has run, or will unless a mask objects."""
+        return min([len(self.rows), *self.fewest])
+
+    def joined(self, rows: tuple[int, ...]) -> Batch:
+        """The same call, in which one pipeline runs these larger micro-batches."""
+        self.fewest.append(len(rows))
+        return replace(self, rows=rows)
+
+    def during(self, microbatch: int) -> Batch:
+        """The same call, with values for the sizes that differ between micro-batches."""
+        own = {PART.name: self.rows[microbatch], START.name: sum(self.rows[:microbatch])}
+        return Batch({**self.sizes, **own}, self.rows)
 
     def divided(self, samples: Any, count: int) -> Batch:
         """The same call in at most ``count`` micro-batches, as equal as can be. ``samples`` may be a formula."""

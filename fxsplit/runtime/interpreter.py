@@ -12,6 +12,7 @@ import torch
 from cost_models.actions import Action, Backward, Forward
 from fxsplit.devices import made_current
 from fxsplit.runtime.batch import Batch
+from fxsplit.runtime.carrying import Carried
 from fxsplit.runtime.draws import drawing_from, new_seed, random_state
 from fxsplit.runtime.tapes import Gradients, Tape, anchor
 from fxsplit.runtime.transfers import send, transfer
@@ -32,6 +33,7 @@ class Interpreter:
         self._microbatches = range(len(batch.rows))
         self._board = Board()
         self._tapes: dict[tuple[int, int], Tape] = {}
+        self._carried = [Carried(stage.carried, len(batch.rows)) for stage in wiring.stages]
         self._anchor = anchor()
         self._homes = dict(enumerate(tensor.device for tensor in inputs))
         self._homes |= {value: stage.device.location for stage in wiring.stages for value in stage.outputs}
@@ -58,7 +60,7 @@ class Interpreter:
         divided = {
             result.value: None if each is None else self._batch.split(each, result.layout) for result, each in pairs
         }
-        for microbatch in self._microbatches:
+        for microbatch in self._microbatches[:: -1 if self._wiring.carries else 1]:
             for value, parts in divided.items():
                 self._post_gradient(value, microbatch, CALLER, None if parts is None else parts[microbatch])
 
@@ -103,13 +105,15 @@ class Interpreter:
         for value, (tensor, layout) in enumerate(zip(inputs, self._wiring.inputs, strict=True)):
             parts = self._batch.split(tensor, layout) if layout else [tensor] * len(self._microbatches)
             values |= {(value, microbatch): part for microbatch, part in enumerate(parts)}
+        states = [[torch.empty(0, device="cpu")] * stage.carried for stage in self._wiring.stages]
         with drawing_from(self._random_states), without_autocast():
             for action in actions:
                 stage, microbatch = self._wiring.stages[action.stage], action.microbatch
                 operands = [transfer(values[value, microbatch], stage.device.location) for value in stage.inputs]
                 with made_current(stage.device.location):
-                    outputs = self._run_stage(action.stage, microbatch, operands)
-                values |= {(value, microbatch): output for value, output in zip(stage.outputs, outputs, strict=True)}
+                    outputs = self._run_stage(action.stage, microbatch, [*operands, *states[action.stage]])
+                states[action.stage] = list(outputs[len(stage.outputs) :])
+                values |= {(value, microbatch): output for value, output in zip(stage.outputs, outputs, strict=False)}
         return [
             result.join(
                 [transfer(values[result.value, each], result.device) for each in self._microbatches], self._batch
@@ -120,23 +124,26 @@ class Interpreter:
     # ---- one method for each kind of action ------------------------------------------------------
 
     def _forward(self, index: int, microbatch: int) -> None:
-        stage, tape = self._wiring.stages[index], Tape()
+        stage, carried, tape = self._wiring.stages[index], self._carried[index], Tape()
         with torch.set_grad_enabled(self._training):
             operands = [
                 self.shared[value] if value in self.shared else self._receive(value, microbatch, index, tape)
                 for value in stage.inputs
             ]
-            outputs = self._run_stage(index, microbatch, operands)
+            outputs = self._run_stage(index, microbatch, [*operands, *carried.take(tape, self._anchor)])
             differentiable = tape.end(outputs) if self._training else [False] * len(outputs)
+        carried.keep(outputs, microbatch)
         if self._training:
             self._tapes[index, microbatch] = tape
-        for value, output, requires_grad in zip(stage.outputs, outputs, differentiable, strict=True):
+        for value, output, requires_grad in zip(stage.outputs, outputs, differentiable, strict=False):
             self._post(value, microbatch, output.detach(), requires_grad)
 
     def _backward(self, index: int, microbatch: int, *, retain_graph: bool, keep_tape: bool) -> None:
-        stage = self._wiring.stages[index]
+        stage, carried = self._wiring.stages[index], self._carried[index]
         tape = self._tapes[index, microbatch] if keep_tape else self._tapes.pop((index, microbatch))
-        tape.backward([self._take_gradient(value, microbatch) for value in stage.outputs], retain_graph=retain_graph)
+        gradients = [self._take_gradient(value, microbatch) for value in stage.outputs]
+        tape.backward([*gradients, *carried.take_gradients()], retain_graph=retain_graph)
+        carried.keep_gradients(tape)
         for value in stage.inputs:
             if value not in self.shared:
                 self._post_gradient(value, microbatch, index, tape.gradients.pop(value, None))

@@ -35,7 +35,8 @@ class Pipeline(nn.Module):
     def schedule(self, batch: Batch, kind: ScheduleKind) -> Schedule:
         key = len(batch.rows), kind
         if key not in self._schedules:
-            self._schedules[key] = make_schedule(self.wiring.costs, *key)
+            schedule = make_schedule(self.wiring.costs, *key)
+            self._schedules[key] = schedule.unwinding() if self.wiring.carries else schedule
         return self._schedules[key]
 
     def forward(self, batch: Batch, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:

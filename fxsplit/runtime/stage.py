@@ -10,13 +10,15 @@ import sympy
 import torch
 from torch.fx import GraphModule, Node
 
-from fxsplit.passes.samples import Layout
+from fxsplit.passes.samples import Carry, Layout
 from fxsplit.runtime.batch import Batch
 
 
 @dataclass(frozen=True, eq=False)
 class StageGraph:
-    """Ops of one device, as ``graph(*inputs, *sizes, seed) -> outputs``. The graph holds no tensor and no state.
+    """Ops of one device, as ``graph(*inputs, *carried, *sizes, seed) -> (*outputs, *carried)``.
+
+    The graph holds no tensor and no state.
 
     Attributes:
         nodes: The program's ops that it runs. ``inputs`` and ``outputs`` are nodes of the program too.
@@ -24,6 +26,7 @@ class StageGraph:
         sizes: The formulas whose values it takes after the tensors.
         takes_seed: Whether its last argument is a seed, which decides all of its random numbers.
         layouts: Where the samples are in the tensors of which it sees one micro-batch.
+        carried: What it takes from its run on the previous micro-batch, and returns for the next.
     """
 
     graph: GraphModule
@@ -34,11 +37,13 @@ class StageGraph:
     takes_seed: bool
     outputs: tuple[Node, ...]
     layouts: Mapping[Node, Layout]
+    carried: tuple[Carry, ...] = ()
 
-    def numbers(self, batch: Batch, seed: int) -> list[Any]:
+    def numbers(self, batch: Batch, seed: int, microbatch: int = 0) -> list[Any]:
         """The graph's arguments after the tensors."""
-        return [*map(batch.size, self.sizes), *([seed] if self.takes_seed else [])]
+        sizes = map(batch.during(microbatch).size, self.sizes) if self.sizes else ()
+        return [*sizes, *([seed] if self.takes_seed else [])]
 
     def run(self, tensors: Sequence[torch.Tensor], batch: Batch, microbatch: int, seed: int) -> Sequence[torch.Tensor]:
         """Run it in this process. The graph is the same for every micro-batch."""
-        return self.graph.forward(*tensors, *self.numbers(batch, seed))
+        return self.graph.forward(*tensors, *self.numbers(batch, seed, microbatch))

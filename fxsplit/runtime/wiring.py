@@ -24,13 +24,18 @@ CALLER = -1
 
 @dataclass(frozen=True)
 class WiredStage:
-    """A stage, with the numbers of the values that it takes and returns."""
+    """A stage, with the numbers of the values that it takes and returns.
+
+    Attributes:
+        carried: How many more tensors it takes and returns, which it passes from one micro-batch to the next.
+    """
 
     device: Device
     run: StageFunction
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     takes_seed: bool
+    carried: int = 0
 
 
 @dataclass(frozen=True)
@@ -97,6 +102,11 @@ class Wiring:
     def destinations(self) -> dict[int, Counter[torch.device]]:
         """For each value, how many readers it has on each device."""
         return {value: Counter(readers.values()) for value, readers in self.readers.items()}
+
+    @cached_property
+    def carries(self) -> bool:
+        """Whether each micro-batch needs the one before it, so that backward must take them last to first."""
+        return any(stage.carried for stage in self.stages)
 
     @cached_property
     def locations(self) -> frozenset[torch.device]:

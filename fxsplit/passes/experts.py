@@ -1,0 +1,218 @@
+"""Finds expert layers, which sort tokens by expert, multiply each group by its own weights, and put them back.
+
+Each of those ops mixes tokens, but together they do not: a token's result depends on nothing but itself and its
+expert. So the layer runs on a micro-batch as it is, provided that nothing in sorted order leaves it.
+"""
+
+from __future__ import annotations
+
+import enum
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.fx import Node
+
+from fxsplit.capture.program import Program, alias_of, arguments, info, op_name, writes
+from fxsplit.passes.samples import FACTORIES, FULL_SIZE, Division, Layout, divide, quotient
+
+_BY_ROW = Layout(0)
+
+
+class _Role(enum.Enum):
+    """What a tensor is to the sort. A *choice* is one token's choice of one expert."""
+
+    SORT = enum.auto()  # the op itself
+    EXPERTS = enum.auto()  # each choice's expert, in sorted order
+    ORDER = enum.auto()  # for each sorted row, its choice
+    TOKENS = enum.auto()  # for each sorted row, its token
+    INVERSE = enum.auto()  # for each choice, its sorted row
+    ROWS = enum.auto()  # a value for each choice, in sorted order
+    COUNTS = enum.auto()  # how many chose each expert
+    OFFSETS = enum.auto()  # where each expert's rows end
+
+
+@dataclass(frozen=True, eq=False)
+class ExpertLayer:
+    """
+    Attributes:
+        choices: What is sorted: the chosen experts, ``per_token`` of them for each token.
+        nodes: Its ops, in the model's order.
+        unsorted: The tensors in the model's own order that it reads and makes. Each has a row for each choice or token.
+        layouts: Where the sorted rows are in its other tensors, if they have any.
+    """
+
+    choices: Node
+    per_token: int
+    nodes: tuple[Node, ...]
+    unsorted: frozenset[Node]
+    layouts: Mapping[Node, Layout]
+
+    def divisions(self, layout: Layout) -> dict[Node, Division] | None:
+        """How its ops run on a micro-batch, given the layout of ``choices``."""
+        if (inner := quotient(layout.inner, self.per_token)) is None:
+            return None
+        count = info(self.choices).shape[0]
+        layouts = {
+            **dict.fromkeys(self.nodes, FULL_SIZE),
+            **{node: replace(own, inner=own.inner * layout.outer * layout.inner) for node, own in self.layouts.items()},
+            **{
+                node: layout if info(node).shape[0] == count else replace(layout, inner=inner) for node in self.unsorted
+            },
+        }
+        return {
+            node: Division({each: layouts[each] for each in node.all_input_nodes if each in layouts}, layouts[node])
+            for node in self.nodes
+        }
+
+
+def find_experts(program: Program) -> list[ExpertLayer]:
+    sorts = [node for node in program.ops if op_name(node) in ("sort", "argsort") and _rank(node.args[0]) == 1]
+    position = {node: index for index, node in enumerate(program.graph.nodes)} if sorts else {}
+    ascending = (sort for sort in sorts if not arguments(sort)["descending"])
+    return [layer for sort in ascending if (layer := _Follower(sort, position).follow())]
+
+
+def is_grouped_product(node: Node) -> bool:
+    """torch's op, or a library's stand-in for it, which takes rows, weights and offsets too."""
+    return "grouped_mm" in op_name(node) and len(node.all_input_nodes) == 3
+
+
+def _rank(node: Any) -> int:
+    return len(info(node).shape)
+
+
+class _Follower:
+    """Follows the results of one sort until all are back in order."""
+
+    def __init__(self, sort: Node, position: Mapping[Node, int]) -> None:
+        self._choices, self._position = sort.all_input_nodes[0], position
+        self._count = info(self._choices).shape[0]
+        self._per_token = 1
+        self._roles = {sort: _Role.SORT if op_name(sort) == "sort" else _Role.ORDER}
+        self._layouts = {sort: _BY_ROW}
+        self._unsorted = {self._choices}
+        self._nodes = {sort}
+
+    def follow(self) -> ExpertLayer | None:
+        self._count_unsorted(self._choices)
+        while waiting := {user for node in self._roles for user in node.users} - self._nodes:
+            node = min(waiting, key=self._position.__getitem__)
+            if writes(node) or not self._add(node):
+                return None
+            self._nodes.add(node)
+        helpers = self._nodes - self._roles.keys() - self._unsorted
+        if not any(map(is_grouped_product, self._nodes)) or any(set(each.users) - self._nodes for each in helpers):
+            return None
+        nodes = tuple(sorted(self._nodes, key=self._position.__getitem__))
+        return ExpertLayer(self._choices, self._per_token, nodes, frozenset(self._unsorted), self._layouts)
+
+    def _count_unsorted(self, choices: Node) -> None:
+        """The choices may be counted as they are."""
+        for user in choices.users:
+            if self._is_count(user):
+                self._nodes.add(user)
+                self._unsorted.add(choices)
+                self._roles[user] = _Role.COUNTS
+            elif self._is_cast(user):
+                self._count_unsorted(user)
+
+    def _add(self, node: Node) -> bool:
+        """Take in a user of the layer's tensors, if it is known to keep tokens apart."""
+        name, named = op_name(node), arguments(node)
+        role = self._roles.get(node.all_input_nodes[0])
+        if node.target is operator.getitem and role is _Role.SORT:
+            return self._is(node, _Role.ORDER if node.args[1] else _Role.EXPERTS)
+        if role is _Role.ORDER and (name == "floor_divide" or named.get("rounding_mode") in ("floor", "trunc")):
+            is_first = self._per_token in (1, named["other"]) and isinstance(named["other"], int) and named["other"] > 0
+            self._per_token = named["other"]
+            return is_first and self._is(node, _Role.TOKENS)
+        if role is _Role.ORDER and name == "argsort" and not named["descending"]:
+            return self._is(node, _Role.INVERSE)
+        if role is _Role.EXPERTS and self._is_cast(node):
+            return self._is(node, _Role.EXPERTS)
+        if role is _Role.EXPERTS and self._is_count(node):
+            return self._is(node, _Role.COUNTS, None)
+        if role is _Role.COUNTS and name == "cumsum":
+            return self._is(node, _Role.OFFSETS, None)
+        if role in (_Role.COUNTS, _Role.OFFSETS) and self._is_cast(node):
+            return self._is(node, role, None)
+        if is_grouped_product(node):
+            return self._add_product(node, *node.all_input_nodes)
+        return self._add_indexing(node, name, named) or self._add_rowwise(node)
+
+    def _add_product(self, node: Node, rows: Node, weights: Node, *others: Node) -> bool:
+        roles = [self._roles.get(each) for each in (rows, weights, *others)]
+        if roles != [_Role.ROWS, None, _Role.OFFSETS] or self._layouts[rows] != _BY_ROW:
+            return False
+        # With the view inside, the gradient adds up in the parameter itself.
+        if alias_of(weights) is not None and weights.all_input_nodes[0].op == "get_attr" and len(weights.users) == 1:
+            self._nodes.add(weights)
+        return (_rank(rows), _rank(weights)) == (2, 3) and self._is(node, _Role.ROWS)
+
+    def _add_indexing(self, node: Node, name: str, named: dict[str, Any]) -> bool:
+        """Taking rows into sorted order, and putting them back."""
+        (index, *more), tensor = named.get("indices") or [named.get("index")], named.get("self")
+        role, source = self._roles.get(index), named.get("source", named.get("values"))
+        if more or named.get("dim", 0) != 0 or tensor is None:
+            return False
+        rows = self._count if role is not _Role.TOKENS else quotient(self._count, self._per_token)
+        if name in ("index", "index_select") and role is _Role.INVERSE and self._is_rows(tensor):
+            self._unsorted.add(node)
+            return True
+        if role not in (_Role.ORDER, _Role.TOKENS) or tensor in self._roles or info(tensor).shape[0] != rows:
+            return False
+        if name in ("index", "index_select"):
+            self._unsorted.add(tensor)
+            return self._is(node, _Role.EXPERTS if tensor is self._choices else _Role.ROWS)
+        adds = name == "index_add" or named.get("accumulate")
+        if name not in ("index_put", "index_copy", "index_add") or (role is _Role.TOKENS and not adds):
+            return False
+        if self._is_rows(source) and _rank(source) == _rank(node):
+            made = self._made_afresh(tensor, FACTORIES - {"arange"})
+            self._unsorted.update([node, tensor, *made])
+            self._nodes.update(made)
+            return True
+        blank, positions = self._made_afresh(tensor, FACTORIES), self._made_afresh(source, {"arange"})
+        if adds or not (blank and positions) or _rank(node) != 1 or info(source).shape != (self._count,):
+            return False
+        self._nodes.update([*blank, *positions])
+        self._layouts |= dict.fromkeys([*blank, *positions], _BY_ROW)
+        return len(positions[-1].args) == 1 and self._is(node, _Role.INVERSE)
+
+    def _add_rowwise(self, node: Node) -> bool:
+        inside = [each for each in node.all_input_nodes if each in self._roles]
+        if any(self._roles[each] not in (_Role.ROWS, _Role.EXPERTS) for each in inside):
+            return False
+        division = divide(node, inside[0], self._layouts[inside[0]])
+        is_apart = division is not None and division.operands == {each: self._layouts[each] for each in inside}
+        return division is not None and is_apart and self._is(node, _Role.ROWS, division.result)
+
+    def _is(self, node: Node, role: _Role, layout: Layout | None = _BY_ROW) -> bool:
+        self._roles[node] = role
+        if layout is not None:
+            self._layouts[node] = layout
+        return True
+
+    def _is_rows(self, node: Any) -> bool:
+        return self._roles.get(node) is _Role.ROWS and self._layouts[node] == _BY_ROW
+
+    @staticmethod
+    def _is_cast(node: Node) -> bool:
+        return op_name(node) in ("to", "_to_copy") and info(node).dtype.itemsize >= 4
+
+    @staticmethod
+    def _is_count(node: Node) -> bool:
+        """Without a range, ``histc`` would take its bins from the values."""
+        named = arguments(node)
+        return op_name(node) == "histc" and named["min"] <= 0 < named["max"]
+
+    def _made_afresh(self, node: Node, factories: set[str]) -> list[Node]:
+        """The ops that make ``node`` from nothing, for one user. Inside the layer they make a micro-batch of it."""
+        if len(node.users) == 1 and op_name(node) in factories:
+            return [node]
+        if len(node.users) == 1 and op_name(node) == "detach":
+            made = self._made_afresh(node.all_input_nodes[0], factories)
+            return [node, *made] if made else []
+        return []

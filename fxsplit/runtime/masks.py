@@ -1,0 +1,47 @@
+"""Looks at the masks whose values decide whether tokens see later ones, and drops the cuts that any sees across."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import torch
+
+from fxsplit.passes.attention import HIDING_MARGIN
+from fxsplit.runtime.batch import Batch
+from fxsplit.runtime.current import on_device
+from fxsplit.runtime.transfers import transfer
+
+#: A mask's tensor, and the ``hides`` and ``fill`` of its ``passes.attention.Mask``.
+MaskValues = tuple[torch.Tensor, bool | None, float]
+
+
+def cut_where_causal(batch: Batch, checks: Sequence[tuple[Sequence[MaskValues], torch.dtype]]) -> Batch:
+    """``batch``, with parts joined wherever a token would see a later part. The host waits for the masks."""
+    with torch.no_grad():
+        verdicts = [on_device(masks[0][0].device, _safe_cuts, masks, dtype, batch.rows) for masks, dtype in checks]
+        is_safe = torch.stack([transfer(each, torch.device("cpu")) for each in verdicts]).all(0).tolist()
+    ends = [end for end, safe in zip(accumulate(batch.rows), [*is_safe, True], strict=True) if safe]
+    return batch.joined(tuple(end - start for start, end in pairwise([0, *ends])))
+
+
+def _safe_cuts(masks: Sequence[MaskValues], dtype: torch.dtype, parts: Sequence[int]) -> torch.Tensor:
+    """For the cut after each part but the last, whether every query before it gives no weight to any key after it."""
+    device = masks[0][0].device
+    lowerings = (_lowering(transfer(mask, device), hides, fill, dtype) for mask, hides, fill in masks)
+    lowering = functools.reduce(torch.add, lowerings)
+    # For each query and each part, its least lowered key.
+    best = torch.stack([keys.amax(-1) for keys in lowering.split(list(parts), -1)], -1).float()
+    before, after = best.cummax(-1).values[..., :-1], best.flip(-1).cummax(-1).values.flip(-1)[..., 1:]
+    is_hidden = (after == -torch.inf) | (before - after >= HIDING_MARGIN)
+    ends = list(accumulate(parts))[:-1]
+    return torch.stack([is_hidden[..., :end, cut].all() for cut, end in enumerate(ends)])
+
+
+def _lowering(mask: torch.Tensor, hides: bool | None, fill: float, dtype: torch.dtype) -> torch.Tensor:
+    """What the mask adds to the scores."""
+    if hides is None:
+        return mask
+    lowered, kept = mask.new_full((), fill, dtype=dtype), mask.new_zeros((), dtype=dtype)
+    return torch.where(mask, lowered, kept) if hides else torch.where(mask, kept, lowered)
