@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Mapping
@@ -81,19 +82,19 @@ def compile(
     integrations.check_not_offloaded(model)
     # The source is not kept, so that a copy of the model never reads it again.
     source = options.pop("weights", None)
-    weights = None if source is None else open_weights(model, source, parsed)
     inputs = example_inputs(model, example_args, example_kwargs)
     planned, traced = parsed.plan, None
-    if planned is not None:
-        check_plan(planned, model, parsed)
-    elif inputs is not None:
-        traced = _trace(model, inputs, parsed)
-        planned = make_plan(model, traced, inputs, parsed)
-    if planned is not None and parsed.mode == "graph" and planned.eager:
-        raise FxsplitError(f'The model cannot run as a graph: {planned.eager}. Change that, or use mode="auto".')
-    if weights is not None:
-        homes = planned_homes(model, planned, parsed.devices) if planned else provisional_homes(model, parsed)
-        weights.load({name: device.location for name, device in homes.items()})
+    with contextlib.nullcontext() if source is None else open_weights(model, source, parsed) as weights:
+        if planned is not None:
+            check_plan(planned, model, parsed)
+        elif inputs is not None:
+            traced = _trace(model, inputs, parsed)
+            planned = make_plan(model, traced, inputs, parsed)
+        if planned is not None and parsed.mode == "graph" and planned.eager:
+            raise FxsplitError(f'The model cannot run as a graph: {planned.eager}. Change that, or use mode="auto".')
+        if weights is not None:
+            homes = planned_homes(model, planned, parsed.devices) if planned else provisional_homes(model, parsed)
+            weights.load({name: device.location for name, device in homes.items()})
     if empty := next((name for name, tensor in named_tensors(model) if tensor.is_meta), None):
         raise FxsplitError(f"{empty} is on the meta device and has no values. Pass weights= with a checkpoint.")
 

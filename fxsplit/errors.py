@@ -5,8 +5,10 @@ from __future__ import annotations
 import sys
 import traceback
 import warnings
+from collections.abc import Iterable
 
 _ON_THE_WAY = frozenset({"fxsplit", "torch", "functools", "contextlib"})
+_MOST_NAMED = 5
 
 
 class FxsplitError(RuntimeError):
@@ -20,6 +22,13 @@ class DoesNotFitError(FxsplitError):
         super().__init__(message)
         self.needed_bytes = needed_bytes
         self.available_bytes = available_bytes
+
+
+def some_of(names: Iterable[str], separator: str = ", ") -> str:
+    """The first few, and how many more there are."""
+    names = list(names)
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return (separator.join(names[:_MOST_NAMED]) or "nothing") + more
 
 
 def warn(message: str) -> None:

@@ -353,6 +353,19 @@ def swap_contents(tensor: torch.Tensor, other: torch.Tensor, kind: type[torch.Te
             setattr(tensor, name, table)
 
 
+def restorer(module: nn.Module) -> Callable[[], None]:
+    """A function that gives the module the attributes, parameters, buffers and children that it has now."""
+    tables = [vars(module), module._parameters, module._buffers, module._modules]
+    saved = [dict(table) for table in tables]
+
+    def restore() -> None:
+        for table, contents in zip(tables, saved, strict=True):
+            table.clear()
+            table.update(contents)
+
+    return restore
+
+
 def remove_state_dict_hooks(module: nn.Module, unwanted: Sequence[Callable[..., Any]]) -> None:
     for key in [key for key, hook in module._state_dict_hooks.items() if hook in unwanted]:
         del module._state_dict_hooks[key]

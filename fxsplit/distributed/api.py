@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -64,13 +65,14 @@ def compile(
 
     def check() -> tuple[MeshOptions, Inputs, Weights | None]:
         parsed = parse_mesh_options(model, mesh, options, str(world.device), world.size)
-        return parsed, _example(model, example_args, example_kwargs), _open(model, weights)
+        return parsed, _example(model, example_args, example_kwargs), _open(model, weights, opened)
 
     # Whatever can fail comes before the first change to the model.
-    parsed, inputs, source = world.together(check)
-    inputs = _like_the_first_ranks(world, model, parsed, inputs)
-    study = world.together(lambda: Study(model, inputs, parsed, world.size))
-    planned = _plan_together(world, study, parsed)
+    with contextlib.ExitStack() as opened:
+        parsed, inputs, source = world.together(check)
+        inputs = _like_the_first_ranks(world, model, parsed, inputs)
+        study = world.together(lambda: Study(model, inputs, parsed, world.size))
+        planned = _plan_together(world, study, parsed)
     sizes = tuple(getattr(planned.mesh, axis) for axis in AXES)
     device_mesh = init_device_mesh(world.device.type, sizes, mesh_dim_names=AXES)
     part = Part(model, planned, device_mesh, world.device, _reader(model, source, world))
@@ -129,11 +131,11 @@ def _example(model: nn.Module, args: Any, kwargs: Any) -> Inputs:
     return inputs
 
 
-def _open(model: nn.Module, source: Source | None) -> Weights | None:
+def _open(model: nn.Module, source: Source | None, opened: contextlib.ExitStack) -> Weights | None:
     if isinstance(model, MeshModel) or any(map(is_retired, model.parameters())) or any(map(split_of, model.modules())):
         raise FxsplitError("This model has already been compiled. Build it again, and compile the new one.")
     if source is not None:
-        return Weights.open(model, source)
+        return opened.enter_context(Weights.open(model, source))
     if empty := next((name for name, tensor in named_tensors(model) if tensor.is_meta), None):
         raise FxsplitError(f"{empty} is on the meta device and has no values. Pass weights= with a checkpoint.")
     return None
@@ -188,9 +190,10 @@ def _reader(model: nn.Module, source: Weights | None, world: World) -> Callable[
     tensors = dict(named_tensors(model))
 
     def read(name: str, wanted: bool) -> torch.Tensor | None:
-        if source is not None and name in source:
+        if source is not None and name in source.stored:
             return source.read(name, world.device).contiguous() if wanted else None
-        value = tensors[name].detach().to(world.device, copy=True, memory_format=torch.contiguous_format)
+        value = source.read(name) if source is not None and name in source else tensors[name].detach()
+        value = value.to(world.device, copy=True, memory_format=torch.contiguous_format)
         dist.broadcast(value, src=0)
         return value if wanted else None
 

@@ -12,6 +12,7 @@ from fxsplit.integrations.huggingface import (
     tracing,
     withdraw,
 )
+from fxsplit.integrations.pretrained import initialize, load_state
 from fxsplit.integrations.quantized import OpaqueLayer, is_packed, move_companions, opaque_layer, stored_bytes
 from fxsplit.integrations.torch_layers import finish_call
 
@@ -23,8 +24,10 @@ __all__ = [
     "can_generate",
     "check_not_offloaded",
     "finish_call",
+    "initialize",
     "is_collecting",
     "is_packed",
+    "load_state",
     "move_companions",
     "opaque_layer",
     "prepare_call",

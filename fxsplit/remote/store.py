@@ -12,6 +12,7 @@ from fxsplit import torch_private as private
 from fxsplit.checkpoints import Checkpoint
 from fxsplit.devices import Device
 from fxsplit.remote.greeting import running_server
+from fxsplit.weights.recipes import Recipe
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,11 @@ def open_checkpoint(device: Device, source: str) -> Checkpoint:
     return Checkpoint.open(source)
 
 
-def read(device: Device, checkpoint: Checkpoint, key: str, dtype: torch.dtype) -> torch.Tensor:
+def make(device: Device, checkpoint: Checkpoint, recipe: Recipe, dtype: torch.dtype) -> torch.Tensor:
     def load() -> torch.Tensor:
-        return checkpoint.read(key).to(device.location, dtype, copy=True)
+        return checkpoint.make(recipe).to(device.location, dtype, copy=True).contiguous()
 
-    if (server := running_server()) is None or server.pid != os.getpid():
+    if (key := recipe.key) is None or (server := running_server()) is None or server.pid != os.getpid():
         return load()
     file = os.path.realpath(checkpoint.tensors[key].file)
     status, name = os.stat(file), (file, key, dtype, device.location)

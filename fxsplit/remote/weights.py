@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 
 import torch
 from rich.console import Console
@@ -21,12 +23,13 @@ from fxsplit.remote.placement import adopt, become, with_progress
 from fxsplit.remote.stream import Handle, Stream, stream_at
 from fxsplit.remote.tensor import Form, RemoteTensor, check, upload
 from fxsplit.weights import Source, Weights
+from fxsplit.weights.recipes import Recipe
 
 #: How much a host reads before it reports back.
 _STRIDE_BYTES = 64 << 20
 
 
-def open_weights(model: nn.Module, source: Source, options: Options) -> Weights:
+def open_weights(model: nn.Module, source: Source, options: Options) -> AbstractContextManager[Weights]:
     """Headers are read here, unless all that a checkpoint has to fill must go to other machines."""
     if not any(device.remote for device in options.devices):
         return Weights.open(model, source)
@@ -37,7 +40,7 @@ def open_weights(model: nn.Module, source: Source, options: Options) -> Weights:
         empty = [name for name, each in inside.items() if each.is_meta] or inside
         streams = [device.remote for name in empty for device in options.allowed(name)]
         stream = streams[0] if streams and all(streams) else None
-        return _open_on(stream, os.fspath(location))[1] if stream else Checkpoint.open(location)
+        return _open_on(stream, os.fspath(location)) if stream else Checkpoint.open(location)
 
     return _Spread.open(model, source, open_checkpoint)
 
@@ -52,10 +55,12 @@ class _Spread(Weights):
         with torch.inference_mode(False), torch.no_grad():
             for name in with_progress({name: tensors[name].nbytes for name in streams}, "loading weights"):
                 stream = streams[name]
-                if name in self.rebuilt:
+                if name in self.computed:
                     filled[name] = upload(self.read(name), stream)
                 else:
-                    filled[name] = self._read_there(name, tensors[name], *open_on(stream, self.stored[name][0].source))
+                    filled[name] = self._read_there(
+                        name, tensors[name].dtype, open_on(stream, self.stored[name][0].source)
+                    )
                 unreported_bytes += tensors[name].nbytes
                 if unreported_bytes > _STRIDE_BYTES:
                     check([filled[name]])
@@ -66,21 +71,29 @@ class _Spread(Weights):
                 become(tensors[name], values)
         adopt(self.model)
 
-    def _read_there(self, name: str, like: torch.Tensor, opened: Handle, theirs: Checkpoint) -> torch.Tensor:
-        (ours, recipe), stream = self.stored[name], opened.stream
-
-        def read(key: str) -> torch.Tensor:
-            stored = ours.tensors[key]
-            if key not in theirs.tensors or theirs.tensors[key].shape != stored.shape:
-                raise FxsplitError(f"The copy of {ours.source} on {stream.address.host} differs in {key}.")
-            dtype = stored.dtype if recipe.convert else like.dtype
-            return RemoteTensor(stream.apply(store.read, key, dtype, held=[opened]), Form(stored.shape, dtype))
-
-        return recipe.make(read).to(like.dtype).contiguous()
+    def _read_there(self, name: str, dtype: torch.dtype, theirs: _OnHost) -> torch.Tensor:
+        ours, recipe = self.stored[name]
+        for key in recipe.keys:
+            if key not in theirs.tensors or theirs.tensors[key].shape != ours.tensors[key].shape:
+                raise FxsplitError(
+                    f"The copy of {ours.source} on {theirs.opened.stream.address.host} differs in {key}."
+                )
+        return theirs.make(recipe, dtype)
 
 
-def _open_on(stream: Stream, source: str) -> tuple[Handle, Checkpoint]:
+@dataclass(frozen=True, kw_only=True)
+class _OnHost(Checkpoint):
+    """A checkpoint on another machine, whose tensors are made there."""
+
+    opened: Handle
+
+    def make(self, recipe: Recipe, dtype: torch.dtype | None = None) -> torch.Tensor:
+        form = Form(recipe.result.shape, dtype or recipe.result.dtype)
+        return RemoteTensor(self.opened.stream.apply(store.make, recipe, form.dtype, held=[self.opened]), form)
+
+
+def _open_on(stream: Stream, source: str) -> _OnHost:
     # A hub name may first have to be downloaded there.
     with Console(stderr=True).status(Text(f"fxsplit: opening {source} on {stream.address.host}")):
         opened = stream.apply(store.open_checkpoint, source)
-        return opened, stream.fetch(opened)[0]()
+        return _OnHost(**vars(stream.fetch(opened)[0]()), opened=opened)

@@ -108,7 +108,7 @@ def test_one_tensor_is_in_host_memory_at_a_time(saved, monkeypatch):
     ("change", "message"),
     [
         (lambda tensors: tensors.pop("2.bias"), r"no values for 2\.bias"),
-        (lambda tensors: tensors.update({"3.weight": torch.zeros(5, 16)}), r"3\.weight .*\[5, 16\].*\[4, 16\]"),
+        (lambda tensors: tensors.update({"3.weight": torch.zeros(5, 16)}), r"3\.weight: .*\[5, 16\].*\[4, 16\]"),
         (lambda tensors: tensors.update({"3.bias": torch.zeros(4, dtype=torch.float8_e4m3fn)}), "quantized"),
         (lambda tensors: tensors.clear(), "not a checkpoint of this Sequential"),
     ],
@@ -146,13 +146,12 @@ def test_tensors_that_cannot_be_rebuilt_are_named(tmp_path):
     model.model.register_buffer("table", torch.ones(3, device="meta"), persistent=False)
     model.scale = torch.ones(3, device="meta")
     with pytest.raises(fxsplit.FxsplitError, match=r"holds model\.table, scale,"):
-        Weights.open(model, tmp_path)
+        fxsplit.compile(model, devices=TWO, weights=tmp_path)
 
 
 def test_a_failed_load_leaves_the_model_empty(saved):
     model = on_meta(mlp)
-    weights = Weights.open(model, saved[1])
-    save_file({"0.weight": torch.zeros(16, 8)}, saved[1])
-    with pytest.raises(fxsplit.FxsplitError):
+    with pytest.raises(fxsplit.FxsplitError), Weights.open(model, saved[1]) as weights:  # noqa: PT012
+        save_file({"0.weight": torch.zeros(16, 8)}, saved[1])
         weights.load(dict.fromkeys(["0.weight", "0.bias"], torch.device("cpu")))
     assert devices_of(model) == {"meta"}
