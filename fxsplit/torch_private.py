@@ -171,7 +171,7 @@ INERT_CLASSES = (
 )
 #: The check of ``nn.TransformerEncoder``'s mask, to which fake tensors make up an answer.
 IS_LEFT_ALIGNED = torch.ops.aten._nested_tensor_from_mask_left_aligned.default
-_OP_MODULES = (torch._C._VariableFunctions, torch._C._nn, torch._C._fft, torch._C._linalg, torch._C._special)
+_OP_MODULES = tuple(getattr(torch._C, name) for name in ("_VariableFunctions", "_nn", "_fft", "_linalg", "_special"))
 _RECORDED = re.compile(r"autocast|_grad_enabled|_has_torch_function|_log_api_usage|device_properties|_infer_size")
 
 
@@ -202,9 +202,13 @@ def pass_for(fake: torch.Tensor, real: torch.Tensor) -> None:
 
 
 def attributes_of(fake: torch.Tensor) -> dict[str, Any]:
-    """The attributes of a fake tensor, less those that make it one."""
+    """The attributes of a fake tensor, less those that make it one, and hints for ``torch.compile``."""
     own = (*FakeTensor.__annotations__, "fake_device", "_fake_device", "_is_param", "_debug_trace")
-    return {name: value for name, value in vars(fake).items() if name not in own and "_memo" not in name}
+    return {
+        name: value
+        for name, value in vars(fake).items()
+        if name not in own and "_memo" not in name and not name.startswith("_dynamo")
+    }
 
 
 # ---- CUDA's kernels ----------------------------------------------------------------------------

@@ -6,6 +6,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fxsplit
+from fxsplit.capture import tracing
 
 TWO = ["sim:0", "sim:1"]
 THREE = ["sim:0", "sim:1", "sim:2"]
@@ -30,6 +31,13 @@ def split(model, devices=TWO, **options):
     if "split_at" not in options:
         options.setdefault("objective", "memory")
     return fxsplit.compile(model, devices=devices, **options), reference
+
+
+def count_traces(monkeypatch):
+    """A list that gets an item for each trace from now on."""
+    traces, run = [], tracing._Tracer.run
+    monkeypatch.setattr(tracing._Tracer, "run", lambda *args: traces.append(run(*args)))
+    return traces
 
 
 def loss_of(output):

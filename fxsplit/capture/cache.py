@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from fxsplit.capture.comparison import does_the_same, first_difference
@@ -18,9 +19,9 @@ from fxsplit.capture.writes import Redo
 from fxsplit.errors import warn
 
 MAX_ENTRIES = 24
-#: Captures that may come in a row, and the calls that earn another. Past that, running eagerly is faster.
-_BURST = 16
-_CALLS_PER_CAPTURE = 50
+KEEPS_CHANGING = "keeps changing its attributes or arguments, so that capturing costs more than it saves"
+#: How many traces may come in a row, and the share of the time that further ones may take.
+_BURST, _TRACING_SHARE = 16, 0.05
 #: If this many calls in a row each change state that they read, it is a counter and not a flag.
 _RECURRING = 3
 #: A graph is compared with a second trace after this many calls, and this many times as long as a trace takes.
@@ -51,19 +52,35 @@ class Entry:
     calls_unchecked: int = 0
 
 
+class _Allowance:
+    """How many traces may be made now. Each one takes from it, and time that passes adds to it."""
+
+    def __init__(self) -> None:
+        self._traces, self._counted_at_s, self._trace_s = float(_BURST), time.monotonic(), math.inf
+
+    def is_left(self) -> bool:
+        earned = _TRACING_SHARE * (time.monotonic() - self._counted_at_s) / self._trace_s
+        self._traces, self._counted_at_s = min(self._traces + earned, _BURST), time.monotonic()
+        return self._traces >= 1
+
+    def spend(self, trace: Trace, inputs: Inputs, earlier: Sequence[Shapes]) -> Capture:
+        capture = trace(inputs, earlier)
+        self._traces, self._counted_at_s, self._trace_s = self._traces - 1, time.monotonic(), capture.cost_s
+        return capture
+
+
 class ProgramCache:
     """The programs of one function."""
 
     def __init__(self) -> None:
         self._entries: list[Entry] = []
-        self._credit = float(_BURST)
+        self._allowance = _Allowance()
         self._changes_in_a_row = 0
         self._recheck_at_s = -math.inf
 
     def lookup(self, inputs: Inputs, trace: Trace) -> Entry:
         if inputs.opaque:
             return Entry(None, f"takes an object of type {inputs.opaque}")
-        self._credit = min(self._credit + 1 / _CALLS_PER_CAPTURE, _BURST)
         entry, _ = self._find(inputs)
         if entry is None:
             with TRACE_LOCK:
@@ -83,7 +100,7 @@ class ProgramCache:
         recurs = self._changes_in_a_row >= _RECURRING
         doubt = program.doubts[0] if program.doubts else change if recurs else None
         guard = (capture.lasting_guard if doubt else capture.guard).with_tensors(capture.tensors)
-        entry = Entry(None, doubt and str(doubt), inputs.signature(), inputs.shapes, capture.fits, guard)
+        entry = Entry(None, str(doubt) if doubt else None, inputs.signature(), inputs.shapes, capture.fits, guard)
         if doubt is None:
             entry.program, entry.redo, entry.captured = program, capture.redo, capture
         elif not program.rejected and any(other.reason == entry.reason for other in similar):
@@ -107,12 +124,9 @@ class ProgramCache:
         return None, similar
 
     def _capture(self, inputs: Inputs, trace: Trace, similar: Sequence[Entry]) -> Entry:
-        if self._credit >= 1:
-            self._credit -= 1
-            return self.add(inputs, _most_general(inputs, trace, similar), similar)
-        return (
-            similar[0] if similar and similar[0].reason else Entry(None, "keeps changing its attributes or arguments")
-        )
+        if self._allowance.is_left():
+            return self.add(inputs, _most_general(inputs, partial(self._allowance.spend, trace), similar), similar)
+        return similar[0] if similar and similar[0].reason else Entry(None, KEEPS_CHANGING)
 
     def _recheck(self, entry: Entry, first: Capture, inputs: Inputs, trace: Trace) -> Entry:
         """The net under the audit. If a second trace differs although every guard holds, the graph is dropped."""

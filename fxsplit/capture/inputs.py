@@ -9,30 +9,36 @@ from typing import Any
 
 import torch
 
+from fxsplit.capture.carriers import Packing, unpack
 from fxsplit.capture.guards import VALUES
 from fxsplit.capture.sizes import Shapes
 from fxsplit.remote.tensor import PLAIN_TYPES
 from fxsplit.torch_private import FakeTensor, autocast_state
-from fxsplit.trees import Structure, flatten
+from fxsplit.trees import flatten
 
 _LOCAL_TYPES = (torch.Tensor, torch.nn.Parameter)
+_FEW_TOKENS = 16
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """``(args, kwargs)``, flattened. A tensor that is passed twice is in ``tensors`` once."""
+    """``(args, kwargs)``, flattened. A tensor that is passed twice is in ``tensors`` once.
+
+    The contents of ``carriers``, such as a KV cache, come after the arguments' own leaves and tensors.
+    """
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     leaves: list[Any]
-    structure: Structure
+    packing: Packing
     tensors: list[torch.Tensor]
+    carriers: list[Any]
 
     @classmethod
     def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
-        leaves, structure = flatten((args, kwargs))
+        leaves, packing, carriers = unpack((args, kwargs), with_counters=True)
         tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, torch.Tensor)}
-        return cls(args, kwargs, leaves, structure, list(tensors.values()))
+        return cls(args, kwargs, leaves, packing, list(tensors.values()), carriers)
 
     @property
     def device(self) -> torch.device | None:
@@ -44,25 +50,42 @@ class Inputs:
         return tuple(tuple(tensor.shape) for tensor in self.tensors)
 
     @cached_property
+    def own_tensors(self) -> list[torch.Tensor]:
+        """Those that do not only come in a carrier."""
+        own = {id(leaf) for leaf in self.leaves[: self.packing.own_leaves] if isinstance(leaf, torch.Tensor)}
+        return self.tensors[: len(own)]
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether the call adds a few tokens to a cache. Its time goes into reading weights: dividing is a loss."""
+        if len(self.own_tensors) == len(self.tensors) or torch.is_grad_enabled():
+            return False
+        return any(tensor.dim() in (2, 3) and tensor.shape[1] <= _FEW_TOKENS for tensor in self.own_tensors)
+
+    @cached_property
     def opaque(self) -> str | None:
         """The type of an argument that a graph can neither take as an input nor treat as a constant."""
         return next((type(leaf).__name__ for leaf in self.leaves if not is_transparent(leaf)), None)
 
     def replace_tensors(self, tensors: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return self.replace_tensors_and_carriers(tensors)[0]
+
+    def replace_tensors_and_carriers(self, tensors: list[Any]) -> tuple[Any, list[Any]]:
+        """``(args, kwargs)`` with other tensors, and the copies of the carriers that are in them."""
         by_id = dict(zip(map(id, self.tensors), tensors, strict=True))
-        return self.structure.build([by_id.get(id(leaf), leaf) for leaf in self.leaves])
+        return self.packing.build_with_carriers([by_id.get(id(leaf), leaf) for leaf in self.leaves])
 
     def names(self) -> list[str]:
         """For each tensor, the keyword or position that it came in."""
         named = [*((f"arg{index}", arg) for index, arg in enumerate(self.args)), *self.kwargs.items()]
         found = {id(leaf): name for name, arg in reversed(named) for leaf in flatten(arg)[0]}
-        return [found[id(tensor)] for tensor in self.tensors]
+        return [found.get(id(tensor), "cache") for tensor in self.tensors]
 
     def signature(self) -> tuple[Any, ...]:
         """Equal for calls that can share a graph, given the same model state and fitting shapes."""
         position = {id(tensor): index for index, tensor in enumerate(self.tensors)}
         return (
-            self.structure,
+            self.packing,
             [position[id(leaf)] if id(leaf) in position else _constant(leaf) for leaf in self.leaves],
             list(map(_metadata, self.tensors)),
             torch.is_grad_enabled(),

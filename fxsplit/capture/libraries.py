@@ -47,6 +47,8 @@ def owner_of(module_name: str | None) -> Owner:
         return Owner.TRACER
     if package in _FRAMEWORK or name in _backend_modules():
         return Owner.FRAMEWORK
+    if package.startswith("namedtuple_"):  # The globals of a named tuple's generated constructor.
+        return Owner.PURE_STANDARD
     if package in sys.stdlib_module_names and not _is_shadowed(package):
         return Owner.PURE_STANDARD if package in _PURE_STANDARD else Owner.STANDARD
     return Owner.LIBRARY if package in integrations.TRUSTED_PACKAGES else Owner.USER

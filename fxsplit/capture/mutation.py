@@ -6,7 +6,7 @@ import bisect
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -21,23 +21,28 @@ from fxsplit.torch_private import OpOverload, schema, without_autocast
 aten = torch.ops.aten
 
 
-def functionalize(graph: Graph, tensors: Mapping[str, torch.Tensor], *, prune: bool) -> list[Doubt]:
+def functionalize(
+    graph: Graph, tensors: Mapping[str, torch.Tensor], carried: Collection[Node], *, prune: bool
+) -> list[Doubt]:
     """Rewrite each write that no other tensor can see, and with ``prune``, drop unused nodes.
 
-    A residual stream updated with ``+=`` would otherwise glue a whole model into one stage.
+    A residual stream updated with ``+=`` would otherwise glue a whole model into one stage. A write to one of
+    the ``carried`` inputs goes to a copy, which takes its place in its carrier.
     """
     doubts = []
     position = {node: index for index, node in enumerate(graph.nodes)}
     for base, family in _families(graph).items():
-        doubts += [doubt for writer in family.writers if (doubt := _doubt(writer, base, tensors))]
+        is_own = base.op == "call_function" or base in carried
+        for writer in family.writers if base not in carried else ():
+            doubts += filter(None, [_doubt(writer, base, tensors)])
         reads = (max((position.get(user, -1) for user in alias.users), default=-1) for alias in family.aliases)
         last_reads = list(accumulate(reads, max, initial=-1))
         writers = [node for node in family.writers if not _is_private(node, family, position, last_reads)]
-        if base.op == "call_function" and not writers:
+        if is_own and not writers:
             for writer in family.writers:
                 _make_pure(graph, writer)
-        elif base.op == "call_function":
-            _detach_from_producer(graph, base)
+        elif base in carried or (is_own and base.all_input_nodes and "tensor" in base.meta):
+            _write_to_copy(graph, base)
     if prune:
         graph.eliminate_dead_code(is_impure_node=_has_effect)
     return doubts
@@ -139,14 +144,17 @@ def copy_in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     return torch.empty_permuted(tensor.shape, list(order), dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
-def _detach_from_producer(graph: Graph, base: Node) -> None:
-    """Write to a copy, so that the layer that made the tensor need not join those that write to it."""
-    if not base.all_input_nodes or "tensor" not in base.meta:
-        return
+def _write_to_copy(graph: Graph, base: Node) -> None:
+    """Then the layer that made the tensor need not join those that write to it."""
     order = sorted(range(len(info(base).stride)), key=lambda dim: -info(base).stride[dim])
-    with graph.inserting_after(base):
+    if base.op == "placeholder":
+        first = min(base.users)
+        place, where = graph.inserting_before(first), origin(first)
+    else:
+        place, where = graph.inserting_after(base), dataclasses.replace(origin(base), calls=origin(base).calls[:-1])
+    with place:
         fresh = graph.call_function(copy_in_order, (base, order))
-    fresh.meta.update(tensor=info(base), origin=dataclasses.replace(origin(base), calls=origin(base).calls[:-1]))
+    fresh.meta.update(tensor=info(base), origin=where)
     for user in [user for user in base.users if user is not fresh]:
         user.replace_input_with(base, fresh)
         user.meta["writes"] = tuple(fresh if each is base else each for each in writes(user))

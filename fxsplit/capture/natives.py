@@ -32,7 +32,7 @@ _IMPURE_NAMES = frozenset(
     "open input print exec eval compile globals breakpoint __import__ fromfile tofile dump memmap".split()
 )
 #: Classes whose methods touch only their instance, which the watch has seen if it is older than the call.
-_PURE_CLASSES = (
+_PURE_CLASSES: tuple[Any, ...] = (
     *VALUES,
     *(list, tuple, dict, set, frozenset, slice, collections.deque, re.Pattern, re.Match, BaseException),
     *(functools.partial, weakref.ref, contextvars.ContextVar, np.ndarray, np.generic, np.dtype, np.ufunc),
@@ -99,7 +99,7 @@ def name_of(native: Any) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def is_native(kind: type) -> bool:
+def is_native(kind: Any) -> bool:
     """Whether the class itself is written in C, so that its instances may have state that Python cannot see."""
     members = (member for name, member in vars(kind).items() if name not in ("__dict__", "__weakref__"))
     return not kind.__flags__ & _HEAP_TYPE or any(

@@ -32,6 +32,9 @@ def by_size(
     """Drop operands of which only the size or dtype matters, so that nothing is sent just to be looked at."""
     if op in _SHAPED_AS:
         return _SHAPED_AS[op], (args[0], list(args[1].shape)), {}
+    if op is aten.cat.default and (parts := [each for each in args[0] if not _is_placeholder(each)]):
+        # Only its dtype can matter. A cache begins as such a tensor.
+        return op, (parts if len({each.dtype for each in args[0]}) == 1 else args[0], *args[1:]), kwargs
     if op is aten.type_as.default:
         return aten.to.dtype, (args[0], args[1].dtype), {}
     if op in _FACTORIES:
@@ -39,6 +42,11 @@ def by_size(
         size = [] if op.__name__.startswith("new_") else [list(like.shape)]
         return _FACTORIES[op], (*size, *rest), {"dtype": kwargs.get("dtype") or like.dtype}
     return op, args, kwargs
+
+
+def _is_placeholder(tensor: torch.Tensor) -> bool:
+    """Whether it is like ``torch.tensor([])``, which ``cat`` accepts beside tensors of any shape."""
+    return tensor.dim() == 1 and type(tensor.shape[0]) is int and not tensor.shape[0] and not tensor.requires_grad
 
 
 def written_by(op: OpOverload, named: dict[str, Any]) -> list[torch.Tensor]:

@@ -11,8 +11,8 @@ import sympy
 import torch
 from torch.fx import Graph, Node, map_arg
 
+from fxsplit.capture.carriers import Packing
 from fxsplit.torch_private import OpOverload, schema
-from fxsplit.trees import Structure
 
 #: A size, or a formula for it in the sizes of the inputs.
 Size: TypeAlias = int | sympy.Expr
@@ -97,7 +97,7 @@ class Program:
         tensors: The real parameters, buffers and other tensors that the graph reads, by name.
         constants: The names among them that the call made from Python numbers.
         symbols: For each symbolic size, the placeholder and the dimension that give it.
-        results: How the output node's values make up the call's result.
+        results: How the output node's values make up the call's result, and what its carriers then hold.
         device_type: The kind of device that the call was traced for.
         cache_bytes: What the call leaves in a cache, by the node that made it.
         doubts: If there are any, the graph serves for planning only.
@@ -109,7 +109,7 @@ class Program:
     tensors: Mapping[str, torch.Tensor]
     constants: frozenset[str]
     symbols: Mapping[str, tuple[int, int]]
-    results: Structure
+    results: Packing
     calls: tuple[Call, ...]
     device_type: str
     training: bool
@@ -125,6 +125,12 @@ class Program:
     @property
     def output(self) -> Node:
         return self.graph.output_node()
+
+    @property
+    def returned(self) -> tuple[Any, ...]:
+        """The output node's values that go to the caller. The rest are carriers', and stay where they are made."""
+        leaves: Any = self.output.args[0]
+        return leaves[: self.results.own_leaves]
 
     @property
     def ops(self) -> list[Node]:

@@ -20,6 +20,7 @@ from fxsplit import integrations
 from fxsplit import torch_private as private
 from fxsplit.capture import memoizers
 from fxsplit.capture.audit import Audit, DoubtError
+from fxsplit.capture.carriers import Packing, unpack
 from fxsplit.capture.frames import Listener
 from fxsplit.capture.guards import VALUES, Guard, same
 from fxsplit.capture.inputs import Inputs
@@ -32,7 +33,6 @@ from fxsplit.capture.recorder import Recorder
 from fxsplit.capture.sizes import InputSizes, Shapes, formula_of
 from fxsplit.capture.writes import Redo, is_repeatable, stand_ins_in, undo_writes
 from fxsplit.interrupts import signals_deferred
-from fxsplit.trees import Structure, flatten
 
 #: Tracing patches ``nn.Module`` for the whole process, so traces take turns. No guard holds in the meantime.
 TRACE_LOCK = threading.RLock()
@@ -124,7 +124,10 @@ class _Tracer:
         self._writes: list[Write] = []
         self._memoized: list[str] = []
         self._results: list[Any] = []
-        self._structure = Structure()
+        self._packing = Packing()
+        self._carriers: list[Any] = []
+        self._carried_in: list[Node] = []
+        self._carried_out: list[Any] = []
         self._kept: list[Any] = []
         self._error: Exception | None = None
         self._rejected = False
@@ -178,7 +181,8 @@ class _Tracer:
         audit, recorder, listener = self._audit, self._recorder, self._listener
         named = zip(inputs.names(), inputs.tensors, self._sizes.traced, strict=True)
         fakes = [recorder.add_input(*each) for each in named]
-        args, kwargs = inputs.replace_tensors(fakes)
+        (args, kwargs), self._carriers = inputs.replace_tensors_and_carriers(fakes)
+        self._carried_in = list(map(recorder.node_of, fakes[len(inputs.own_tensors) :]))
         context, attributes = _thread_context(), {id(fake): private.attributes_of(fake) for fake in fakes}
         try:
             with recorder.recording(), audit.listening(sys._getframe(), listener.on_frame, listener.on_native):
@@ -208,11 +212,16 @@ class _Tracer:
         if inputs.opaque:
             self._audit.doubt(f"takes an object of type {inputs.opaque}")
         self.watch.value(function, "the model")
+        for carrier in self._carriers:
+            self.watch.disregard(carrier)
+        for held in (*inputs.leaves[inputs.packing.own_leaves :], *(kind for _, kind in inputs.packing.classes)):
+            self.watch.value(None if isinstance(held, torch.Tensor) else held, f"{_ARGUMENT}'s cache")
         for name, arg in [*enumerate(args), *kwargs.items()]:
             self.watch.value(arg, f"{_ARGUMENT} {name}")
 
     def _take(self, result: Any, fakes: list[torch.Tensor], attributes: dict[int, dict[str, Any]]) -> None:
-        leaves, self._structure = flatten(result)
+        leaves, self._packing, _ = unpack(result, self._carriers)
+        self._carried_out = leaves[self._packing.own_leaves :]
         for leaf in (*leaves, *fakes):
             if isinstance(leaf, torch.Tensor):
                 self._recorder.result_node(leaf)
@@ -270,6 +279,7 @@ class _Tracer:
         from_inputs = descendants(graph, graph.find_nodes(op="placeholder"))
         left_behind = stand_ins_in([*(each.added for each in self._writes), *self._kept], watch)
         stored = [node for node in map(recorder.find, left_behind) if node in from_inputs]
+        cached = [*stored, *(node for node in map(recorder.find, self._carried_out) if node in from_inputs)]
         lost = [each for each in self._writes if each.label.startswith(_ARGUMENT) or not is_repeatable(each, watch)]
         doubts = [
             *self._audit.doubts,
@@ -279,17 +289,17 @@ class _Tracer:
         training = torch.is_grad_enabled() and any(
             info(node).requires_grad for node in graph.nodes if "tensor" in node.meta
         )
-        doubts += functionalize(graph, recorder.tensors, prune=all(doubt.passing for doubt in doubts))
+        doubts += functionalize(graph, recorder.tensors, self._carried_in, prune=all(doubt.passing for doubt in doubts))
         program = Program(
             graph=graph,
             tensors={str(node.target): recorder.tensors[str(node.target)] for node in graph.find_nodes(op="get_attr")},
             constants=frozenset(recorder.constants),
             symbols=self._sizes.symbols,
-            results=self._structure,
+            results=self._packing,
             calls=tuple(self._audit.calls),
             device_type=self._device.type,
             training=training,
-            cache_bytes={node: info(node).size_bytes for node in stored if node.op == "call_function"},
+            cache_bytes={node: info(node).size_bytes for node in cached if node.op == "call_function"},
             doubts=tuple(doubts),
             error=self._error,
             rejected=self._rejected,

@@ -63,8 +63,7 @@ _TRANSPARENT = {
     *(types.SimpleNamespace, _thread._local, typing.Generic, partial, staticmethod, classmethod, types.MethodType),
 }
 #: What such classes refer to, outside any ``__dict__``.
-_REFERENCES = ("__func__", "__self__", "fget", "fset", "fdel", "func", "args", "keywords", "default_factory")
-_REFERENCES += ("start", "stop", "step")
+_REFERENCES = "__func__ __self__ fget fset fdel func args keywords default_factory start stop step".split()
 #: A line that names one of these may read any attribute of any object.
 _DYNAMIC = frozenset({"getattr", "hasattr", "setattr", "delattr", "vars", "dir", "__dict__", "attrgetter"})
 
@@ -84,6 +83,7 @@ class Watch:
         self.memoizers: dict[int, Any] = {}
         self._paths, self._doubt, self._judge = paths, doubt, judge
         self._seen: dict[int, tuple[Any, int]] = {}
+        self._disregarded: set[int] = set()
         self._pending: list[tuple[Any, str, int]] = []
         self._entries: dict[int, Entries] = {}
         self._contents: dict[int, Contents] = {}
@@ -162,6 +162,11 @@ class Watch:
         self._mention(line.attributes | ({"*"} if dynamic else set()), is_models=is_models)
         self._drain()
 
+    def disregard(self, value: Any) -> None:
+        """``value`` is the trace's own copy of something, so only its class can change."""
+        self._disregarded.add(id(value))
+        self.value(type(value), type(value).__name__)
+
     def has_seen(self, value: Any) -> bool:
         return id(value) in self._seen
 
@@ -180,7 +185,7 @@ class Watch:
 
     def _visit(self, value: Any, label: str, depth: int) -> None:
         kind = type(value)
-        if value is MISSING or issubclass(kind, _INERT):
+        if value is MISSING or issubclass(kind, _INERT) or id(value) in self._disregarded:
             return
         owner = owner_of(_home(value))
         if depth != _MODEL and owner is Owner.USER:
@@ -250,7 +255,8 @@ class Watch:
         return self._instance(value, label, _MODEL)
 
     def _instance(self, value: Any, label: str, depth: int) -> Iterable[Any]:
-        kind, is_models = type(value), depth == _MODEL
+        kind: type = type(value)
+        is_models = depth == _MODEL
         children: list[Any] = [] if natives.is_native(kind) else [kind]
         if isinstance(value, _CONTAINERS):
             self._container(value, label, depth)
@@ -414,7 +420,7 @@ def _is_method(member: Any) -> bool:
 
 def _is_native_function(value: Any) -> bool:
     """Built in, or made by a tool such as Cython or NumPy that has a function class of its own."""
-    kind = type(value)
+    kind: type = type(value)
     is_made = natives.is_native(kind) and kind not in _TRANSPARENT and hasattr(kind, "__get__")
     return isinstance(value, natives.FUNCTIONS) or (is_made and hasattr(value, "__name__"))
 

@@ -31,7 +31,7 @@ def undo_writes(watch: Watch) -> list[Write]:
 
 def stand_ins_in(values: Iterable[Any], watch: Watch) -> list[Any]:
     """The fake tensors and symbolic sizes in ``values``, or in the objects of the call's that they lead to."""
-    found, pending, seen = [], list(values), set()
+    found, pending, seen = [], list(values), set[int]()
     while pending and len(seen) < MAX_OBJECTS:
         if id(value := pending.pop()) in seen:
             continue

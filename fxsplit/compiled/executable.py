@@ -53,7 +53,12 @@ class Executable:
             self._redo(*inputs.tensors)
         batch = Batch(read_sizes(self.program.symbols, *inputs.tensors))
         # Hooks on saved tensors, such as an outer checkpoint's, expect one autograd graph on one thread.
-        if self._count == 1 or not self._batching.divisions or private.saved_tensor_hooks() is not None:
+        if (
+            self._count == 1
+            or inputs.is_decoding
+            or not self._batching.divisions
+            or private.saved_tensor_hooks() is not None
+        ):
             return batch
         return batch.divided(self._batching.size, self._count)
 
@@ -64,7 +69,7 @@ class Executable:
             leaves = module.forward(batch, *inputs.tensors, *self._tensors)
         for index, copies in bypassed.items():
             protect(leaves[index], [leaves[copy] for copy in copies])
-        return self.program.results.build(leaves)
+        return self.program.results.build(leaves, inputs.carriers)
 
     def train(self, batch: Batch, inputs: Inputs) -> torch.Tensor:
         """Run a program that returns a loss, forward and backward."""

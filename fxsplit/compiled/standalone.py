@@ -10,6 +10,7 @@ from typing import Any
 from torch.fx import Graph, GraphModule
 
 from fxsplit.capture.cache import Entry
+from fxsplit.capture.carriers import Packing
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.program import Program
 from fxsplit.capture.sizes import read_sizes
@@ -19,7 +20,6 @@ from fxsplit.lower.program import lower
 from fxsplit.passes.batching import Batching
 from fxsplit.runtime.batch import Batch
 from fxsplit.runtime.transfers import transfer
-from fxsplit.trees import Structure
 
 
 def standalone(
@@ -27,9 +27,14 @@ def standalone(
 ) -> GraphModule:
     """It refuses arguments that the graph was not traced for. ``prepare`` adjusts them as a call of the model does."""
     program, signature = executable.program, inspect.signature(forward)
-    structure, leaves, *_ = entry.signature
-    assert isinstance(structure, Structure)
-    traced_args, traced_kwargs = structure.build(leaves)
+    packing, leaves, *_ = entry.signature
+    assert isinstance(packing, Packing)
+    if packing.kinds:
+        raise FxsplitError(
+            "The model's latest call was given a KV cache, which a GraphModule cannot keep up to date. "
+            "Call the model without one, and then graph_module again."
+        )
+    traced_args, traced_kwargs = packing.build(leaves)
 
     def bind_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         args, kwargs = prepare(args, kwargs)

@@ -20,6 +20,8 @@ def refusal(reason: object) -> FxsplitError:
 
 def check_program(program: Program, held: Collection[str]) -> None:
     """Refuse what one process can run as a graph, but several cannot. ``held`` are the model's own tensors."""
+    if program.results.kinds:
+        raise FxsplitError("The call takes or returns a KV cache, which ranks do not keep. Pass use_cache=False.")
     for name, tensor in program.tensors.items():
         if name not in held and (tensor.requires_grad or is_retired(tensor) or name in written_tensors(program)):
             raise FxsplitError(

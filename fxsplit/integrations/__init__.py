@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fxsplit.integrations.caches import is_carrier
 from fxsplit.integrations.generation import cache_growth, can_generate, prompt_device, split_generation
 from fxsplit.integrations.huggingface import (
     announce,
@@ -25,6 +26,7 @@ __all__ = [
     "check_not_offloaded",
     "finish_call",
     "initialize",
+    "is_carrier",
     "is_collecting",
     "is_packed",
     "load_state",

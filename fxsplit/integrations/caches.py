@@ -1,12 +1,25 @@
-"""Transformers models build a KV cache unless told not to. Where nothing generates, nobody wants one."""
+"""Transformers' KV caches, which its models build unless told not to."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
+
+
+def is_carrier(value: Any) -> bool:
+    """Whether ``value`` is one of the library's own caches, or a layer of one, whose attributes are all its state."""
+    return _is_cache_class(type(value))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_cache_class(kind: type) -> bool:
+    homes = [str(base.__module__) for base in kind.__mro__]
+    is_container = issubclass(kind, Mapping)
+    return homes[0].startswith("transformers.") and "transformers.cache_utils" in homes and not is_container
 
 
 def cache_switch(model: nn.Module) -> Callable[[], contextlib.AbstractContextManager[None]]:

@@ -68,6 +68,7 @@ def lower_interleaved(program: Program, target: Target, batching: Batching) -> G
 def bypassed_results(program: Program, target: Target, batching: Batching) -> dict[int, list[int]]:
     """For each result, by position: the results that it is computed from, and that the caller gets only a copy of."""
     leaves: Any = program.output.args[0]
+    returned = {leaf for leaf in program.returned if isinstance(leaf, Node)}
     positions = {leaf: index for index, leaf in enumerate(leaves) if isinstance(leaf, Node) and leaf in target.places}
 
     def is_copied(node: Node) -> bool:
@@ -75,9 +76,8 @@ def bypassed_results(program: Program, target: Target, batching: Batching) -> di
         if node in batching.divisions and any(batching.phase(user) == batching.phase(node) for user in users):
             return True
         holders = users if node in batching.divisions else [node]
-        return target.output_device is not None and any(
-            target.places[each].device.location != target.output_device for each in holders
-        )
+        is_brought = target.output_device is not None and node in returned
+        return is_brought and any(target.places[each].device.location != target.output_device for each in holders)
 
     copied = set(filter(is_copied, positions))
     behind: dict[Node, set[Node]] = {}
@@ -142,9 +142,13 @@ class _ProgramBuilder(Builder):
 
     def results(self) -> tuple[Any, ...]:
         leaves: Any = self._program.output.args[0]
-        return tuple(
-            self.operand(leaf, self._returned_on(leaf)) if isinstance(leaf, Node) else self.size(leaf)
-            for leaf in leaves
+        returned = self._program.returned
+        return (
+            *(
+                self.operand(leaf, self._returned_on(leaf)) if isinstance(leaf, Node) else self.size(leaf)
+                for leaf in returned
+            ),
+            *(self.copies[leaf] if isinstance(leaf, Node) else self.size(leaf) for leaf in leaves[len(returned) :]),
         )
 
     def _checked_batch(self, nodes: Sequence[Node]) -> Node:
@@ -183,4 +187,6 @@ class _ProgramBuilder(Builder):
         """Where the micro-batches of a pipeline's result are joined: at its first user."""
         phase = self._batching.phase
         users = [user for user in node.users if user in self.places and phase(user) != phase(node)]
-        return self.places[users[0]].device.location if users else self._returned_on(node)
+        if users:
+            return self.places[users[0]].device.location
+        return self._returned_on(node) if any(leaf is node for leaf in self._program.returned) else self.locations[node]

@@ -10,9 +10,10 @@ import transformers as T
 
 import fxsplit
 from tests import zoo
-from tests.support import THREE, TWO, WORKERS, assert_same_step, devices_of, report, split
+from tests.support import THREE, TWO, WORKERS, assert_close, assert_same_step, count_traces, devices_of, report, split
 
 GREEDY = {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False, "pad_token_id": 0, "use_cache": True}
+CACHE = "cache" if "cache" in inspect.signature(T.LlamaForCausalLM.forward).parameters else "past_key_values"
 
 
 def assert_same_text(model, reference, prompt, device="cpu", **settings):
@@ -34,6 +35,42 @@ def test_generate_can_be_the_first_call_with_the_prompt_anywhere(build, first):
         assert_same_text(model, reference, zoo.tokens(2, 6), device, num_beams=3)
     assert_same_text(model, reference, zoo.tokens(2, 6), "sim:1", cache_implementation="static")
     assert len(devices_of(model)) > 1
+
+
+def windowed():
+    return T.MistralForCausalLM(T.MistralConfig(**zoo.SMALL, num_key_value_heads=2, sliding_window=5))
+
+
+@pytest.mark.parametrize(
+    ("build", "settings"),
+    [(zoo.llama, {"num_beams": 2}), (zoo.llama, {"cache_implementation": "static"}), (windowed, {}), (zoo.t5, {})],
+)
+def test_decoding_steps_share_a_graph(build, settings, monkeypatch):
+    model, reference = split(build().eval(), objective="memory", mode="graph")
+    prompt = zoo.tokens(2, 7)
+    settings = settings | {"attention_mask": (torch.arange(7) >= torch.tensor([[0], [2]])).long()}
+    assert_same_text(model, reference, prompt, **settings)
+    traces = count_traces(monkeypatch)
+    assert_same_text(model, reference, prompt, **settings | {"max_new_tokens": 12, "min_new_tokens": 12})
+    assert len(traces) <= 2
+
+
+def test_a_cache_is_brought_up_to_date_where_its_layers_are():
+    model, reference = split(zoo.llama().eval(), split_at=["model.layers.1"], mode="graph")
+    ids, caches = zoo.tokens(2, 9), []
+    for each in (model, reference):
+        with torch.no_grad():
+            cache = each(ids[:, :5], use_cache=True).past_key_values
+            layers = cache.layers
+            for start, end in ((5, 6), (6, 8)):
+                assert each(ids[:, start:end], use_cache=True, **{CACHE: cache}).past_key_values is cache
+            cache.crop(-2)
+            each(ids[:, 6:], use_cache=True, **{CACHE: cache})
+        assert cache.layers is layers
+        caches.append(cache)
+    assert [str(layer.keys.device) for layer in caches[0].layers] == ["sim:0", "sim:1", "sim:1"]
+    for got, want in zip(*(cache.layers for cache in caches), strict=True):
+        assert_close(torch.stack([got.keys, got.values]), torch.stack([want.keys, want.values]))
 
 
 def test_generating_between_training_steps_keeps_the_pipeline():
@@ -72,7 +109,7 @@ def test_assisted_generation_takes_a_prompt_from_anywhere():
 def test_a_cache_filled_elsewhere_is_used():
     model, reference = split(zoo.llama().eval(), THREE)
     prompt, cache = zoo.tokens(2, 6), T.DynamicCache(config=reference.config)
-    given = {"cache" if "cache" in inspect.signature(reference.forward).parameters else "past_key_values": cache}
+    given = {CACHE: cache}
     with torch.no_grad():
         reference(prompt[:, :4], use_cache=True, **given)
     assert torch.equal(model.generate(prompt, **given, **GREEDY), reference.generate(prompt, **GREEDY))

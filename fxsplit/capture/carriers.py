@@ -1,0 +1,124 @@
+"""Carriers are objects that take state from one call to the next, as a KV cache does.
+
+A graph knows only tensors and sizes. So a carrier's contents become further inputs, the trace works on a copy of it,
+and what that copy holds at the end becomes further results, which are put back into the caller's object.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fxsplit import integrations
+from fxsplit.trees import Structure, flatten
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How leaves make up a tree, and the attributes of each carrier in it. The tree's own leaves come first.
+
+    Attributes:
+        kinds: The class of each carrier.
+        own_leaves: How many of the leaves are the tree's own.
+        references: The leaves that stand for carriers, by position. Each is its carrier's index.
+        classes: The classes that carriers hold, by position. Their leaves are None.
+        counters: The leaves that stand for ints, by position. Each is an empty tensor with that many columns.
+        devices: For each leaf that says where a carrier's tensors are, its position and that of one of them.
+    """
+
+    structure: Structure = Structure()
+    kinds: tuple[type, ...] = ()
+    own_leaves: int = 1
+    references: tuple[int, ...] = ()
+    classes: tuple[tuple[int, type], ...] = ()
+    counters: tuple[int, ...] = ()
+    devices: tuple[tuple[int, int], ...] = ()
+
+    def build(self, leaves: Sequence[Any], given: Sequence[Any] = ()) -> Any:
+        """The tree. Its first carriers are the ``given`` ones, which are brought up to date."""
+        return self.build_with_carriers(leaves, given)[0]
+
+    def build_with_carriers(self, leaves: Sequence[Any], given: Sequence[Any] = ()) -> tuple[Any, list[Any]]:
+        if not self.kinds:
+            return self.structure.build(leaves), []
+        carriers, leaves = [*given, *map(object.__new__, self.kinds[len(given) :])], list(leaves)
+        for position in self.references:
+            leaves[position] = carriers[leaves[position]]
+        for position, kind in self.classes:
+            leaves[position] = kind
+        for position in self.counters:
+            leaves[position] = leaves[position].shape[1]
+        for position, tensor in self.devices:
+            leaves[position] = leaves[tensor].device
+        tree, *states = self.structure.build(leaves)
+        for carrier, state in zip(carriers, states, strict=True):
+            _refill(vars(carrier), state)
+        return tree, carriers
+
+
+def unpack(
+    tree: Any, given: Sequence[Any] = (), *, with_counters: bool = False
+) -> tuple[list[Any], Packing, list[Any]]:
+    """The leaves of ``tree`` and of its carriers, how to put them together again, and the carriers.
+
+    Args:
+        given: Carriers that count even if ``tree`` does not lead to them.
+        with_counters: Whether a carrier's ints become sizes, so that one graph serves all their values.
+    """
+    leaves, structure = flatten(tree)
+    own_leaves = len(leaves)
+    if not given and not any(map(integrations.is_carrier, leaves)):
+        return leaves, Packing(structure, (), own_leaves), []
+    carriers, structures = list(given), [structure]
+    indices = {id(carrier): index for index, carrier in enumerate(carriers)}
+    references: list[int] = []
+    classes: list[tuple[int, type]] = []
+    counters: list[int] = []
+    devices: list[tuple[int, int]] = []
+
+    def find_carriers(start: int) -> None:
+        for position in range(start, len(leaves)):
+            if integrations.is_carrier(leaf := leaves[position]):
+                leaves[position] = indices.setdefault(id(leaf), len(carriers))
+                carriers.extend([leaf] if leaves[position] == len(carriers) else [])
+                references.append(position)
+
+    find_carriers(0)
+    for carrier in carriers:
+        state = vars(carrier)
+        sizes = {name: _counter(name, n) for name, n in state.items() if with_counters and type(n) is int and n >= 0}
+        start, (members, structure) = len(leaves), flatten(state | sizes)
+        leaves += [None if isinstance(member, type) else member for member in members]
+        structures.append(structure)
+        placed = list(enumerate(members, start))
+        classes += [(at, member) for at, member in placed if isinstance(member, type)]
+        counters += [at for at, member in placed if any(member is size for size in sizes.values())]
+        held = [at for at, member in placed if isinstance(member, torch.Tensor) and member.dim() > 2]
+        devices += [(at, held[0]) for at, member in placed if held and isinstance(member, torch.device)]
+        find_carriers(start)
+    whole, kinds = Structure(tuple, None, tuple(structures)), tuple(map(type, carriers))
+    packing = Packing(whole, kinds, own_leaves, tuple(references), tuple(classes), tuple(counters), tuple(devices))
+    return leaves, packing, carriers
+
+
+@functools.lru_cache(maxsize=256)
+def _counter(name: str, value: int) -> torch.Tensor:
+    """Counters with one name and value, such as all layers' lengths, are one input."""
+    return torch.empty(0, value, dtype=torch.uint8, device="cpu")
+
+
+def _refill(state: dict[str, Any], new: dict[str, Any]) -> None:
+    """Whoever holds one of a carrier's lists or dicts sees it change, as they would without a graph."""
+    for name, value in new.items():
+        if type(value) is list and type(old := state.get(name)) is list:
+            old[:], new[name] = value, old
+        elif type(value) is dict and type(old := state.get(name)) is dict:
+            old.clear()
+            old.update(value)
+            new[name] = old
+    state.clear()
+    state.update(new)
