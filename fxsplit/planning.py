@@ -19,6 +19,7 @@ from fxsplit.measure.problems import Cluster, Step, formulate
 from fxsplit.measure.profile import measure
 from fxsplit.options import Options
 from fxsplit.passes.batching import Batching, find_batching
+from fxsplit.passes.simplify import simplified
 from fxsplit.passes.sites import Site, find_sites
 from fxsplit.paths import is_within, nearest
 from fxsplit.plans import Plan, Weight
@@ -53,7 +54,7 @@ def plan_for(
     """With ``keep``, its cuts stay, and only the number of micro-batches and what is recomputed are chosen anew."""
     step = step_of(model, program, options, situation)
     counts = _counts(step.batching, options)
-    profiles = measure(program, step.batching, options.devices, sorted({1, *counts}))
+    profiles = measure(step.program, step.batching, options.devices, sorted({1, *counts}))
     problems = formulate(step, _cluster(options, situation), profiles, counts)
     by_hand = _stages_of(keep, step.sites) if keep else _stages_by_hand(step, options)
     # Only a graph can be told to recompute.
@@ -85,6 +86,7 @@ def _reason(program: Program, options: Options) -> str | None:
 
 
 def step_of(model: nn.Module, program: Program, options: Options, situation: Situation) -> Step:
+    program = program if _reason(program, options) else simplified(program)
     sites, weights = _with_all_weights(model, program, find_sites(program, options.keep_together))
     return Step(
         program=program,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
@@ -181,6 +182,14 @@ def is_recorded(function: Any) -> bool:
     if any(getattr(module, name, None) is function for module in _OP_MODULES):
         return True
     return str(getattr(function, "__module__", "")).startswith("torch") and _RECORDED.search(name) is not None
+
+
+def bindings_named(name: str) -> list[Callable[..., Any] | str]:
+    """torch's functions in C that may call the op ``name``. A method of tensors is given by its name."""
+    found = (vars(module).get(name) for module in (torch, *_OP_MODULES) if isinstance(module, ModuleType))
+    functions = list(filter(inspect.isbuiltin, found))
+    is_method = inspect.ismethoddescriptor(method := getattr(torch.Tensor, name, None)) and callable(method)
+    return [*functions, *([name] if is_method else [])]
 
 
 def is_function_holder(receiver: Any) -> bool:

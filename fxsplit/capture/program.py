@@ -32,6 +32,11 @@ class TensorInfo:
     def size_bytes(self) -> int:
         return math.prod(self.example) * self.dtype.itemsize
 
+    @property
+    def significant_strides(self) -> tuple[int, ...]:
+        """The strides of the dimensions that have more than one element."""
+        return tuple(stride for stride, size in zip(self.stride, self.example, strict=True) if size > 1)
+
     def __str__(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.example)}"
 

@@ -21,6 +21,7 @@ from fxsplit.lower.program import Target, bypassed_results, lower, lower_interle
 from fxsplit.options import Options
 from fxsplit.passes.batching import Batching, find_batching
 from fxsplit.passes.linearity import can_interleave
+from fxsplit.passes.simplify import simplified
 from fxsplit.plans import Plan
 from fxsplit.runtime.batch import Batch
 from fxsplit.solve import evaluate
@@ -32,8 +33,8 @@ class Executable:
     def __init__(
         self, entry: Entry, plan: Plan, options: Options, inputs: Inputs, output_device: torch.device | None
     ) -> None:
-        program, self._redo = entry.program, entry.redo
-        assert program is not None
+        assert entry.program is not None
+        program, self._redo = simplified(entry.program), entry.redo
         places = partition(program, plan, options.devices, options.keep_together)
         constants = {
             str(node.target): program.tensors[str(node.target)].to(places[next(iter(node.users))].device.location)

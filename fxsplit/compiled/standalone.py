@@ -16,6 +16,7 @@ from fxsplit.capture.program import Program
 from fxsplit.capture.sizes import read_sizes
 from fxsplit.compiled.executable import Executable
 from fxsplit.errors import FxsplitError
+from fxsplit.lower.bindings import name_ops
 from fxsplit.lower.program import lower
 from fxsplit.passes.batching import Batching
 from fxsplit.runtime.batch import Batch
@@ -72,9 +73,8 @@ def _with_ends(
     for node in program.graph.find_nodes(op="get_attr"):
         attributes[f"model.{node.target}"] = program.tensors[str(node.target)]
         arguments.append(graph.create_node("get_attr", f"model.{node.target}", name=node.name))
-    results = graph.graph_copy(
-        lowered.graph, dict(zip(lowered.graph.find_nodes(op="placeholder"), arguments, strict=True))
-    )
+    body = name_ops(lowered.graph)
+    results = graph.graph_copy(body, dict(zip(body.find_nodes(op="placeholder"), arguments, strict=True)))
     graph.output(graph.call_function(build, (results,)))
     return GraphModule(attributes, graph)
 

@@ -28,6 +28,7 @@ from fxsplit.integrations.caches import cache_switch
 from fxsplit.lower.builder import may_draw
 from fxsplit.options import Options
 from fxsplit.passes.batching import Batching, find_batching
+from fxsplit.passes.simplify import simplified
 from fxsplit.passes.sites import find_sites
 from fxsplit.runtime.batch import Batch
 
@@ -104,7 +105,7 @@ class Calls:
         if entry.program is None:
             raise refusal(entry.reason)
         if Compiled not in entry.built:
-            entry.built[Compiled] = self._build(entry.program)
+            entry.built[Compiled] = self._build(simplified(entry.program))
         if entry.redo:
             entry.redo(*inputs.tensors)
         return entry.built[Compiled]

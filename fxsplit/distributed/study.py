@@ -42,9 +42,9 @@ class Study:
 
     def __init__(self, model: nn.Module, inputs: Inputs, options: MeshOptions, world_size: int) -> None:
         self._model, self._options = model, options
-        self._program = program = _trace(model, inputs, options.own.devices[0].location)
+        step = step_of(model, _trace(model, inputs, options.own.devices[0].location), options.own, Situation())
+        self._program = program = step.program
         self._dependencies = Dependencies(program)
-        step = step_of(model, program, options.own, Situation())
         self._obstacle = self._dependencies.obstacle(step.batching)
         self._step = replace(step, batching=Batching()) if self._obstacle else step
         self._chain, self._joined_at = join_sites(self._step)

@@ -15,6 +15,7 @@ from torch.fx.node import map_aggregate
 
 from fxsplit.capture.program import alias_of, arguments, info, origin, writes
 from fxsplit.integrations import OpaqueLayer
+from fxsplit.lower.bindings import quickest
 from fxsplit.lower.partition import Place
 from fxsplit.passes.samples import START, Carry, Division, call_of
 from fxsplit.runtime.carrying import carry, with_earlier_keys
@@ -70,8 +71,8 @@ class Builder(abc.ABC):
                 return extended.get(value) or self.operand(value, location)
             return location if isinstance(value, torch.device) else self.size(value)
 
-        target, args, kwargs = call_of(node, division)
-        args, kwargs = map_aggregate((args, kwargs), convert)
+        target, *given = call_of(node, division)
+        args, kwargs = map_aggregate(tuple(given), convert)
         if self._is_fused_attention(node):
             # One tensor may be both the queries and the keys.
             args = (self.operand(node.all_input_nodes[0], location), *args[1:])
@@ -79,7 +80,10 @@ class Builder(abc.ABC):
             target = self._wrapped(node, target)
         if isinstance(target, Node):
             target, args = operator.call, (target, *args)
-        copy = self.graph.create_node("call_function", target, args, kwargs, node.name)
+        callee = quickest(target, tuple(given))
+        kind = "call_method" if isinstance(callee, str) else "call_function"
+        copy = self.graph.create_node(kind, callee, args, kwargs, node.name)
+        copy.meta["op"] = target
         if _is_autocast_result(node) and not place.device.is_accelerator:
             # The CPU's autocast has other rules than an accelerator's, whose dtypes the later nodes expect.
             copy = self.graph.call_function(torch.ops.aten.to.dtype, (copy, info(node).dtype))

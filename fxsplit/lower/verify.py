@@ -54,7 +54,7 @@ def _hidden_state(stage: StageGraph, locations: set[torch.device]) -> Iterator[s
     for node in stage.graph.graph.nodes:
         constants: list[Any] = []
         map_aggregate((node.args, node.kwargs), constants.append)
-        if node.op == "call_method" or any(isinstance(each, torch.Tensor | sympy.Basic) for each in constants):
+        if any(isinstance(each, torch.Tensor | sympy.Basic) for each in constants):
             yield f"{node.name} depends on more than the arguments of its stage"
     if len(locations) > 1:
         yield f"a stage is on several devices, {' and '.join(sorted(map(str, locations)))}"

@@ -1,0 +1,122 @@
+"""Rewrites a program with fewer ops. On a fast GPU, a step takes as long as the host needs to issue them.
+
+Each rule gives the same values, up to the order in which sums are rounded. None touches a tensor that is written in
+place, and none makes a result share memory that it did not share before.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Iterable, Iterator
+
+import torch
+from torch.fx import Graph, Node, map_arg
+
+from fxsplit.capture.program import Program, alias_of, base_of, info, op_name, origin, writes
+from fxsplit.passes.norms import find_rms_norms
+
+aten = torch.ops.aten
+
+#: Ops that do nothing if their result has their operand's shape.
+_RESHAPES = {"alias", "detach", "view", "reshape", "_unsafe_view", "flatten", "expand", "slice", "squeeze"}
+#: Equal casts are merged only this many ops apart, so that the first is not kept alive for long.
+_CAST_WINDOW = 32
+#: The gradients of merged casts are added in the lower precision, so only a few are, such as query, key and value.
+_MOST_CASTS = 4
+#: The entries of a node's ``meta`` that name other nodes.
+_LINKS = ("alias_of", "writes")
+
+
+def simplified(program: Program) -> Program:
+    """What runs when ``program`` runs as a graph. ``program`` stays as it is."""
+    graph = Graph()
+    copies: dict[Node, Node] = {}
+    for node in program.graph.nodes:
+        copies[node] = new = graph.node_copy(node, copies.__getitem__)
+        new.meta.update({key: map_arg(node.meta[key], copies.__getitem__) for key in _LINKS if key in node.meta})
+    cache_bytes = {copies[node]: size for node, size in program.cache_bytes.items() if node in copies}
+    copy = dataclasses.replace(program, graph=graph, cache_bytes=cache_bytes)
+    _Rewriter(copy).run()
+    return copy
+
+
+class _Rewriter:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._written = {base_of(target) for node in program.ops for target in writes(node)}
+        self._lasting = set(_with_bases([*program.output.all_input_nodes, *program.cache_bytes]))
+        #: For each distinct view or cast: its node, its position, and how many nodes it stands for.
+        self._seen: dict[Hashable, tuple[Node, int, int]] = {}
+
+    def run(self) -> None:
+        for position, node in enumerate(self._program.ops):
+            if self._is_private(node) and (same := self._unchanged_operand(node) or self._earlier(node, position)):
+                self._replace(node, same)
+        for norm in find_rms_norms(self._program.graph):
+            *inner, last = norm.nodes
+            if all(map(self._is_private, inner)) and last not in self._written:
+                last.target, last.kwargs = aten.rms_norm.default, {}
+                last.args = inner[0].args[0], [info(last).shape[-1]], None, norm.eps
+                for node in reversed(inner):
+                    self._program.graph.erase_node(node)
+
+    def _is_private(self, node: Node) -> bool:
+        """Whether ``node`` is an op with one result, which ends with the call. Nothing writes to it or its operands."""
+        if node.op != "call_function" or "tensor" not in node.meta or node in self._lasting:
+            return False
+        return self._written.isdisjoint(map(base_of, (node, *node.all_input_nodes)))
+
+    def _unchanged_operand(self, node: Node) -> Node | None:
+        """The operand of an op that does nothing, such as a reshape to the same shape or a product with 1."""
+        operand = node.args[0] if node.args else None
+        if not isinstance(operand, Node) or "tensor" not in operand.meta or not _is_alike(node, operand):
+            return None
+        if op_name(node) in _RESHAPES:
+            return operand
+        # The other ops make a copy. It is not missed if nobody can change the operand before backward.
+        if node.target is aten.clone.default and operand.op == "get_attr":
+            return operand if operand.target in self._program.constants else None
+        is_scaling = node.target in (aten.mul.Tensor, aten.div.Tensor) and type(node.args[1]) in (int, float)
+        is_exact = is_scaling and node.args[1] == 1 and not info(node).dtype.is_complex
+        return operand if is_exact and self._is_private(base_of(operand)) else None
+
+    def _earlier(self, node: Node, position: int) -> Node | None:
+        """An equal view or cast that has already been made. A reshape that had to copy is neither."""
+        is_view = alias_of(node) is not None and getattr(node.target, "is_view", False)
+        is_cast = alias_of(node) is None and node.target is aten.to.dtype
+        if not (is_view or is_cast) or len(node.all_input_nodes) != 1:
+            return None
+        # The readers of a parameter share a device. Those of a tensor that is made from it need not.
+        if self._program.is_parameter(base_of(node.all_input_nodes[0])):
+            return None
+        key = node.target, str((node.args, node.kwargs)), info(node).requires_grad, origin(node).checkpoint
+        first, made_at, count = self._seen.get(key, (None, 0, 0))
+        if first is None or (is_cast and (position - made_at > _CAST_WINDOW or count == _MOST_CASTS)):
+            self._seen[key] = node, position, 1
+            return None
+        self._seen[key] = first, made_at, count + 1
+        return first
+
+    def _replace(self, node: Node, same: Node) -> None:
+        for user in node.users:
+            if alias_of(user) is node:
+                user.meta["alias_of"] = same
+        node.replace_all_uses_with(same)
+        self._program.graph.erase_node(node)
+
+
+def _with_bases(nodes: Iterable[Node]) -> Iterator[Node]:
+    """The nodes, and all that they are views of."""
+    for node in nodes:
+        each: Node | None = node
+        while each is not None:
+            yield each
+            each = alias_of(each)
+
+
+def _is_alike(a: Node, b: Node) -> bool:
+    def form(node: Node) -> Hashable:
+        tensor = info(node)
+        return tensor.shape, tensor.significant_strides, tensor.dtype, tensor.requires_grad
+
+    return form(a) == form(b)
