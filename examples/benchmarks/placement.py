@@ -1,9 +1,10 @@
 """Place a workload of Tarnawski et al. (NeurIPS 2020) with fxsplit's solver, and print the placement as JSON.
 
-Usage: python placement.py [--contiguous] WORKLOAD.json
+Usage: python placement.py WORKLOAD.json
 
-The workloads are in github.com/msr-fiddle/dnn-partitioning. This file only states their stage cost: a device
-pays for its nodes, and an accelerator also for each tensor that enters or leaves it. The busiest one counts.
+The workloads are in github.com/msr-fiddle/dnn-partitioning. The search is the one behind objective="memory", with
+the same settings. This file only states their stage cost: a device pays for its nodes, and an accelerator also for
+each tensor that enters or leaves it. The busiest one counts.
 """
 
 from __future__ import annotations
@@ -11,19 +12,43 @@ from __future__ import annotations
 import argparse
 import json
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import networkx as nx
 import numpy as np
 
+from fxsplit.solve import Goal
 from fxsplit.solve.balance import balance
 from fxsplit.solve.busiest import Busiest
+from fxsplit.solve.deadline import Deadline
 from fxsplit.solve.graph import Flow, Graph, dag
-from fxsplit.solve.search import Deadline
+from fxsplit.solve.objective import Outlook
+from fxsplit.solve.variables import Formulation
 
 Workload = dict[str, Any]
 MEMORY, LOAD = 0, 1
+
+
+class BusiestWithinMemory(Busiest):
+    """The row MEMORY is a limit, and only the row LOAD is minimised."""
+
+    limits = 1
+
+    def floor(self, cost: np.ndarray) -> np.ndarray:
+        return cost[:, LOAD]
+
+    def estimate(self, state: list[np.ndarray], outlook: Outlook) -> np.ndarray:
+        rest = None if outlook.rest is None else outlook.rest[LOAD:]
+        return super().estimate(state, outlook._replace(held=outlook.held[LOAD:], rest=rest))
+
+    def formulate(self, ilp: Formulation) -> None:
+        for device in ilp.devices:
+            ilp.require(ilp.held(LOAD, device) * ilp.scale <= ilp.value)
+
+    def bound(self, graph: Graph, stages: int) -> float:
+        return super().bound(replace(graph, own=graph.own[:, LOAD:], largest=graph.largest[:, LOAD:]), stages)
 
 
 def groups_of(workload: Workload) -> tuple[dict[int, int], nx.DiGraph]:
@@ -77,10 +102,10 @@ def graph_of(workload: Workload, group_of: dict[int, int], edges: nx.DiGraph) ->
     )
 
 
-def place(workload: Workload, contiguous: bool) -> dict[int, str]:
+def place(workload: Workload) -> dict[int, str]:
     group_of, edges = groups_of(workload)
     graph = graph_of(workload, group_of, edges)
-    assignment, _ = balance(graph, Busiest(limits=1), Deadline(7.0), orders=4, revisit=not contiguous)
+    assignment, _ = balance(graph, BusiestWithinMemory(), Deadline(Goal.time_limit_s))
     if assignment is None:
         raise SystemExit("No placement keeps every accelerator within its memory.")
     names = [f"acc{index}" for index in range(workload["maxFPGAs"])]
@@ -90,7 +115,6 @@ def place(workload: Workload, contiguous: bool) -> dict[int, str]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--contiguous", action="store_true", help="give each device one stage at most")
     parser.add_argument("workload", type=Path)
     arguments = parser.parse_args()
-    print(json.dumps(place(json.loads(arguments.workload.read_bytes()), arguments.contiguous)))
+    print(json.dumps(place(json.loads(arguments.workload.read_bytes()))))

@@ -1,7 +1,7 @@
-"""Spreads a graph so that its busiest device is as light as it can be.
+"""The search for the placement whose busiest device is as light as it can be.
 
-The sweep cuts along one topological order, and the ILP frees the nodes that lie near a cut in that
-order. On a graph with wide branches, both therefore run along several orders.
+The sweep cuts along one topological order, and the integer programme frees the sites that lie near a cut in that
+order. On a large graph, which may have wide branches, both therefore run along several orders.
 """
 
 from __future__ import annotations
@@ -15,36 +15,35 @@ import networkx as nx
 import numpy as np
 from numpy import ndarray as Array
 
-from fxsplit.solve.busiest import Busiest
+from fxsplit.solve.deadline import Deadline
+from fxsplit.solve.decide import Decider, decide
 from fxsplit.solve.graph import Assignment, Graph
-from fxsplit.solve.search import TIE, Deadline, Search
+from fxsplit.solve.objective import Objective
+from fxsplit.solve.search import REACH, TIE, Search
 
 WIDTH = 16
 #: The sweep sees every cut of a graph up to this size, and blocks of a larger one.
 UNMERGED = 500
-#: In other orders: how many nodes the ILP frees, and the least gain that is worth a move.
-FREE, GAIN = 180, 1e-4
-#: The ILP seldom gains this much, so a start that is further behind is not worth its time.
-REACH = 0.03
+#: How many other orders are tried, from how many sites on.
+ORDERS, LARGE = 2, 100
+#: In other orders: how many sites the integer programme frees, the least gain that is worth a move, and its branches.
+FREE, GAIN, BRANCHES = 180, 1e-4, 400
 
 
-def balance(
-    graph: Graph, objective: Busiest, deadline: Deadline, orders: int = 0, revisit: bool = False
-) -> tuple[Assignment | None, float]:
+def balance(graph: Graph, objective: Objective, deadline: Deadline) -> tuple[Assignment | None, float]:
     """The best assignment found, if any is within the limits, and its gap.
 
-    ``orders`` is how many more topological orders to try. With ``revisit``, a device may take several
-    stages even where no tie or pin needs that.
+    A device takes several stages only where a tie or a pin needs that.
     """
     search = Search(graph, objective, deadline, UNMERGED if len(graph) <= UNMERGED else Search.blocks)
     best = _start(search)
-    if orders:
-        others = [replace(search, number_of=each) for each in islice(_depth_first_orders(graph), orders)]
-        best = _along_other_orders(others, best, search.value(best) if best else np.inf, revisit)
+    # In a mesh, the stages stay runs of consecutive sites.
+    if len(graph) >= LARGE and not graph.in_order:
+        best = _along([replace(search, number_of=each) for each in islice(_depth_first_orders(graph), ORDERS)], best)
     if best is None:
         return None, 1.0
-    best, bound = search.settle(best, search.revisits(best))
-    return best, search.gap(best, bound)
+    assignments, bound = decide(search, search.zoom(best), interleave=False)
+    return assignments[-1], search.gap(assignments[-1], bound)
 
 
 def _start(search: Search) -> Assignment | None:
@@ -55,34 +54,37 @@ def _start(search: Search) -> Assignment | None:
     return starts[-1].assignment if starts else None
 
 
-def _along_other_orders(
-    searches: list[Search], best: Assignment | None, value: float, revisit: bool
-) -> Assignment | None:
-    """Refine each order's own start, then the best of them in every order."""
+def _along(searches: list[Search], best: Assignment | None) -> Assignment | None:
+    """Move the cuts of each order's own start, then those of the best in every order."""
+    value = searches[0].value(best) if best else np.inf
     tried: list[float] = []
-    # Sweeps that revisit cost the most, so there are two. They come first because a good value prunes the rest.
-    rounds = [(search, True) for search in searches[: 2 * revisit]] + [(search, False) for search in searches]
-    for search, again in rounds:
-        if best is not None and search.deadline.passed():
+    for search in searches:
+        if best is not None and search.deadline.ends_sweeps():
             break
-        for start in search.starts(WIDTH, again, cutoff=value * (1 + REACH))[:1]:
+        for start in search.starts(WIDTH, revisit=False, cutoff=value * (1 + REACH))[:1]:
             if not np.isclose(start.value, tried).any():
                 tried.append(start.value)
-                assignment = search.refine(search.zoom(start.assignment), FREE // (1 + 2 * again), GAIN)
-                if (lower := search.value(assignment)) < value * (1 - GAIN):
-                    best, value = assignment, lower
-    if best is not None and len(tried) > 1 and not searches[0].revisits(best):
+                moved = _with_cuts_moved(search, search.zoom(start.assignment))
+                if (lower := search.value(moved)) < value * (1 - GAIN):
+                    best, value = moved, lower
+    if best is not None and len(tried) > 1:
         for search in searches:
-            best = search.refine(best, FREE, GAIN)
+            best = _with_cuts_moved(search, best)
     return best
 
 
+def _with_cuts_moved(search: Search, assignment: Assignment) -> Assignment:
+    decider = Decider(search, assignment)
+    decider.solve_cuts(FREE, GAIN, BRANCHES)
+    return decider.best
+
+
 def _depth_first_orders(graph: Graph) -> Iterator[Array]:
-    """Each node's number in orders where a branch stays together, and a side input comes just before its user."""
+    """Each site's number in orders where a branch stays together, and a side input comes just before its user."""
     backwards, shuffle = graph.edges.reverse(), random.Random(0).shuffle
-    backwards.add_edges_from((-1, node) for node in graph.edges if not graph.edges.succ[node])
+    backwards.add_edges_from((-1, site) for site in graph.edges if not graph.edges.succ[site])
     luck = list(range(len(graph)))
     while True:
         shuffle(luck)
-        order = nx.dfs_postorder_nodes(backwards, -1, sort_neighbors=lambda nodes: sorted(nodes, key=luck.__getitem__))
+        order = nx.dfs_postorder_nodes(backwards, -1, sort_neighbors=lambda sites: sorted(sites, key=luck.__getitem__))
         yield np.argsort(list(order)[:-1])

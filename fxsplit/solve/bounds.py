@@ -1,6 +1,6 @@
 """Lower bounds on work that hold for every way to cut a graph, not only along its numbering.
 
-Weigh each device's time by its speed. However the nodes are placed, the weighted times add up to at
+Weigh each device's time by its speed. However the sites are placed, the weighted times add up to at
 least ``least_work``. Any positive speeds give a valid bound, and true ones give a tight one.
 """
 
@@ -14,15 +14,15 @@ from fxsplit.solve.graph import Graph
 
 
 def speeds(time: Array) -> Array:
-    """Whole graphs per unit of time, from ``time[node, device]``."""
+    """Whole graphs per unit of time, from ``time[site, device]``."""
     return 1 / np.maximum(time.sum(0), 1e-12)
 
 
 def least_work(graph: Graph, work: Array, stages: int) -> float:
-    """The least sum of ``work[node, device]`` that an assignment of at most ``stages`` stages can have.
+    """The least sum of ``work[site, device]`` that an assignment of at most ``stages`` stages can have.
 
     A segment with no cut in it is on one device, the same as its neighbours. In a segment with a cut,
-    each node is granted its best device.
+    each site is granted its best device.
     """
     work = np.where(graph.allowed[:, : work.shape[1]], work, np.inf)
     best = work.min(1)
@@ -41,17 +41,17 @@ def least_work(graph: Graph, work: Array, stages: int) -> float:
 
 
 def _segments(graph: Graph) -> Array:
-    """Divide the graph at nodes of its longest path, where no side branch runs past them.
+    """Divide the graph at sites of its longest path, where no side branch runs past them.
 
-    A node on a path between two others is in their stage if they share one. Nodes that lie on no such
+    A site on a path between two others is in their stage if they share one. Sites that lie on no such
     path get -1.
     """
-    spine = {node: position for position, node in enumerate(nx.dag_longest_path(graph.edges))}
+    spine = {site: position for position, site in enumerate(nx.dag_longest_path(graph.edges))}
     after, before = [-1] * len(graph), [len(spine)] * len(graph)
-    for node in range(len(graph)):
-        after[node] = spine.get(node, max((after[other] for other in graph.edges.pred[node]), default=-1))
-    for node in reversed(range(len(graph))):
-        before[node] = spine.get(node, min((before[other] for other in graph.edges.succ[node]), default=len(spine)))
+    for site in range(len(graph)):
+        after[site] = spine.get(site, max((after[other] for other in graph.edges.pred[site]), default=-1))
+    for site in reversed(range(len(graph))):
+        before[site] = spine.get(site, min((before[other] for other in graph.edges.succ[site]), default=len(spine)))
     first, last = np.array(after), np.array(before)
     between = (first >= 0) & (last < len(spine))
     passed = np.zeros(len(spine) + 1, int)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import product
 
 import numpy as np
 from numpy import ndarray as Array
@@ -14,7 +15,7 @@ from fxsplit.errors import FxsplitError
 from fxsplit.solve import step_time
 from fxsplit.solve.graph import Assignment, Flow, Graph, dag, disjoint
 from fxsplit.solve.problem import Cost, Problem, Stage
-from fxsplit.solve.step_time import BYTES, COPIES, HOST, SERIAL, TIME, StepTime
+from fxsplit.solve.step_time import BYTES, COPIES, HOME, HOST, SERIAL, TIME, StepTime
 
 #: Devices whose costs and links all differ by less than this share can stand in for each other.
 ALIKE = 0.04
@@ -27,7 +28,7 @@ class Formulator:
         self.problem, self.modes, self.devices = problem, modes, len(problem.devices)
         self.device_of = np.tile(np.arange(self.devices), len(modes))
         self.recomputes = np.repeat(modes, self.devices)
-        self.ties = disjoint(problem.ties)
+        self.ties = [] if problem.in_order else disjoint(problem.ties)
         self.values = [value for value in problem.values if value.consumers and value.size_bytes]
         self.size_bytes = np.array([float(value.size_bytes) for value in self.values])
         self.capacity_bytes = np.array([max(device.capacity_bytes, 1e-3) for device in problem.devices], float)
@@ -52,9 +53,7 @@ class Formulator:
         if not self.problem.training:
             # Copies that are freed at once only break ties. Counted in full, they would keep small weights together.
             entering = entering * 1e-3
-        # Tied sites share a device, so the first can carry their costs, and the sweep sees them coming.
-        for first, *others in self.ties:
-            own[first], own[others] = own[[first, *others]].sum(0), 0
+        self._charge_ties_in_advance(own)
         return self._graph(own, largest, entering, leaving, self.links[:0])
 
     def stages(self, assignment: Assignment) -> tuple[Stage, ...]:
@@ -97,6 +96,11 @@ class Formulator:
             [cost or stand_in or Cost(0.0) for cost in site.costs]
             for site, stand_in in zip(self.problem.sites, stand_ins, strict=True)
         ]
+
+    def _charge_ties_in_advance(self, *costs: Array) -> None:
+        """Tied sites share a device, so the first can carry the others' sums, and the sweep sees them coming."""
+        for (first, *others), each in product(self.ties, costs):
+            each[first], each[others] = each[[first, *others]].sum(0), 0
 
     def _graph(self, own: Array, largest: Array, entering: Array, leaving: Array, links: Array) -> Graph:
         edges = ((v.producer, user) for v in self.problem.values if v.producer is not None for user in v.consumers)
@@ -154,6 +158,9 @@ class Formulator:
         share = (
             np.where(pooled & ~is_input, self._share_in_flight(more=2), 1) * self.size_bytes[:, None] / capacity_bytes
         )
+        if problem.in_order:
+            share = self.size_bytes[:, None] / capacity_bytes
+            pooled = np.ones_like(pooled)
         entering, leaving = share * ~(is_input & (self.device_of == problem.home)), share * (pooled & both_ways)
         return (
             own,
@@ -173,24 +180,24 @@ class Formulator:
         problem = self.problem
         times = [[(c.forward_s, c.backward_s, c.serial_s, c.host_s) for c in costs] for costs in self._costs]
         forward_s, backward_s, serial_s, host_s = np.array(times).transpose(2, 0, 1)
+        home_s = np.zeros_like(serial_s)
         for value in problem.values if problem.home is not None else ():
-            # The model's inputs and outputs are charged in full, as if nothing overlapped them.
-            if value.producer is None and value.consumers:
-                serial_s[min(value.consumers)] += self._home_s(value.size_bytes, value.differentiable)
-            elif value.producer is not None and value.returned:
-                serial_s[value.producer] += self._home_s(value.size_bytes, value.differentiable)
+            if value.size_bytes and (value.consumers if value.producer is None else value.returned):
+                # One copy of an input or an output is exposed. The others overlap with the pipeline.
+                site = min(value.consumers) if value.producer is None else value.producer
+                copies = problem.microbatches if value.split else 1
+                latency_s, s_per_byte = self.links[:, problem.home]
+                ways = 1 + (problem.training and value.differentiable)
+                copy_s = ways * (latency_s + value.size_bytes / copies * s_per_byte)
+                serial_s[site] += copy_s
+                home_s[site] += (copies - 1) * copy_s
+        self._charge_ties_in_advance(serial_s, home_s)
         rows = np.zeros((len(times), step_time.ROWS, len(self.device_of)))
         rows[:, TIME[0]] = forward_s[:, self.device_of]
         rows[:, TIME[1]] = problem.training * backward_s[:, self.device_of] + self.recomputes * rows[:, TIME[0]]
-        rows[:, SERIAL] = serial_s[:, self.device_of]
+        rows[:, SERIAL], rows[:, HOME] = serial_s[:, self.device_of], home_s[:, self.device_of]
         rows[:, HOST] = problem.microbatches * (1 + self.recomputes / 3) * host_s[:, self.device_of]
         return rows
-
-    def _home_s(self, size_bytes: int, differentiable: bool) -> Array:
-        latency_s, s_per_byte = self.links[:, self.problem.home]
-        return (
-            bool(size_bytes) * (1 + (self.problem.training and differentiable)) * (latency_s + size_bytes * s_per_byte)
-        )
 
     def _flow_times(self) -> Array:
         problem = self.problem

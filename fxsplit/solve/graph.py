@@ -1,7 +1,7 @@
 """What the search works on: a DAG, and a stage cost given as rows of numbers.
 
 A *place* is a way to run a stage: a device, with or without recomputation. A stage's cost is a vector.
-Each row sums what its nodes cost in that place and what the flows that enter and leave it cost. An
+Each row sums what its sites cost in that place and what the flows that enter and leave it cost. An
 objective gives the rows their meaning, so the same search serves time, memory and other stage costs.
 """
 
@@ -27,7 +27,7 @@ class Flow(NamedTuple):
 
 
 class Assignment(NamedTuple):
-    """Each stage's place, and each node's stage."""
+    """Each stage's place, and each site's stage."""
 
     places: tuple[int, ...]
     stage_of: Array
@@ -43,16 +43,16 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """Nodes are numbered in a topological order.
+    """Sites are numbered in a topological order.
 
     Attributes:
         edges: No edge may lead to an earlier stage.
-        ties: Disjoint groups of nodes that must share a device.
+        ties: Disjoint groups of sites that must share a device.
         device_of: The device of each place. The first places are the devices themselves, in order.
         kinds: For each device, the first that can stand in for it. The search tries those in one order only.
-        allowed: ``[node, place]``.
-        own: ``[node, row, place]``: what a node adds to its stage.
-        largest: ``[node, row, place]``, for the leading rows, which are summed over a device's stages.
+        allowed: ``[site, place]``.
+        own: ``[site, row, place]``: what a site adds to its stage.
+        largest: ``[site, row, place]``, for the leading rows, which are summed over a device's stages.
             Only a device's largest entry counts.
         entering: ``[flow, row, place]``: paid by each stage that uses a flow from elsewhere.
         leaving: Likewise, paid once by the stage that makes a flow used elsewhere.
@@ -76,12 +76,12 @@ class Graph:
 
     @cached_property
     def cheapest(self) -> Array:
-        """``[node, row, device]``: a node's least cost over the places of a device."""
+        """``[site, row, device]``: a site's least cost over the places of a device."""
         places = range(len(self.kinds))
         return np.stack([self.own[..., self.device_of == device].min(-1) for device in places], -1)
 
     def merged(self, block_of: Array) -> Graph:
-        """Merge nodes into blocks, which must be numbered from 0 in a topological order."""
+        """Merge sites into blocks, which must be numbered from 0 in a topological order."""
         order = np.argsort(block_of, kind="stable")
         starts = np.flatnonzero(np.diff(block_of[order], prepend=-1))
         block = block_of.tolist()
@@ -93,7 +93,7 @@ class Graph:
         return Graph(
             edges=dag(len(starts), ((block[a], block[b]) for a, b in self.edges.edges)),
             flows=list(crossing),
-            ties=disjoint([block[node] for node in tie] for tie in self.ties),
+            ties=disjoint([block[site] for site in tie] for tie in self.ties),
             device_of=self.device_of,
             kinds=self.kinds,
             allowed=np.logical_and.reduceat(self.allowed[order], starts),
@@ -105,7 +105,7 @@ class Graph:
         )
 
     def spans(self) -> Iterator[Span]:
-        """For end = 1, 2, ...: the stages that hold nodes start to end - 1, for each start."""
+        """For end = 1, 2, ...: the stages that hold sites start to end - 1, for each start."""
         terms = self._interval_terms()
         cost, largest = np.zeros_like(self.own), np.zeros_like(self.largest)
         allowed = np.ones_like(self.allowed)
@@ -118,11 +118,11 @@ class Graph:
             yield Span(cost[:end], largest[:end], allowed[:end])
 
     def _interval_terms(self) -> list[dict[int, Array]]:
-        """``terms[last][first]`` is paid by every stage that holds all nodes from first to last.
+        """``terms[last][first]`` is paid by every stage that holds all sites from first to last.
 
         A stage holds some of a flow's ends if it holds one more of them than of their neighbouring pairs.
         """
-        terms = [defaultdict(float, {node: own}) for node, own in enumerate(self.own)]
+        terms = [defaultdict(float, {site: own}) for site, own in enumerate(self.own)]
         for flow, entering, leaving in zip(self.flows, self.entering, self.leaving, strict=True):
             ends = sorted(flow.targets if flow.source is None else {flow.source, *flow.targets})
             paid = [(end, end, leaving if end == flow.source else entering) for end in ends]
@@ -136,9 +136,9 @@ class Graph:
     def costs(self, assignment: Assignment) -> tuple[Array, Array]:
         """``[stage, row]`` for every row, and ``[row, device]`` for those that are summed over a device."""
         places, stage_of = np.array(assignment.places), assignment.stage_of
-        nodes, place_of, stage = np.arange(len(self)), places[stage_of], stage_of.tolist()
+        sites, place_of, stage = np.arange(len(self)), places[stage_of], stage_of.tolist()
         by_stage = np.zeros((len(places), self.own.shape[1]))
-        np.add.at(by_stage, stage_of, self.own[nodes, :, place_of])
+        np.add.at(by_stage, stage_of, self.own[sites, :, place_of])
         for index, flow in enumerate(self.flows):
             source = None if flow.source is None else stage[flow.source]
             users = {stage[target] for target in flow.targets} - {source}
@@ -147,7 +147,7 @@ class Graph:
             if users and source is not None:
                 by_stage[source] += self.leaving[index, :, places[source]]
         by_device = np.zeros((len(self.kinds), self.largest.shape[1]))
-        np.maximum.at(by_device, self.device_of[place_of], self.largest[nodes, :, place_of])
+        np.maximum.at(by_device, self.device_of[place_of], self.largest[sites, :, place_of])
         np.add.at(by_device, self.device_of[places], by_stage[:, : by_device.shape[1]])
         return by_stage, by_device.T
 

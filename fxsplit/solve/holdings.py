@@ -34,7 +34,11 @@ def simulate_memory(
         whole = Memory(copies=value.size_bytes) if pooled else Memory(activations=value.size_bytes)
         if pooled and value.returned and crossing.device == problem.home:
             whole += Memory(activations=value.size_bytes)
-        if crossing.target is None:
+        if problem.in_order and crossing.source is not None and crossing.target is not None:
+            # torch's pipeline stages own a buffer for every micro-batch that they receive, gradients included.
+            held[crossing.target] += Memory(copies=value.size_bytes)
+            held[crossing.source] += Memory(copies=value.size_bytes * (problem.training and value.differentiable))
+        elif crossing.target is None:
             outside[crossing.device] += whole
         elif crossing.source is None or crossing.copies < problem.microbatches or value.returned:
             held[crossing.target] += whole
@@ -71,7 +75,7 @@ def _waiting(problem: Problem, stages: Sequence[Stage], stage_of: Mapping[int, i
 
     With one micro-batch nothing queues, and a site's temporaries already include the tensors that are live.
     """
-    for value in problem.values if problem.microbatches > 1 else ():
+    for value in problem.values if problem.microbatches > 1 and not problem.in_order else ():
         if value.producer is None or not value.split:
             continue
         source, size_bytes = stage_of[value.producer], value.size_bytes / problem.microbatches

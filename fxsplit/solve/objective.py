@@ -10,7 +10,7 @@ from numpy import ndarray as Array
 from fxsplit.solve.graph import Assignment, Graph
 
 if TYPE_CHECKING:
-    from fxsplit.solve.ilp import Formulation
+    from fxsplit.solve.variables import Formulation
 
 #: Stands for an infinite time or load, where sums and differences must stay finite.
 NEVER = 1e30
@@ -19,11 +19,11 @@ FULL = 1 + 1e-9
 
 
 class Outlook(NamedTuple):
-    """Partial assignments that end at one node, along the last axis, and what is still to be placed.
+    """Partial assignments that end at one site, along the last axis, and what is still to be placed.
 
     Attributes:
         held: ``[row, device, assignment]``: the rows that are summed over a device.
-        rest: ``[row, device]``: the cost if one device took all the remaining nodes; None if there are none.
+        rest: ``[row, device]``: the cost if one device took all the remaining sites; None if there are none.
         share: ``[device, assignment]``: the largest part of them that a device may still take.
         revisit: Whether devices may take several stages.
     """

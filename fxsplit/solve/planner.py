@@ -10,11 +10,14 @@ from fxsplit.errors import FxsplitError
 from fxsplit.solve.balance import balance
 from fxsplit.solve.busiest import Busiest
 from fxsplit.solve.candidates import Candidate, best_count
+from fxsplit.solve.deadline import Deadline
 from fxsplit.solve.fastest import Fastest
 from fxsplit.solve.formulate import Formulator
 from fxsplit.solve.problem import Goal, Problem, Solution, Stage
-from fxsplit.solve.search import Deadline
 from fxsplit.solve.shortfall import does_not_fit, without_optimizer_state
+
+#: Memory is balanced again if the chosen count makes the fullest device this many times fuller.
+UNBALANCED = 1.1
 
 
 def solve(problems: Sequence[Problem], goal: Goal) -> Solution:
@@ -80,13 +83,24 @@ def _leanest(problems: Sequence[Problem], goal: Goal, deadline: Deadline) -> Can
         attempts.append((problems[-1], bool(goal.recompute)))
     candidates = []
     for problem, recompute in attempts:
-        formulator = Formulator(problem, (recompute,))
-        assignment, gap = balance(formulator.for_memory(), Busiest(), deadline, orders=2 * (len(problem.sites) >= 100))
-        assert assignment is not None, "without limits, every graph has an assignment"
-        candidates.append(replace(best_count(problems, formulator.stages(assignment), goal), gap=gap))
-        if candidates[-1].fits:
-            return candidates[-1]
+        balanced = _balanced(problem, recompute, deadline)
+        found = replace(best_count(problems, balanced.stages, goal), gap=balanced.gap)
+        # Micro-batches add copies, and so the fastest count can undo a balance that was struck for another.
+        if found.problem is not problem and found.peak_share > balanced.peak_share * UNBALANCED:
+            again = _balanced(found.problem, recompute, deadline)
+            other = replace(best_count([found.problem], again.stages, goal), gap=again.gap)
+            found = min(found, other, key=lambda candidate: candidate.peak_share)
+        if found.fits:
+            return found
+        candidates.append(found)
     return min(candidates, key=lambda candidate: candidate.peak_share)
+
+
+def _balanced(problem: Problem, recompute: bool, deadline: Deadline) -> Candidate:
+    formulator = Formulator(problem, (recompute,))
+    assignment, gap = balance(formulator.for_memory(), Busiest(), deadline)
+    assert assignment is not None, "without limits, every graph has an assignment"
+    return Candidate.of(problem, formulator.stages(assignment), gap)
 
 
 def _remedies(problem: Problem, goal: Goal, deadline: Deadline) -> Iterator[str]:

@@ -8,13 +8,14 @@ With M micro-batches, stage time t and copy time c, a stage's first and last mic
     last(s)  = max(start(s) + M t(s),  last(s - 1) + c(s) + t(s),  first(s - 1) + M c(s) + t(s))
 
 The backward pass is the same picture reversed in time, so the same recurrence gives its length. A step
-is both passes, or the host's time if that is longer, plus the work done on the whole batch.
+is the longest of both passes, the host's time and the copies of the model's inputs and outputs, plus the work that
+nothing overlaps.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from itertools import product
 
 import numpy as np
 from numpy import ndarray as Array
@@ -22,13 +23,11 @@ from numpy import ndarray as Array
 from fxsplit.solve.bounds import least_work, speeds
 from fxsplit.solve.graph import Graph
 from fxsplit.solve.objective import Outlook, water_level
-
-if TYPE_CHECKING:
-    from fxsplit.solve.ilp import Formulation
+from fxsplit.solve.variables import TARGET, Formulation, Linear
 
 #: The rows after the limits. The first three are pairs, forward and backward, for one micro-batch.
-TIME, BYTES, COPIES, SERIAL, HOST = [-8, -7], [-6, -5], [-4, -3], -2, -1
-ROWS = 8
+TIME, BYTES, COPIES, SERIAL, HOST, HOME = [-9, -8], [-7, -6], [-5, -4], -3, -2, -1
+ROWS = 9
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,11 +47,11 @@ class StepTime:
     limits: int = 0
 
     def start(self, devices: int) -> list[Array]:
-        """When each device is free, first(s), last(s), the serial time and the host's time."""
-        return [np.zeros((*shape, 1)) for shape in ((2, devices), (2,), (2,), (), ())]
+        """When each device is free, first(s), last(s), and the sums of the rows SERIAL, HOST and HOME."""
+        return [np.zeros((*shape, 1)) for shape in ((2, devices), (2,), (2,), (), (), ())]
 
     def advance(self, state: list[Array], cost: Array, previous: Array, device: Array) -> None:
-        free, first, last, serial, host = state
+        free, first, last, serial, host, home = state
         each, time = np.arange(len(device)), cost[TIME]
         copy = cost[BYTES] * self.s_per_byte[:, previous, device] + cost[COPIES] * self.latency_s[:, previous, device]
         start = np.maximum(first + copy, free[:, device, each])
@@ -61,14 +60,15 @@ class StepTime:
         first[:] = start + time
         serial += cost[SERIAL]
         host += cost[HOST] + self.stage_host_s
+        home += cost[HOME]
 
     def floor(self, cost: Array) -> Array:
-        return self.microbatches * cost[:, TIME].sum(1) + cost[:, SERIAL]
+        return np.maximum(self.microbatches * cost[:, TIME].sum(1), cost[:, HOME]) + cost[:, SERIAL]
 
     def estimate(self, state: list[Array], outlook: Outlook) -> Array:
-        free, first, last, serial, host = state
+        free, first, last, serial, host, home = state
         if (rest := outlook.rest) is None:
-            return np.maximum(last.sum(0), host) + serial
+            return np.maximum(last.sum(0), np.maximum(host, home)) + serial
         # The last micro-batch still has to pass through the rest, at best on the fastest devices with room.
         fastest = np.argsort(rest[TIME].sum(0), kind="stable")
         taken = np.diff(np.minimum(outlook.share[fastest].cumsum(0), 1), axis=0, prepend=0)
@@ -77,28 +77,53 @@ class StepTime:
         if not outlook.revisit:
             level += latency - (level - first) / self.microbatches
         devices = np.maximum(level, last + latency).sum(0)
-        return np.maximum(devices, host + rest[HOST].min()) + serial + rest[SERIAL].min()
+        return np.maximum(devices, np.maximum(host + rest[HOST].min(), home)) + serial + rest[SERIAL].min()
 
     def formulate(self, ilp: Formulation) -> None:
-        """value  >=  serial + max(forward + backward, host)."""
+        """value  >=  serial + max(forward + backward, host, home)."""
         serial = sum(ilp.cost(SERIAL, stage) for stage in ilp.stages) * ilp.scale
         host = sum(ilp.cost(HOST, stage) + self.stage_host_s for stage in ilp.stages) * ilp.scale
         ilp.require(serial + self._one_pass(ilp, 0) + self._one_pass(ilp, 1) <= ilp.value)
         ilp.require(serial + host <= ilp.value)
+        ilp.require(serial + sum(ilp.cost(HOME, stage) for stage in ilp.stages) * ilp.scale <= ilp.value)
 
-    def _one_pass(self, ilp: Formulation, direction: int) -> Any:
-        """The recurrence at the top of this file. Returns last(the last stage)."""
+    def _one_pass(self, ilp: Formulation, direction: int) -> Linear:
+        """The recurrence at the top of this file. Returns last(the last stage).
+
+        No time exceeds TARGET, so taking that off a term switches it off where the stage runs on another device.
+        """
         count, first, last = self.microbatches, 0.0, 0.0
-        free: dict[int, Any] = {}
-        for stage, device in enumerate(ilp.device_of):
-            link = (direction, ilp.device_of[max(stage - 1, 0)], device)
-            time = ilp.cost(TIME[direction], stage) * ilp.scale
-            copy = ilp.cost(BYTES[direction], stage) * float(self.s_per_byte[link] * ilp.scale)
-            copy += ilp.cost(COPIES[direction], stage) * float(self.latency_s[link] * ilp.scale)
-            start = ilp.maximum(first + copy, free.get(device, 0.0))
-            last = free[device] = ilp.maximum(start + count * time, last + copy + time, first + count * copy + time)
+        free: dict[int, Linear] = dict.fromkeys(ilp.devices, 0.0)
+        for stage, devices in enumerate(ilp.devices_of):
+            time_on = {device: ilp.cost(TIME[direction], stage, device) * ilp.scale for device in devices}
+            elsewhere = {device: TARGET * (1 - ilp.runs_on(stage, device)) for device in devices}
+            time, copy = sum(time_on.values()), self._copy(ilp, direction, stage)
+            start = ilp.maximum([first + copy, *(free[device] - elsewhere[device] for device in devices)])
+            last = ilp.maximum([start + count * time, last + copy + time, first + count * copy + time])
             first = start + time
-        return last
+            for device in devices:
+                busy = free[device] + count * time_on[device]
+                free[device] = ilp.maximum([busy, last - elsewhere[device]]) if len(devices) > 1 else last
+        return ilp.maximum(free.values())
+
+    def _copy(self, ilp: Formulation, direction: int, stage: int) -> Linear:
+        """c(s): at least the time on the quickest link that the stage may use, and on each slower one if it does."""
+        if not stage:
+            return 0.0
+        rows, pairs = (BYTES[direction], COPIES[direction]), product(*ilp.places[stage - 1 : stage + 1])
+        device_of = ilp.graph.device_of.tolist()
+        ends = sorted({(device_of[a], device_of[b]) for a, b in pairs if a != b}) or [(0, 0)]
+        size, copies = (ilp.cost(row, stage) for row in rows)
+        most = np.array([ilp.most_entering(row, stage) for row in rows])
+        rates = np.array([[self.s_per_byte[direction, a, b], self.latency_s[direction, a, b]] for a, b in ends])
+        rates *= ilp.scale
+        least = rates.min(0)
+        terms = [size * float(least[0]) + copies * float(least[1])]
+        for (a, b), rate in zip(ends, rates, strict=True):
+            if slack := float((rate - least) @ most):
+                unused = 2 - ilp.runs_on(stage - 1, a) - ilp.runs_on(stage, b)
+                terms.append(size * float(rate[0]) + copies * float(rate[1]) - slack * unused)
+        return ilp.maximum(terms) if len(terms) > 1 else terms[0]
 
     def bound(self, graph: Graph, stages: int) -> float:
         time = graph.cheapest[:, TIME].sum(1)

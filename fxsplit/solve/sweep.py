@@ -29,7 +29,7 @@ class Start(NamedTuple):
 
 @dataclass
 class _Partials:
-    """Assignments of the first ``end`` nodes, along the last axis. ``tied`` is each tie's device, or -1."""
+    """Assignments of the first ``end`` sites, along the last axis. ``tied`` is each tie's device, or -1."""
 
     end: Array
     parent: Array
@@ -67,7 +67,7 @@ class _Sweep:
         allowed = (size[:, None] * graph.allowed[:, : self.devices])[::-1].cumsum(0)[::-1]
         self.allowed_share = allowed / size[::-1].cumsum()[::-1, None]
         self.tie_ends = np.array([tie[-1] for tie in graph.ties], int)
-        self.tie_of = {node: index for index, tie in enumerate(graph.ties) for node in tie}
+        self.tie_of = {site: index for index, tie in enumerate(graph.ties) for site in tie}
         self.tie_seen = np.full(len(graph.ties), -1)
         # Of devices that can stand in for each other, each waits for the one before it to be used.
         earlier = [[d for d in range(device) if graph.kinds[d] == kind] for device, kind in enumerate(graph.kinds)]
@@ -151,7 +151,7 @@ class _Sweep:
         return value, value * (1 + STAGE_PRICE * grown.stages)
 
     def _shares(self, grown: _Partials, held: Array, end: int) -> Array:
-        """``[device, assignment]``: how much of the remaining nodes each device may take."""
+        """``[device, assignment]``: how much of the remaining sites each device may take."""
         share = self.allowed_share[end, :, None]
         if not self.revisit:
             awaited = grown.tied[self.tie_ends >= end, None] == np.arange(self.devices)[:, None]

@@ -4,6 +4,7 @@ import runpy
 from itertools import product
 from pathlib import Path
 
+import networkx as nx
 import pytest
 
 PLACE = runpy.run_path(str(Path(__file__).parents[2] / "examples/benchmarks/placement.py"))["place"]
@@ -46,7 +47,12 @@ def busiest(placement):
     return max(loads.values())
 
 
-def test_the_example_reaches_the_best_of_all_placements():
-    choices = product(["acc0", "acc1", "cpu0"], repeat=4)
+def is_one_stage_each(devices):
+    crossing = [(devices[a], devices[b]) for a, b in FORWARD_EDGES if devices[a] != devices[b]]
+    return nx.is_directed_acyclic_graph(nx.DiGraph(crossing))
+
+
+def test_the_example_reaches_the_best_placement_of_one_stage_on_each_device():
+    choices = filter(is_one_stage_each, product(["acc0", "acc1", "cpu0"], repeat=4))
     best = min(busiest({node: devices[node % 4] for node in range(8)}) for devices in choices)
-    assert busiest(PLACE(WORKLOAD, contiguous=False)) == pytest.approx(best)
+    assert busiest(PLACE(WORKLOAD)) == pytest.approx(best)

@@ -1,5 +1,6 @@
 """The sweep, the ILP and the bounds, against brute force."""
 
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -10,11 +11,14 @@ from hypothesis import strategies as st
 from fxsplit.solve import evaluate
 from fxsplit.solve.balance import balance
 from fxsplit.solve.busiest import Busiest
+from fxsplit.solve.deadline import Deadline
+from fxsplit.solve.decide import Decider
 from fxsplit.solve.formulate import Formulator
 from fxsplit.solve.graph import Assignment, Flow, Graph, dag
-from fxsplit.solve.ilp import Effort, place_cuts
+from fxsplit.solve.ilp import Effort, solve_ilp
 from fxsplit.solve.objective import value_of
-from fxsplit.solve.search import Deadline, Search
+from fxsplit.solve.search import Search
+from fxsplit.solve.variables import Freedom
 from tests.solve.strategies import every_assignment, problems
 from tests.solve.synthetic import mlp, transformer
 
@@ -42,7 +46,13 @@ def optimum(problem, stages):
     fitting = [(value, assignment) for value, assignment in brute_force(search, stages) if value < np.inf]
     if not fitting or not fitting[-1][0]:
         return fitting[-1][0] if fitting else np.inf
-    return search.value(search.prove(fitting[-1][1], revisit=True, tolerance=0.0)[0])
+    return search.value(solved_whole(search, fitting[-1][1])[0])
+
+
+def solved_whole(search, start):
+    decider = Decider(search, start, interleave=True)
+    bound = decider.solve_whole(tolerance=0.0)
+    return decider.best, bound
 
 
 @goals
@@ -52,7 +62,7 @@ def test_the_ilp_finds_what_brute_force_finds(goal, problem, stages):
     search = search_for(problem, goal)
     fitting = [(value, assignment) for value, assignment in brute_force(search, stages) if value < np.inf]
     assume(fitting and fitting[-1][0] > 0)
-    assignment, bound = search.prove(fitting[-1][1], revisit=True, tolerance=0.0)
+    assignment, bound = solved_whole(search, fitting[-1][1])
     assert search.value(assignment) == pytest.approx(fitting[0][0], rel=1e-4)
     assert bound == pytest.approx(fitting[0][0], rel=1e-4, abs=1e-7)
     assert any(
@@ -132,10 +142,36 @@ def test_the_ilp_cuts_across_branches_where_no_prefix_balances():
     assert gap <= 0.01
 
 
-def test_several_stages_per_device_beat_contiguous_ones_when_allowed():
-    graph = loads([1, 2, 1], [(0, 1), (1, 2)])
-    assert balance(graph, Busiest(), Deadline(60), orders=1)[0].places == (0, 1)
-    assert balance(graph, Busiest(), Deadline(60), orders=1, revisit=True)[0].places == (0, 1, 0)
+@goals
+@settings(quick, max_examples=20)
+@given(problems(most_sites=5), st.integers(2, 3))
+def test_solving_in_parts_keeps_every_rule_and_never_loses(goal, problem, stages):
+    search = search_for(problem, goal)
+    fitting = [(value, assignment) for value, assignment in brute_force(search, stages) if value < np.inf]
+    assume(fitting)
+    decider = Decider(search, fitting[-1][1], interleave=True)
+    decider.solve_in_parts()
+    assert decider.value <= fitting[-1][0]
+    assert (decider.best.places, decider.best.stage_of.tolist()) in [
+        (a.places, a.stage_of.tolist()) for _, a in fitting
+    ]
+
+
+def test_on_a_large_graph_the_ilp_leaves_slow_devices_for_idle_fast_ones():
+    search = search_for(mlp([256] * 61, 1024, [400, 400, 50, 50, 50], microbatches=16, bytes_per_s=1e10), "time")
+    decider = Decider(search, Assignment((0, 1, 2), np.arange(120) // 40))
+    assert not decider.is_small
+    decider.solve_in_parts()
+    assert set(decider.best.places) == {2, 3, 4}
+    assert np.bincount(decider.best.stage_of).tolist() == pytest.approx([40] * 3, abs=2)
+
+
+def test_the_ilp_gets_its_time_even_if_the_sweeps_overran():
+    deadline = Deadline(0.5)
+    time.sleep(0.5)
+    assert deadline.ends_sweeps()
+    deadline.begin_ilp()
+    assert deadline.ilp_left_s > 0
 
 
 @pytest.mark.parametrize("effort", [Effort(0.0, 1, 60.0), Effort(0.0, 10**6, 0.0)], ids=["branches", "time"])
@@ -143,7 +179,8 @@ def test_an_ilp_that_is_cut_short_claims_no_proof(effort):
     search = search_for(transformer([12, 24], microbatches=4, layers=2), "time")
     assignment, value = search.starts(16, revisit=True)[0]
     windows = np.tile([0, len(assignment.places) - 1], (len(search.graph), 1))
-    found, bound = place_cuts(search.graph, search.objective, assignment.places, windows, 1.5 * value, effort)
+    freedom = Freedom(windows, [[place] for place in assignment.places])
+    found, bound = solve_ilp(search.graph, search.objective, freedom, 1.5 * value, effort)
     assert 0 <= bound <= value * (1 + 1e-6)
     assert found is None or bound <= search.value(found) * (1 + 1e-6) <= 1.51 * value
 
