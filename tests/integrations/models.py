@@ -3,10 +3,17 @@
 import tempfile
 
 import peft
+import tokenizers
 import torch
 import transformers as T
 
 from tests import zoo
+
+
+def tokenizer():
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(index): index for index in range(zoo.VOCAB)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return T.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="2", model_max_length=16)
 
 
 def adapted(model):

@@ -10,6 +10,7 @@ import transformers as T
 
 import fxsplit
 from tests import zoo
+from tests.recipes import run_recipe
 from tests.support import THREE, TWO, WORKERS, assert_close, assert_same_step, count_traces, devices_of, report, split
 
 GREEDY = {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False, "pad_token_id": 0, "use_cache": True}
@@ -140,3 +141,11 @@ def test_a_prefix_tuned_model_generates_and_trains():
     assert_same_text(model, reference, prompt)
     assert_same_step(model.train(), reference.train(), **zoo.labelled(4, 0)[1])
     assert len(devices_of(model)) > 1
+
+
+def test_the_generate_recipe(tmp_path):
+    zoo.llama().save_pretrained(tmp_path)
+    given = {"name": tmp_path, "prompt": zoo.tokens(2, 4)}
+    got, want = (run_recipe("huggingface.md", "generate", split=each, **given) for each in (True, False))
+    assert got["tokens"].tolist() == want["tokens"].tolist()
+    assert devices_of(got["model"]) == set(TWO)

@@ -10,6 +10,7 @@ import transformers as T
 import fxsplit
 from tests import zoo
 from tests.integrations.models import adapted, quantized_llama
+from tests.recipes import run_recipe
 from tests.support import TWO, assert_close, assert_same_step, devices_of, report, split
 
 
@@ -48,13 +49,9 @@ def test_resized_embeddings_stay_tied_and_are_saved(tmp_path):
 
 
 def test_a_decorated_class_loads_through_from_pretrained(tmp_path):
-    @fxsplit.compile(devices=TWO, objective="memory")
-    class Llama(T.LlamaForCausalLM):
-        pass
-
     reference = zoo.llama().eval()
     reference.save_pretrained(tmp_path)
-    model = Llama.from_pretrained(tmp_path)
+    model = run_recipe("huggingface.md", "Your own subclass", name=tmp_path)["model"]
     assert_same_step(model, reference, **batch())
     assert devices_of(model) == set(TWO)
 
@@ -124,14 +121,15 @@ def test_attention_without_padding_stays_free_of_masks(build):
 def test_a_compiled_denoiser_works_in_a_diffusers_pipeline():
     blocks = {"down_block_types": ("DownBlock2D", "AttnDownBlock2D"), "up_block_types": ("AttnUpBlock2D", "UpBlock2D")}
     unet = diffusers.UNet2DModel(8, block_out_channels=(8, 16), layers_per_block=1, norm_num_groups=4, **blocks)
-    model, reference = split(unet.eval(), microbatches=2)
+    model, reference = unet.eval(), copy.deepcopy(unet)
     pictures = []
     for each in (model, reference):
         pipeline = diffusers.DDIMPipeline(each, diffusers.DDIMScheduler())
+        run_recipe("huggingface.md", "diffusers", split=each is model, pipeline=pipeline)
         settings = {"num_inference_steps": 3, "generator": torch.Generator().manual_seed(0), "output_type": "np"}
         pictures.append(torch.from_numpy(pipeline(batch_size=2, **settings).images))
     assert_close(*pictures)
-    assert (devices_of(model), report(model)["mode"], report(model)["microbatches"]) == (set(TWO), "graph", 2)
+    assert (devices_of(model), report(model)["mode"]) == (set(TWO), "graph")
 
 
 def test_a_device_map_is_taken_over():

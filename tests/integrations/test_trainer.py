@@ -3,13 +3,13 @@ import copy
 import datasets
 import peft
 import pytest
-import tokenizers
 import torch
 import transformers as T
 import trl
 
 from tests import zoo
-from tests.integrations.models import adapted, quantized_llama
+from tests.integrations.models import adapted, quantized_llama, tokenizer
+from tests.recipes import run_recipe
 from tests.support import TWO, WORKERS, assert_close, devices_of, report, split
 
 QUIET = {"report_to": [], "disable_tqdm": True, "dataloader_pin_memory": False}
@@ -99,8 +99,6 @@ def test_checkpointed_adapters_are_pipelined_under_trainer(tmp_path):
 @pytest.mark.parametrize("job", ["lora by the trainer", "qlora"])
 def test_sft_trainer_is_pipelined_with_its_defaults(job, tmp_path, monkeypatch):
     monkeypatch.setattr(T.training_args, "is_torch_bf16_gpu_available", lambda: True)
-    words = tokenizers.models.WordLevel({str(index): index for index in range(zoo.VOCAB)}, "0")
-    tokenizer = T.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words), pad_token="0", eos_token="2")
     rows, start = text_rows(lengths=(8, 5, 7)), quantized_llama() if job == "qlora" else zoo.llama()
     model, reference = split(adapted(start) if job == "qlora" else start, microbatches=2)
     losses = []
@@ -108,8 +106,36 @@ def test_sft_trainer_is_pipelined_with_its_defaults(job, tmp_path, monkeypatch):
         torch.manual_seed(1)
         lora = peft.LoraConfig(task_type="CAUSAL_LM") if job == "lora by the trainer" else None
         settings = trl.SFTConfig(tmp_path, **QUIET | STEPS, logging_steps=1)
-        trainer = trl.SFTTrainer(each, settings, train_dataset=rows, processing_class=tokenizer, peft_config=lora)
+        trainer = trl.SFTTrainer(each, settings, train_dataset=rows, processing_class=tokenizer(), peft_config=lora)
         trainer.train()
         losses.append([entry[key] for entry in trainer.state.log_history[:2] for key in ("loss", "grad_norm")])
     assert losses[1] == pytest.approx(losses[0], rel=3e-2)
     assert (devices_of(model), report(model)["microbatches"]) == (set(TWO), 2)
+
+
+@pytest.fixture
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(T.training_args, "is_torch_bf16_gpu_available", lambda: True)
+    return tmp_path / "model"
+
+
+def test_the_trainer_recipe(in_a_folder, monkeypatch):
+    (start := zoo.bert_classifier()).save_pretrained(in_a_folder)
+    given = {"name": in_a_folder, "rows": classified_rows()[:8]}
+    model = run_recipe("huggingface.md", "Trainer", **given)["model"]
+    monkeypatch.setenv("USE_HUB_KERNELS", "0")  # the hub has none for simulated devices
+    reference = run_recipe("huggingface.md", "Trainer", split=False, **given)["model"]
+    assert devices_of(model) == set(TWO)
+    assert_same_updates(model, reference, start, 0.3)
+
+
+def test_the_qlora_recipe(in_a_folder):
+    for each in (zoo.llama(), tokenizer()):
+        each.save_pretrained(in_a_folder)
+    given = {"name": str(in_a_folder), "rows": text_rows()}
+    runs = [run_recipe("huggingface.md", "LoRA, QLoRA and SFTTrainer", split=each, **given) for each in (True, False)]
+    assert devices_of(runs[0]["model"]) == set(TWO)
+    adapters = [run["model"].model.model.layers[0].self_attn.v_proj.lora_B.default.weight for run in runs]
+    assert adapters[1].any()
+    assert_close(*adapters, floor=0, tolerance=0.3)
