@@ -53,6 +53,9 @@ class Card:
     def memory_bytes(self) -> int:
         return int((self.memory_gib - self.reserved_gib) * 2**30)
 
+    def is_called(self, name: str) -> bool:
+        return _spelling(name) in map(_spelling, (self.key, *self.aliases, f"{self.key} {self.memory_gib:g}GB"))
+
     def roofline(self, dtype: str) -> Roofline:
         """A dtype with no rate of its own runs at float32's, and float64 at a 32nd of it."""
         own_tflops = {
@@ -117,9 +120,9 @@ class Catalogue:
     def cards(self, text: str) -> tuple[Card, ...]:
         """The cards that one item names, such as ``"2x Titan Xp"``, ``"T4 x2"`` or ``"rtx4090:1"``."""
         name, count = re.sub(r":\s*\d+$", "", text.strip()), 1
-        counted = _COUNT_FIRST.fullmatch(name) or _COUNT_LAST.fullmatch(name)
-        if counted and _spelling(name) not in self.card_by_name:
-            name, count = counted["name"], int(counted["count"])
+        readings = [(match["name"], int(match["count"])) for each in _COUNTED if (match := each.fullmatch(name))]
+        known = [each for each in ((name, count), *readings) if _spelling(each[0]) in self.card_by_name]
+        name, count = [*known, *readings, (name, count)][0]
         card = _find("device", name, self.card_by_name)
         if not 1 <= count <= MAX_CARDS:
             raise CatalogueError(f"{text.strip()!r} asks for {count} cards; give from 1 to {MAX_CARDS}.")
@@ -137,13 +140,16 @@ class Catalogue:
         return min((_find("link", each, self.link_by_name).link for each in names), key=lambda link: link.bytes_per_s)
 
 
-_COUNT_FIRST = re.compile(r"(?P<count>\d{1,9})\s*[x\N{MULTIPLICATION SIGN}*]\s*(?P<name>.+)", re.IGNORECASE)
-_COUNT_LAST = re.compile(r"(?P<name>.+)(?:\sx|[\N{MULTIPLICATION SIGN}*])\s*(?P<count>\d{1,9})", re.IGNORECASE)
+_COUNTED = [
+    re.compile(r"(?P<count>\d{1,9})\s*[x\N{MULTIPLICATION SIGN}*]\s*(?P<name>.+)", re.IGNORECASE),
+    re.compile(r"(?P<name>.+)[x\N{MULTIPLICATION SIGN}*]\s*(?P<count>\d{1,2})", re.IGNORECASE),
+]
 
 
 def _spelling(name: str) -> str:
     """What all ways of writing one name have in common: ``NVIDIA GeForce RTX 4090`` is ``4090``."""
-    return re.sub(r"^(nvidia|geforce|tesla|rtx|gtx)+(?=.)", "", re.sub(r"[\s_-]+", "", name.casefold()))
+    compact = re.sub(r"(?<=\d)gi?b?$", "gb", re.sub(r"[\s_()-]+", "", name.casefold()))
+    return re.sub(r"^(nvidia|geforce|tesla|rtx|gtx)+(?=.)", "", compact)
 
 
 def _find(kind: str, name: str, entries: Mapping[str, Entry]) -> Entry:

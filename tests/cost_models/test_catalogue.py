@@ -33,6 +33,9 @@ def card(name):
         ("rtx4090", "rtx4090", 1),
         ("rtx4090:1", "rtx4090", 1),
         ("2x4090", "rtx4090", 2),
+        ("3090x2", "rtx3090", 2),
+        ("5060 Ti 16G", "rtx5060ti-16gb", 1),
+        ("RTX 4070 Ti SUPER (16 GiB)", "rtx4070tisuper", 1),
         ("NVIDIA GeForce RTX 3090 24GB", "rtx3090", 1),
         ("Tesla T4 x2", "t4", 2),
     ],
@@ -77,6 +80,7 @@ def test_a_link_is_as_fast_as_its_slower_card():
     assert CATALOGUE.link(None, old, new) == CATALOGUE.link("PCIe 3.0", new, new)
     assert CATALOGUE.link("NVLink", new, old).bytes_per_s == pytest.approx(0.8 * 150e9)
     assert CATALOGUE.link("10 GbE", old, new).bytes_per_s == pytest.approx(0.8 * 10e9 / 8)
+    assert CATALOGUE.link("InfiniBand NDR", old, new).bytes_per_s == pytest.approx(0.8 * 400e9 / 8)
 
 
 @pytest.mark.parametrize(("name", "said"), [("nvlink", "t4 has no NVLink"), ("ethernet", "ethernet-1g or")])
