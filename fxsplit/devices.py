@@ -70,6 +70,14 @@ class Device:
         cached = torch.accelerator.memory_reserved(self.location) - torch.accelerator.memory_allocated(self.location)
         return torch.accelerator.get_memory_info(self.location)[0] + cached
 
+    def total_bytes(self) -> int:
+        """Of another machine's device, only what is free is known."""
+        if self.card is not None or self.remote is not None:
+            return self.free_bytes()
+        if self.location.type in ("cpu", "mps"):
+            return int(psutil.virtual_memory().total)
+        return torch.accelerator.get_memory_info(self.location)[1]
+
     def less_reserve(self, free_bytes: float) -> float:
         """How much of ``free_bytes`` a plan may fill, whatever ``max_memory`` says."""
         is_cuda = self.card is not None or self.location.type == "cuda"
@@ -90,7 +98,7 @@ def parse_devices(named: Any, catalogue: Catalogue | None = None) -> tuple[Devic
         if is_remote(item):
             stream = open_stream(parse_address(item), addresses)
             devices.append(Device(str(stream.address), stream.location, threads=1, remote=stream))
-        elif catalogue is not None and not _is_torch_device(item):
+        elif catalogue is not None and (_is_card_number(item) or not _is_torch_device(item)):
             devices += _from_catalogue(str(item), catalogue, devices)
         else:
             devices.append(_present(item))
@@ -120,6 +128,9 @@ def find(name: Any, devices: Sequence[Device], option: str) -> list[Device]:
     text = _spelling(name)
     found = [device for device in devices if device.name == text]
     found = found or [device for device in devices if device.name.rpartition(":")[0] == text]
+    card, _, index = (part.strip() for part in str(name).partition(":"))
+    called = [device for device in devices if device.card and device.card.is_called(card)]
+    found = found or [device for device in called if index in ("", device.name.rpartition(":")[2])]
     if not found:
         raise FxsplitError(
             f"{option} names {name}, which is not in devices: {', '.join(each.name for each in devices)}."
@@ -148,6 +159,11 @@ def _spelling(name: Any) -> str:
     return "".join(str(name).split()).lower()
 
 
+def _is_card_number(name: Any) -> bool:
+    """Such as 3090, which no machine has as an index."""
+    return re.fullmatch(r"\d{4,}", str(name).strip()) is not None
+
+
 def _is_torch_device(name: Any) -> bool:
     with contextlib.suppress(RuntimeError):
         return bool(torch.device(_spelling(name)))
@@ -155,7 +171,7 @@ def _is_torch_device(name: Any) -> bool:
 
 
 def _present(name: Any) -> Device:
-    if not _is_torch_device(name):
+    if _is_card_number(name) or not _is_torch_device(name):
         raise FxsplitError(
             f'{name!r} is not a device. Write devices as torch does, such as "cuda:0" or "cpu:1". '
             "To plan for cards that are not here, use fxsplit.plan or fxsplit explain."

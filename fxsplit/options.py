@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import difflib
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
@@ -92,7 +93,7 @@ def parse_options(
         optimizer=optimizer_cost(settings.get("optimizer", torch.optim.AdamW)),
         recompute=choice("recompute", settings.get("recompute", "auto"), ("auto", True, False)),
         mode=choice("mode", settings.get("mode", "auto"), ("auto", "graph", "eager")),
-        plan=plan,
+        plan=plan and plan.renamed([device.name for device in devices]),
         catalogue=catalogue,
         link=link,
     )
@@ -136,17 +137,23 @@ def _devices_of(plan: Plan) -> list[str]:
 
 
 def _max_memory(limits: Mapping[Any, Any], devices: Sequence[Device]) -> dict[str, int]:
-    parsed: dict[str, int] = {}
-    for name, size in limits.items():
-        try:
-            size_bytes = int(TypeAdapter(ByteSize).validate_python(size.strip() if isinstance(size, str) else size))
-        except (ValidationError, OverflowError):
-            size_bytes = -1
-        # The parser reads only as far as it understands, and would take "1,5 GiB" for one byte.
-        if size_bytes < 0 or isinstance(size, bool) or "," in str(size):
-            raise FxsplitError(f'max_memory for {name} is {size!r}. Give bytes, or a size such as "1.5GiB".')
-        parsed |= {device.name: size_bytes for device in find(name, devices, "max_memory")}
-    return parsed
+    found = ((device, size) for name, size in limits.items() for device in find(name, devices, "max_memory"))
+    return {device.name: _size_bytes(size, device) for device, size in found}
+
+
+def _size_bytes(size: Any, device: Device) -> int:
+    # pydantic reads only as far as it understands, and would take "1GiB 500MiB" for 1 GiB.
+    if match := re.fullmatch(r"(\d*\.?\d+(?:e\+?\d+)?)\s*(%|[a-z]*)", str(size).strip().lower()):
+        number, unit = float(match[1]), match[2]
+        if unit == "%" and 0 < number <= 100:
+            return int(number / 100 * device.total_bytes())
+        with contextlib.suppress(ValidationError, OverflowError):
+            is_fraction = not unit and "." in match[1] and number <= 1
+            if unit != "%" and not is_fraction:
+                return int(TypeAdapter(ByteSize).validate_python(f"{number:f}{unit}"))
+    raise FxsplitError(
+        f'max_memory for {device.name} is {size!r}. Give bytes, one size such as "1.5GiB", or a share such as "80%".'
+    )
 
 
 def _microbatches(value: Any) -> int | None:

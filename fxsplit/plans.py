@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -53,6 +53,18 @@ class Plan:
         names = list(dict.fromkeys(problem.devices[stage.device].name for stage in stages))
         devices = ", ".join(names) if len(names) <= 4 else f"{len(names)} devices"
         return f"<Plan for {self.model}: stages={len(stages)}, microbatches={problem.microbatches}, on {devices}>"
+
+    def renamed(self, names: Sequence[str]) -> Plan:
+        """The same plan, with other names for its devices. It is unchanged if their number differs."""
+        problem = self.solution.problem
+        renamed = dict(zip((device.name for device in problem.devices), names, strict=False))
+        if len(names) != len(problem.devices) or list(renamed) == list(names):
+            return self
+        devices = tuple(replace(device, name=renamed[device.name]) for device in problem.devices)
+        weights = {name: replace(weight, device=renamed[weight.device]) for name, weight in self.weights.items()}
+        return replace(
+            self, weights=weights, solution=replace(self.solution, problem=replace(problem, devices=devices))
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON, for ``compile(model, plan=path)`` or ``fxsplit explain path``."""

@@ -4,7 +4,7 @@ from torch import nn
 
 import fxsplit
 from tests import zoo
-from tests.support import THREE, TWO, devices_of
+from tests.support import THREE, TWO, devices_of, report
 
 
 def blocks(count=4):
@@ -28,6 +28,10 @@ def blocks(count=4):
         ({"max_memory": "1GiB"}, "dict"),
         ({"max_memory": {"sim:0": "lots"}}, "lots"),
         ({"max_memory": {"sim:0": "1,5 GiB"}}, "1,5"),
+        ({"max_memory": {"sim:0": "1GiB 500MiB"}}, "one size"),
+        ({"max_memory": {"sim:0": "120%"}}, "120%"),
+        ({"max_memory": {"sim:0": 0.8}}, "80%"),
+        ({"devices": "3090"}, "fxsplit.plan"),
         ({"max_memory": {"sim:5": "1GiB"}}, "sim:5"),
         ({"split_at": ["encoder"]}, "encoder"),
         ({"split_at": [9]}, "9"),
@@ -63,6 +67,17 @@ def test_options_may_be_spelled_as_people_do(devices, cuts):
     )
     model(torch.ones(2, 8))
     assert [devices_of(block) for block in model] == [{"sim:0"}, {"sim:1"}, {"sim:1"}, {"sim:2"}]
+
+
+def test_a_plan_for_cards_by_number_is_reported_under_the_names_of_the_devices_that_run_it():
+    options = {"max_memory": {"RTX 3090": "50 %", "4090:0": "1e9"}, "split_at": [2], "example_args": torch.ones(2, 8)}
+    plan = fxsplit.plan(blocks(), devices="3090,4090", **options)
+    assert [device["capacity_bytes"] for device in report(plan)["devices"]] == [12 << 30, 10**9]
+    model = fxsplit.compile(blocks(), plan=plan, devices="sim:2,sim:1")
+    model(torch.ones(2, 8))
+    assert [stage["device"] for stage in report(model)["stages"]] == ["sim:2", "sim:1"]
+    assert [devices_of(block) for block in model] == [{"sim:2"}, {"sim:2"}, {"sim:1"}, {"sim:1"}]
+    assert "rtx" not in str(fxsplit.explain(model))
 
 
 def test_pins_and_uncut_modules_are_obeyed():
