@@ -29,13 +29,15 @@ __all__ = [
 ]
 
 _DEFINED_IN = {"Plan": "plans", "transfer": "runtime.transfers", "verify": "verification"}
+#: Saved models call it when they are loaded.
+_DEFINED_IN["_rebuild"] = "compiled.saving"
 
 
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, which `fxsplit --help` and the solver should not pay.
     if name == "distributed":
         return importlib.import_module("fxsplit.distributed")
-    if name not in __all__:
+    if name not in (*__all__, *_DEFINED_IN):
         raise AttributeError(f"module 'fxsplit' has no attribute {name!r}")
     return getattr(importlib.import_module(f"fxsplit.{_DEFINED_IN.get(name, 'api')}"), name)
 

@@ -14,10 +14,12 @@ from torch.fx import GraphModule
 
 from fxsplit import integrations
 from fxsplit.capture.inputs import Inputs
-from fxsplit.capture.tracing import Capture, named_tensors
+from fxsplit.capture.tracing import named_tensors
+from fxsplit.cleanups import with_cleanup
 from fxsplit.compiled import training
-from fxsplit.compiled.deployment import check_plan, make_plan, trace_for_planning
 from fxsplit.compiled.placement import move, planned_homes, provisional_homes
+from fxsplit.compiled.planner import Planner, check_plan
+from fxsplit.compiled.request import Request
 from fxsplit.compiled.split import Split, split_of
 from fxsplit.compiled.standalone import standalone
 from fxsplit.devices import parse_devices
@@ -88,8 +90,8 @@ def compile(
         if planned is not None:
             check_plan(planned, model, parsed)
         elif inputs is not None:
-            traced = _trace(model, inputs, parsed)
-            planned = make_plan(model, traced, inputs, parsed)
+            planner = _planner(model, inputs, parsed)
+            planned, traced = planner.plan(), planner.traced
         if planned is not None and parsed.mode == "graph" and planned.eager:
             raise FxsplitError(f'The model cannot run as a graph: {planned.eager}. Change that, or use mode="auto".')
         if weights is not None:
@@ -100,11 +102,18 @@ def compile(
 
     # A copy of the model must need neither the user's optimizer nor the plan's file.
     split = Split(model, options | {"optimizer": parsed.optimizer, "plan": parsed.plan}, planned)
-    split.attach()
-    if planned is not None:
-        split.deployment.place()
+    before = [tensor.device for _, tensor in named_tensors(model)]
+    try:
+        split.patcher.attach()
+        if planned is not None:
+            split.deployment.follow_changes(place_unplanned=False)
+    except BaseException:
+        # Moving the weights is all or nothing. If they have moved, the model is split.
+        if before == [tensor.device for _, tensor in named_tensors(model)]:
+            split.patcher.detach()
+        raise
     if inputs is not None:
-        split.prepare(model, split.forward, inputs, traced=traced)
+        split.prepare(Request(model, split.forward, inputs), traced)
     return model
 
 
@@ -130,7 +139,7 @@ def plan(
     inputs = example_inputs(model, example_args, example_kwargs)
     if inputs is None:
         raise FxsplitError("A plan is for inputs of a certain size. Pass example_args or example_kwargs.")
-    return make_plan(model, _trace(model, inputs, parsed), inputs, parsed)
+    return _planner(model, inputs, parsed).plan()
 
 
 @functools.singledispatch
@@ -182,8 +191,9 @@ def restore(model: M, /, device: str | torch.device = "cpu") -> M:
     (target, *others) = parse_devices(device)
     if others or target.remote:
         raise FxsplitError(f"restore takes one device of this machine; got {device!r}.")
-    _split(model).detach()
+    split = _split(model)
     move(model, {name: target.location for name, _ in named_tensors(model)})
+    with_cleanup(lambda: None, split.patcher.detach)
     return model
 
 
@@ -193,7 +203,7 @@ def _decorate(kind: Class, settings: Settings) -> Class:
     @functools.wraps(initialize)
     def __init__(self: nn.Module, *args: Any, **kwargs: Any) -> None:
         initialize(self, *args, **kwargs)
-        Split(self, settings).attach()
+        Split(self, settings).patcher.attach()
 
     kind.__init__ = __init__  # type: ignore[method-assign]
     return kind
@@ -222,12 +232,12 @@ def example_inputs(model: nn.Module, args: Any, kwargs: Any) -> Inputs | None:
     return Inputs.of(*integrations.prepare_call(model, args, dict(kwargs or {})))
 
 
-def _trace(model: nn.Module, inputs: Inputs, options: Options) -> Capture:
+def _planner(model: nn.Module, inputs: Inputs, options: Options) -> Planner:
     split = split_of(model)
-    traced = trace_for_planning(model, split.forward if split else model.forward, inputs, options)
-    if traced.program.rejected:
+    planner = Planner(model, options, Request(model, split.forward if split else model.forward, inputs))
+    if (program := planner.program) is not None and program.rejected:
         shapes = ", ".join(f"{name} {list(shape)}" for name, shape in zip(inputs.names(), inputs.shapes, strict=True))
         raise FxsplitError(
-            f"The model rejects the example inputs ({shapes}): it {traced.program.doubts[0]}"
-        ) from traced.program.error
-    return traced
+            f"The model rejects the example inputs ({shapes}): it {program.doubts[0]}"
+        ) from program.error
+    return planner

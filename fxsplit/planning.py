@@ -3,29 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
 from torch.fx import Node
 
+from cost_models.memory import Memory
 from fxsplit import solve
 from fxsplit.capture.program import Call, Program, describe, info, infos, origin
 from fxsplit.capture.tracing import named_tensors
 from fxsplit.errors import FxsplitError, warn
 from fxsplit.lower.partition import planned_stages
 from fxsplit.measure.links import probe_links
-from fxsplit.measure.problems import Cluster, Step, formulate
-from fxsplit.measure.profile import measure
+from fxsplit.measure.problems import Cluster, Step, formulate, untimed, weights_memory
+from fxsplit.measure.profile import able_to_run, measure
 from fxsplit.options import Options
 from fxsplit.passes.batching import Batching, find_batching
+from fxsplit.passes.linearity import can_interleave
 from fxsplit.passes.simplify import simplified
 from fxsplit.passes.sites import Site, find_sites
 from fxsplit.paths import is_within, nearest
 from fxsplit.plans import Plan, Weight
 
-#: The share of a device's free memory left for fragmentation.
-RESERVE = 0.05
 _MAX_AUTOMATIC_MICROBATCHES = 32
 
 
@@ -39,6 +39,8 @@ class Situation:
         optimized_input_bytes: The size of inputs that are parameters, such as an image being painted.
         one_f_one_b: Whether the step interleaves forward and backward.
         cache_growth: How many times longer than now a generated sequence may get.
+        claimed_bytes: What other compiled models have planned to allocate on each device.
+        leanest: Whether to give up speed for the least memory, because a call has run out of it.
     """
 
     home: torch.device | None = None
@@ -46,6 +48,23 @@ class Situation:
     optimized_input_bytes: int = 0
     one_f_one_b: bool = False
     cache_growth: float = 1.0
+    claimed_bytes: Mapping[torch.device, int] = field(default_factory=dict)
+    leanest: bool = False
+
+
+@dataclass(frozen=True)
+class Room:
+    """One device during one call.
+
+    Attributes:
+        memory: What the call needs there.
+        usable_bytes: What the device has for this model.
+        capacity_bytes: As much of that as ``max_memory`` allows.
+    """
+
+    memory: Memory
+    usable_bytes: int
+    capacity_bytes: int
 
 
 def plan_for(
@@ -53,30 +72,83 @@ def plan_for(
 ) -> Plan:
     """With ``keep``, its cuts stay, and only the number of micro-batches and what is recomputed are chosen anew."""
     step = step_of(model, program, options, situation)
-    counts = _counts(step.batching, options)
+    counts = _counts(step.batching, options)[-1 if situation.leanest else 0 :]
     profiles = measure(step.program, step.batching, options.devices, sorted({1, *counts}))
+    by_hand = _stages_of(keep, step.sites, with_recompute=False) if keep else _stages_by_hand(step, options)
+    # Cuts that are given stay. An op that its stage's device lacks then runs on another one.
+    if by_hand is None:
+        pairs = zip(step.sites, step.allowed, strict=True)
+        step = replace(step, allowed=[able_to_run(site.nodes, allowed, profiles) for site, allowed in pairs])
     problems = formulate(step, _cluster(options, situation), profiles, counts)
-    by_hand = _stages_of(keep, step.sites) if keep else _stages_by_hand(step, options)
     # Only a graph can be told to recompute.
     recompute = options.recompute if program.training and not _reason(program, options) else False
-    solution = solve.solve(problems, solve.Goal(options.objective, recompute, by_hand))
+    objective, recompute = ("memory", bool(recompute)) if situation.leanest else (options.objective, recompute)
+    solution = solve.solve(problems, solve.Goal(objective, recompute, by_hand))
     if solution.timed_out:
         warn(f"fxsplit ran out of time planning; the plan is within {solution.gap:.1%} of the best.")
     return Plan(
         model=type(model).__name__,
         inputs=tuple(f"{node.target}: {info(node)}" for node in program.inputs),
         objective=options.objective,
-        weights={
-            name: Weight(tuple(tensor.shape), options.devices[stage.device].name)
-            for stage in solution.stages
-            for site in stage.sites
-            for name, tensor in step.weights[site].items()
-        },
+        weights=_weights(solution, step.weights, options),
         solution=solution,
         batch_size=step.batching.example,
         mixing=describe(step.batching.mixing) if step.batching.mixing and not program.doubts else None,
         eager=_reason(program, options),
     )
+
+
+def assess(model: nn.Module, program: Program, options: Options, situation: Situation, plan: Plan) -> list[Room]:
+    """The memory of ``program`` when it runs by ``plan``, which may be for another call. Nothing is timed or solved."""
+    step, planned = step_of(model, program, options, situation), plan.solution
+    rows = step.batching.example if step.batching.divisions else 1
+    count = min(options.microbatches or planned.problem.microbatches, rows)
+    limits = _limits(options, situation)
+    cluster = Cluster(_devices(options, limits), planned.problem.links, _home(options, situation))
+    anywhere = [frozenset(range(len(options.devices)))] * len(step.sites)
+    profiles = untimed(step.program, options.devices, count)
+    (problem,) = formulate(replace(step, allowed=anywhere), cluster, profiles, [count])
+    stages = _stages_of(plan, step.sites, with_recompute=not _reason(program, options))
+    # The runtime orders a step's actions by the plan's times.
+    times = solve.evaluate(planned.problem, planned.stages).stage_costs
+    timed_as = [times[rank % len(times)] for rank in sorted(set(planned_stages(plan, step.sites)))]
+    memory = solve.evaluate(problem, stages, timed_as).memory
+    return [Room(each, *limit) for each, limit in zip(memory, limits, strict=True)]
+
+
+def plan_by_weights(model: nn.Module, options: Options, situation: Situation, training: bool, reason: str) -> Plan:
+    """A plan that needs no trace: layers in the order of their definition, with the weights' memory balanced."""
+    whole = [path for path, module in model.named_modules() if module in options.keep_together]
+    weights: dict[str, dict[str, torch.Tensor]] = {path: {} for path, _ in model.named_modules()}
+    for name, tensor in named_tensors(model):
+        weights[next((path for path in whole if is_within(name, path)), name.rpartition(".")[0])][name] = tensor
+    paths = [path for path, held in weights.items() if held or path in (options.split_at or ())] or [""]
+
+    def site(path: str) -> solve.SiteCosts:
+        memory = weights_memory(weights[path].values(), options.optimizer, trained=training)
+        allowed, cost = _allowed(Site(path, ()), weights[path], options), solve.Cost(0.0, 0.0, 0.0, 0.0, memory, memory)
+        return solve.SiteCosts(path, tuple(cost if at in allowed else None for at in range(len(options.devices))))
+
+    cluster = _cluster(options, situation)
+    chain = tuple(solve.Value(index - 1, (index,), 0, False, False) for index in range(1, len(paths)))
+    problem = solve.Problem(
+        tuple(map(site, paths)), chain, cluster.devices, cluster.links, schedule="flush" if training else "inference"
+    )
+    by_hand = None if options.split_at is None else _stages_from([0, *map(paths.index, options.split_at)], len(paths))
+    solution = solve.solve([problem], solve.Goal("memory", False, by_hand and tuple(at for at in by_hand if at.sites)))
+    homes = _weights(solution, [weights[path] for path in paths], options)
+    return Plan(type(model).__name__, (), "memory", homes, solution, eager=reason)
+
+
+def _weights(
+    solution: solve.Solution, held: Sequence[Mapping[str, torch.Tensor]], options: Options
+) -> dict[str, Weight]:
+    return {
+        name: Weight(tuple(tensor.shape), options.devices[stage.device].name)
+        for stage in solution.stages
+        for site in stage.sites
+        for name, tensor in held[site].items()
+    }
 
 
 def _reason(program: Program, options: Options) -> str | None:
@@ -88,14 +160,16 @@ def _reason(program: Program, options: Options) -> str | None:
 def step_of(model: nn.Module, program: Program, options: Options, situation: Situation) -> Step:
     program = program if _reason(program, options) else simplified(program)
     sites, weights = _with_all_weights(model, program, find_sites(program, options.keep_together))
+    batching = find_batching(program, _outside_any_graph(program, options))
+    interleaves = situation.one_f_one_b and not _reason(program, options) and can_interleave(program, batching)
     return Step(
         program=program,
-        batching=find_batching(program, _outside_any_graph(program, options)),
+        batching=batching,
         sites=sites,
         weights=weights,
         allowed=[_allowed(site, held, options) for site, held in zip(sites, weights, strict=True)],
         optimizer=options.optimizer,
-        schedule="1f1b" if situation.one_f_one_b else "flush",
+        schedule="1f1b" if interleaves else "flush",
         cache_growth=situation.cache_growth,
     )
 
@@ -161,27 +235,36 @@ def _counts(batching: Batching, options: Options) -> list[int]:
 
 def _cluster(options: Options, situation: Situation) -> Cluster:
     links = probe_links(options.devices, options.catalogue, options.link)
+    # Measured after the probes, so that the workspace of the devices' libraries is already taken.
+    return Cluster(_devices(options, _limits(options, situation)), links, _home(options, situation))
+
+
+def _devices(options: Options, limits: Sequence[tuple[int, int]]) -> tuple[solve.Device, ...]:
+    pairs = zip(options.devices, limits, strict=True)
+    return tuple(solve.Device(device.name, capacity, device.card is not None) for device, (_, capacity) in pairs)
+
+
+def _home(options: Options, situation: Situation) -> int | None:
     # Inputs that are only described, on the meta device, would be on the first device.
-    is_described = options.devices[0].card is not None or situation.home == torch.device("meta")
-    home = next(
-        (index for index, each in enumerate(options.devices) if is_described or each.location == situation.home), None
-    )
-    devices = []
+    if options.devices[0].card is not None or situation.home == torch.device("meta"):
+        return 0
+    return next((index for index, each in enumerate(options.devices) if each.location == situation.home), None)
+
+
+def _limits(options: Options, situation: Situation) -> list[tuple[int, int]]:
+    """For each device, the bytes that it has for this model, and as many of them as ``max_memory`` allows."""
+    limits, home = [], _home(options, situation)
     for index, device in enumerate(options.devices):
-        # Measured after the probes, so that the workspace of the device's libraries is already taken.
-        sharing = 1 if device.card else sum(other.location == device.location for other in options.devices)
-        usable = (
-            device.free_bytes() + (0 if device.card else situation.resident_bytes.get(device.location, 0))
-        ) / sharing
-        capacity = (
-            min(options.max_memory[device.name], usable)
-            if device.name in options.max_memory
-            else usable * (1 - RESERVE)
-        )
-        if index == home:
-            capacity -= situation.optimized_input_bytes * (1 + options.optimizer.state + options.optimizer.update)
-        devices.append(solve.Device(device.name, max(int(capacity), 0), estimated=device.card is not None))
-    return Cluster(tuple(devices), links, home)
+        usable, location = float(device.free_bytes()), device.location
+        if device.card is None:
+            usable += situation.resident_bytes.get(location, 0) - situation.claimed_bytes.get(location, 0)
+            usable /= sum(other.location == location for other in options.devices)
+        usable = device.less_reserve(max(usable, 0))
+        capacity = min(options.max_memory.get(device.name, usable), usable)
+        optimized = situation.optimized_input_bytes * (1 + options.optimizer.state + options.optimizer.update)
+        taken = optimized if index == home else 0
+        limits.append((max(int(usable - taken), 0), max(int(capacity - taken), 0)))
+    return limits
 
 
 def _stages_by_hand(step: Step, options: Options) -> tuple[solve.Stage, ...] | None:
@@ -192,13 +275,17 @@ def _stages_by_hand(step: Step, options: Options) -> tuple[solve.Stage, ...] | N
         starts.append(first_site(cut, step, options))
         if starts[-1] < starts[-2]:
             raise FxsplitError(f"split_at names {cut} after a module that runs later. List the cuts in running order.")
-    spans = zip(starts, [*starts[1:], len(step.sites)], strict=True)
-    stages = [solve.Stage(device, tuple(range(*span))) for device, span in enumerate(spans)]
+    stages = _stages_from(starts, len(step.sites))
     for stage, cut in zip(stages, ("", *options.split_at), strict=True):
         if not stage.sites:
             name = options.devices[stage.device].name
             warn(f"split_at leaves {name} nothing to run from {cut or 'the start'} to the next cut.")
     return tuple(stage for stage in stages if stage.sites)
+
+
+def _stages_from(starts: Sequence[int], sites: int) -> list[solve.Stage]:
+    spans = zip(starts, [*starts[1:], sites], strict=True)
+    return [solve.Stage(device, tuple(range(*span))) for device, span in enumerate(spans)]
 
 
 def first_site(cut: str, step: Step, options: Options) -> int:
@@ -214,11 +301,14 @@ def first_site(cut: str, step: Step, options: Options) -> int:
     return len(step.sites)
 
 
-def _stages_of(plan: Plan, sites: Sequence[Site]) -> tuple[solve.Stage, ...]:
+def _stages_of(plan: Plan, sites: Sequence[Site], *, with_recompute: bool) -> tuple[solve.Stage, ...]:
     """The stages of ``plan``, for the sites of another program."""
-    ranks = planned_stages(plan, sites)
-    stages = plan.solution.stages
+    ranks, stages = planned_stages(plan, sites), plan.solution.stages
     return tuple(
-        solve.Stage(stages[rank % len(stages)].device, tuple(index for index, own in enumerate(ranks) if own == rank))
+        solve.Stage(
+            stages[rank % len(stages)].device,
+            tuple(index for index, own in enumerate(ranks) if own == rank),
+            with_recompute and stages[rank % len(stages)].recompute,
+        )
         for rank in sorted(set(ranks))
     )

@@ -63,6 +63,7 @@ without_autocast = torch._C._DisableAutocast
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 push_function_mode = torch._C._push_on_torch_function_stack
 pop_function_mode = torch._C._pop_torch_function_stack
+function_mode_depth = torch._C._len_torch_function_stack
 
 
 def return_to_device(index: int) -> None:
@@ -244,6 +245,8 @@ def pack_for_cudnn(op: Any, named: dict[str, Any]) -> None:
 
 #: The class of a custom function's ``ctx``, which is also its node in the backward graph.
 CustomFunctionNode = torch.autograd.function.BackwardCFunction
+#: The methods of that node through which autograd calls the function's ``backward``.
+CUSTOM_BACKWARD_METHODS = [name for name in ("apply", "apply_boxed") if hasattr(CustomFunctionNode, name)]
 CheckpointFunction = torch.utils.checkpoint.CheckpointFunction
 CheckpointFrame = torch.utils.checkpoint._CheckpointFrame
 #: The context that a non-reentrant checkpoint runs its function in.
@@ -258,6 +261,10 @@ running_backward_node = torch._C._current_autograd_node
 
 def tensor_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
     return list((tensor._backward_hooks or {}).values())
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def is_transformed(tensor: torch.Tensor) -> bool:

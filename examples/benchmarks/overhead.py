@@ -25,6 +25,7 @@ import fxsplit
 import fxsplit.compiled.split
 import fxsplit.solve
 from fxsplit.capture.inputs import Inputs
+from fxsplit.compiled.request import Request
 
 WORKERS = ["cpu:0", "cpu:1"]
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
@@ -56,7 +57,7 @@ def first_call() -> None:
         first, _, later = (seconds(lambda: model(**batch).loss.backward()) for _ in range(3))
     split = fxsplit.compiled.split.split_of(model)
     guards = statistics.median(
-        seconds(lambda: split.prepare(model, split.forward, Inputs.of((), batch))) for _ in range(50)
+        seconds(lambda: split.prepare(Request(model, split.forward, Inputs.of((), batch)))) for _ in range(50)
     )
     print(f"first call: {first - later:.1f} s more than a later one, of {later:.1f} s")
     print(f"guards: {guards * 1e3:.2f} ms, {guards / later:.3%} of that step")

@@ -1,102 +1,127 @@
-"""Notices when a call asks more of the devices than the plan allowed for."""
+"""What a call's memory depends on, and which calls are known to fit."""
 
 from __future__ import annotations
 
 import math
-import re
-import weakref
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from fxsplit.capture.inputs import Inputs
-from fxsplit.integrations import stored_bytes
+from fxsplit.capture.program import Program, infos, origin
+from fxsplit.compiled.request import Request
 from fxsplit.plans import Plan
-from fxsplit.solve import evaluate
-from fxsplit.trees import tensors_in
+from fxsplit.trees import reachable_tensors
+
+#: No op's memory is taken to grow faster than this power of an input's size. Attention's grows with the square.
+_DEGREE = 3
+
+#: The sizes of a call's tensors, by their place among the arguments.
+Extents = Mapping[Hashable, tuple[float, ...]]
 
 
 @dataclass(frozen=True)
 class Demand:
-    """What a step's memory grows with."""
+    """
+    Attributes:
+        kind: Equal for calls that run the same ops on the same schedule, and differ at most in their sizes.
+        training: Whether the call keeps activations for backward.
+    """
 
+    kind: Hashable
     training: bool
-    input_elements: int
-    weight_bytes: int
-    trainable_bytes: int
-    cache_growth: float = 1.0
+    extents: Extents
 
     @classmethod
-    def of_model(cls, model: nn.Module) -> Demand:
-        sizes = [(stored_bytes(parameter), parameter.requires_grad) for parameter in model.parameters()]
-        return cls(False, 0, sum(size for size, _ in sizes), sum(size for size, trainable in sizes if trainable))
+    def of(cls, request: Request, ops: Hashable, trainable: Sequence[torch.Tensor], cache_growth: float) -> Demand:
+        """``ops`` stands for what the call runs: see ``ops_of_graph`` and ``ops_of_python``."""
+        inputs = request.inputs
+        training = torch.is_grad_enabled() and (bool(trainable) or any(each.requires_grad for each in inputs.tensors))
+        extents = dict(_extents((inputs.args, inputs.kwargs), ()))
+        if cache_growth > 1:
+            extents["cache"] = (
+                cache_growth * max((each.shape[1] for each in inputs.tensors if each.dim() > 1), default=1),
+            )
+        has_gradients = any(parameter.is_leaf and parameter.grad is not None for parameter in trainable)
+        return cls((request.key, ops, training, has_gradients, frozenset(extents)), training, extents)
 
-    def with_inputs(self, inputs: Inputs, cache_growth: float = 1.0) -> Demand:
-        training = torch.is_grad_enabled() and (
-            self.trainable_bytes > 0 or any(each.requires_grad for each in inputs.tensors)
+    def growth_over(self, other: Demand) -> float:
+        """At most how many times the activations of ``other`` this call needs; infinite if they cannot be compared."""
+        if self.kind != other.kind:
+            return math.inf
+        ratios = (
+            math.prod(max(ours / max(theirs, 1), 1.0) for ours, theirs in zip(sizes, other.extents[place], strict=True))
+            for place, sizes in self.extents.items()
         )
-        elements = sum(each.numel() for each in inputs.tensors)
-        return Demand(training, elements, self.weight_bytes, self.trainable_bytes, cache_growth)
-
-    def as_planned(self, plan: Plan) -> Demand:
-        """This model's demand on the inputs that ``plan`` was made for."""
-        shapes = (re.findall(r"\d+", described.rpartition("[")[2]) for described in plan.inputs)
-        elements = sum(math.prod(map(int, shape)) for shape in shapes)
-        return Demand(plan.solution.problem.training, elements, self.weight_bytes, self.trainable_bytes)
+        return max(ratios, default=1.0) ** _DEGREE
 
 
-class Allowance:
-    """The demands that a plan is known to meet."""
+@dataclass(frozen=True)
+class Margin:
+    """How closely a call fitted on one device.
 
-    def __init__(self, plan: Plan, planned: Demand) -> None:
-        problem = plan.solution.problem
-        self.planned = planned
-        self._memory = evaluate(problem, plan.solution.stages).memory
-        self._capacities = [device.capacity_bytes for device in problem.devices]
+    Attributes:
+        growing_bytes: The part of its peak that grows with the inputs.
+        spare_bytes: What the plan's capacity left beyond that peak.
+        allocated_limit_bytes: How much the whole process may have allocated on the device when such a call begins.
+    """
 
-    def covers(self, demand: Demand) -> bool:
-        """Whether ``demand`` fits even if activations grow with the square of the inputs, as attention's do."""
-        planned = self.planned
-        if demand.training and not planned.training:
-            return False
-        larger = demand.input_elements / max(planned.input_elements, 1)
-        growth = max(max(larger, 1.0) ** 2, larger * demand.cache_growth / planned.cache_growth)
-        more_weights = max(demand.weight_bytes - planned.weight_bytes, 0)
-        # Each newly trainable byte brings a gradient and optimizer state, and more activations to keep.
-        more_trained = max(demand.trainable_bytes - planned.trainable_bytes, 0) if demand.training else 0
-        if growth == 1 and not more_weights and not more_trained:
-            return True
-        growth *= 1 + more_weights / max(planned.weight_bytes, 1)
-        return not more_trained and all(
-            memory.peak_bytes + more_weights + (growth - 1) * (memory.activations + memory.transient + memory.cache)
-            <= capacity
-            for memory, capacity in zip(self._memory, self._capacities, strict=True)
+    growing_bytes: int
+    spare_bytes: int
+    allocated_limit_bytes: int
+
+    def at_least_enough(self, allocated_bytes: int) -> Margin:
+        return Margin(self.growing_bytes, max(self.spare_bytes, 0), max(self.allocated_limit_bytes, allocated_bytes))
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A call that fits when it runs by ``plan``. It has a margin for each device, or none if its memory is unknown."""
+
+    demand: Demand
+    plan: Plan
+    margins: tuple[Margin, ...]
+
+    def covers(self, demand: Demand, allocated_bytes: Sequence[int]) -> bool:
+        """Whether ``demand`` is sure to fit too, with ``allocated_bytes`` in use on the devices."""
+        growth = demand.growth_over(self.demand)
+        return growth < math.inf and all(
+            (growth - 1) * margin.growing_bytes <= min(margin.spare_bytes, margin.allocated_limit_bytes - allocated)
+            for margin, allocated in zip(self.margins, allocated_bytes, strict=False)
         )
 
 
-class PendingBackward:
-    """Knows whether a result is still waiting for its backward pass, which needs the weights where they are."""
-
-    def __init__(self) -> None:
-        self._waiting: weakref.WeakSet[_Token] = weakref.WeakSet()
-
-    def __bool__(self) -> bool:
-        return any(not token.done for token in self._waiting)
-
-    def watch(self, results: Any) -> None:
-        if nodes := [tensor.grad_fn for tensor in tensors_in(results) if tensor.grad_fn is not None]:
-            token = _Token()
-            self._waiting.add(token)
-            for node in nodes:
-                node.register_prehook(token)
+def ops_of_graph(program: Program) -> int:
+    """A fingerprint of a graph. Constants are left out: they take no memory."""
+    return hash(
+        tuple(
+            (node.target, origin(node).checkpoint, *((at.shape, at.dtype, at.requires_grad) for at in infos(node)))
+            for node in program.graph.nodes
+        )
+    )
 
 
-class _Token:
-    """Lives as long as the autograd nodes that it is a hook of."""
+def ops_of_python(modules: Sequence[nn.Module], request: Request) -> Hashable:
+    """For a call without a graph: the switches that usually decide what a model's Python does."""
+    kinds = {"cpu", *(device.type for device in [torch.accelerator.current_accelerator()] if device)}
+    return (
+        tuple(module.training for module in modules),
+        tuple(leaf for leaf in request.inputs.leaves if isinstance(leaf, bool)),
+        frozenset((kind, torch.get_autocast_dtype(kind)) for kind in kinds if torch.is_autocast_enabled(kind)),
+    )
 
-    done = False
 
-    def __call__(self, gradients: Any) -> None:
-        self.done = True
+def _extents(value: Any, place: tuple[Hashable, ...]) -> Iterator[tuple[Hashable, tuple[float, ...]]]:
+    """Tensors of one dtype and rank in a list or an object, such as images or a cache, count as one batch."""
+    if isinstance(value, tuple | Mapping):
+        for name, member in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _extents(member, (*place, name))
+        return
+    shapes: dict[Hashable, list[torch.Size]] = {}
+    for tensor in [value] if isinstance(value, torch.Tensor) else reachable_tensors(value):
+        shape = torch.Size([tensor.numel()]) if tensor.is_nested else tensor.shape
+        shapes.setdefault((*place, tensor.dtype, tensor.device, len(shape)), []).append(shape)
+    for key, alike in shapes.items():
+        yield key, (len(alike), *map(max, zip(*alike, strict=True)))

@@ -1,185 +1,203 @@
-"""Keeps a model placed: plans at its first call, plans again when it must, and follows changes to its layers."""
+"""Keeps a model placed, and carries out what ``decision.decide`` asks for before each call."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import nn
 
+from cost_models.memory import Memory
 from fxsplit import torch_private as private
 from fxsplit.capture.guards import Guard
-from fxsplit.capture.inputs import Inputs
-from fxsplit.capture.tracing import Capture, capture, named_tensors
-from fxsplit.compiled.demand import Allowance, Demand, PendingBackward
+from fxsplit.capture.program import Program
+from fxsplit.capture.tracing import Capture, named_tensors
+from fxsplit.cleanups import with_lock
+from fxsplit.compiled import claims
+from fxsplit.compiled.decision import Action, State, decide, replaces
+from fxsplit.compiled.demand import Demand, Fit, ops_of_python
 from fxsplit.compiled.eager import Map
-from fxsplit.compiled.placement import move, planned_homes, provisional_homes, resident_bytes
-from fxsplit.devices import trace_device
+from fxsplit.compiled.overrides import STATE
+from fxsplit.compiled.pending import PendingBackward
+from fxsplit.compiled.placement import held_memory, move, planned_homes, provisional_homes
+from fxsplit.compiled.planner import PLANNING, Planner, allocated_bytes
+from fxsplit.compiled.request import Request
 from fxsplit.errors import DoesNotFitError, FxsplitError
+from fxsplit.integrations import stored_bytes
 from fxsplit.options import Options
-from fxsplit.planning import Situation, plan_for
 from fxsplit.plans import Plan
+from fxsplit.solve import evaluate
+
+_MAX_FITS = 64
 
 
-def make_plan(
-    model: nn.Module, traced: Capture, inputs: Inputs, options: Options, keep: Plan | None = None, **situation: Any
-) -> Plan:
-    optimized = sum(
-        tensor.nbytes for tensor in inputs.tensors if isinstance(tensor, nn.Parameter) and tensor.requires_grad
-    )
-    with torch.inference_mode(False), torch.enable_grad(), private.without_autocast(), _without_saved_tensor_hooks():
-        return plan_for(
-            model,
-            traced.program,
-            options,
-            Situation(inputs.device, resident_bytes(model), optimized, **situation),
-            keep,
-        )
+@dataclass(frozen=True)
+class Outcome:
+    """
+    Attributes:
+        plan: What the call runs by; None if the model has not been planned, and this call cannot be planned from.
+        traced: A trace of the call, if one had to be made.
+    """
 
-
-def _without_saved_tensor_hooks() -> contextlib.AbstractContextManager[Any]:
-    """A checkpoint around the first call must not take the probes' tensors for the model's."""
-    if private.saved_tensor_hooks() is None:
-        return contextlib.nullcontext()
-    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
-
-
-def trace_for_planning(model: nn.Module, function: Callable[..., Any], inputs: Inputs, options: Options) -> Capture:
-    return capture(model, function, inputs, trace_device(options.devices), thorough=True)
-
-
-def check_plan(plan: Plan, model: nn.Module, options: Options) -> None:
-    planned = plan.solution.problem.devices
-    if len(planned) != len(options.devices):
-        names = ", ".join(device.name for device in planned)
-        raise FxsplitError(
-            f"The plan is for {len(planned)} devices ({names}), but devices names {len(options.devices)}."
-        )
-    have, want = (
-        {name: tuple(each.shape) for name, each in named_tensors(model)},
-        {name: each.shape for name, each in plan.weights.items()},
-    )
-    if name := next((name for name in have | want if have.get(name) != want.get(name)), None):
-        theirs, ours = (f"of shape {list(shapes[name])}" if name in shapes else "missing" for shapes in (want, have))
-        raise FxsplitError(
-            f"The plan was made for another model, a {plan.model}: {name} is {theirs} in the plan and {ours} in "
-            f"this {type(model).__name__}. Make a new plan, or leave out plan=."
-        )
+    plan: Plan | None
+    demand: Demand | None = None
+    traced: Capture | None = None
 
 
 class Deployment:
-    def __init__(self, model: nn.Module, options: Options, plan: Plan | None, on_change: Callable[[], None]) -> None:
+    """Where one model's weights are, and which calls are known to fit there.
+
+    Attributes:
+        callers: The thread of each call that is running.
+        failed: The latest call that ran out of memory, until there is a plan for it.
+    """
+
+    def __init__(self, model: nn.Module, options: Options, plan: Plan | None, on_placed: Callable[[], None]) -> None:
         self.model, self.options, self.plan = model, options, plan
         self.pending = PendingBackward()
-        self._on_change = on_change
-        self._is_final = plan is not None
-        self._demand = Demand.of_model(model)
-        self._allowance = plan and Allowance(plan, self._demand.as_planned(plan))
-        # What fits besides: inference or generation, in a placement that was planned for something else.
-        self._aside: Allowance | None = None
-        # While a module generates: that module until its first call, and how much its cache will grow.
-        self._generation: tuple[nn.Module | None, float] | None = None
+        self.callers: dict[object, int] = {}
+        self.failed: Demand | None = None
+        self._on_placed = on_placed
+        self._is_tentative = False
+        self._fits: list[Fit] = []
         self._members: Guard | None = None
+        self._modules: list[nn.Module] = []
+        self._trainable: list[torch.Tensor] = []
+        self._major: dict[nn.Module, bool] = {}
         self._homes: dict[int, str] = {}
         self._map: Map | None = None
+        claims.register(self)
 
-    def prepare(
-        self, module: nn.Module, function: Callable[..., Any], inputs: Inputs, *, one_f_one_b: bool = False
-    ) -> Capture | None:
-        """Make the model ready for a call from outside. If that took a trace of it, return the trace."""
-        changed = self._members is None or not self._members.holds()
-        if changed:
-            self._demand = Demand.of_model(self.model)
-        generator, cache_growth = self._generation or (None, 1.0)
-        demand = self._demand.with_inputs(inputs, cache_growth)
-        traced = None
-        if self._needs_plan(module, demand):
-            traced = trace_for_planning(self.model, function, inputs, self.options)
-            # The real call is about to raise, and nothing can be learnt from it.
-            if not traced.program.rejected:
-                before = self.plan
-                self._replan(traced, inputs, demand, one_f_one_b=one_f_one_b, cache_growth=cache_growth)
-                self._is_final = self._is_final or module is self.model
-                changed = changed or self.plan is not before
-        if module is generator:
-            self._generation = None, cache_growth
-        if changed:
-            self.place()
-        return traced
+    # ---- the weights -----------------------------------------------------------------------------
 
-    @contextlib.contextmanager
-    def generating(self, module: nn.Module, cache_growth: float) -> Iterator[None]:
-        """Plan for all the calls inside at the first one of ``module``. Nothing moves while its cache fills."""
-        # Generation asks the model for its device before it calls it.
+    def follow_changes(self, *, place_unplanned: bool) -> None:
+        """Place the model if it has not been, or if its layers or parameters have changed since."""
         if self._members is None or not self._members.holds():
-            self._demand = Demand.of_model(self.model)
-            self.place()
-        outer, self._generation = self._generation, (module, cache_growth)
-        try:
-            yield
-        finally:
-            self._generation = outer
-
-    @property
-    def is_generating(self) -> bool:
-        return self._generation is not None
-
-    def place(self) -> None:
-        options = self.options
-        homes = (
-            planned_homes(self.model, self.plan, options.devices)
-            if self.plan
-            else provisional_homes(self.model, options)
-        )
-        if empty := next((name for name, tensor in named_tensors(self.model) if tensor.is_meta), None):
-            raise FxsplitError(f"{empty} is on the meta device and has no values. Pass weights= with a checkpoint.")
-        move(self.model, {name: device.location for name, device in homes.items()})
-        self._homes = {id(tensor): homes[name].name for name, tensor in named_tensors(self.model)}
-        self._map = None
-        self._on_change()
-        tables = [vars(module)[table] for module in self.model.modules() for table in ("_parameters", "_modules")]
-        # TorchScript keeps its members in C++, where they cannot be replaced.
-        tables = [table for table in tables if isinstance(table, dict)]
-        self._members = Guard(tables, tensors=self.model.parameters())
+            self._modules = list(self.model.modules())
+            self._trainable = [each for each in self.model.parameters() if each.requires_grad]
+            self._major, self._fits = {}, []
+            if self.plan is not None or place_unplanned:
+                self._place(self.plan)
 
     def map(self) -> Map:
         if self._map is None or not self._map.guard.holds():
             self._map = Map(self.model, self._homes)
         return self._map
 
-    def _needs_plan(self, module: nn.Module, demand: Demand) -> bool:
-        if self._generation is not None:
-            return module is self._generation[0] and not (self._aside and self._aside.covers(demand))
-        if module is not self.model:
-            # Some trainers call only the backbone, and never the model.
-            if self._is_final or 2 * Demand.of_model(module).weight_bytes <= demand.weight_bytes:
-                return False
-        elif not self._is_final:
-            return not self.pending
-        return not any(each and each.covers(demand) for each in (self._allowance, self._aside))
+    def claim(self, optimizers: Sequence[torch.optim.Optimizer]) -> claims.Claim:
+        # A model that has been restored, or compiled again, no longer runs by this plan.
+        if self.plan is None or vars(vars(self.model).get(STATE) or self).get("deployment") is not self:
+            return claims.Claim()
+        planned = defaultdict[torch.device, Memory](Memory)
+        solution = self.plan.solution
+        for device, memory in zip(
+            self.options.devices, evaluate(solution.problem, solution.stages).memory, strict=True
+        ):
+            planned[device.location] += memory
+        return claims.Claim.of(
+            self.plan.model, planned, held_memory(self.model, optimizers), is_pending=bool(self.pending)
+        )
 
-    def _replan(self, traced: Capture, inputs: Inputs, demand: Demand, **situation: Any) -> None:
-        def attempt(keep: Plan | None) -> Plan:
-            return make_plan(self.model, traced, inputs, self.options, keep, **situation)
+    def _place(self, plan: Plan | None) -> None:
+        model, options = self.model, self.options
+        if empty := next((name for name, tensor in named_tensors(model) if tensor.is_meta), None):
+            raise FxsplitError(f"{empty} is on the meta device and has no values. Pass weights= with a checkpoint.")
+        homes = planned_homes(model, plan, options.devices) if plan else provisional_homes(model, options)
+        # If this is interrupted, the next call places the model again.
+        self._members = None
+        move(model, {name: device.location for name, device in homes.items()})
+        self.plan, self._map = plan, None
+        self._homes = {id(tensor): homes[name].name for name, tensor in named_tensors(model)}
+        self._on_placed()
+        tables = [vars(module)[table] for module in model.modules() for table in ("_parameters", "_modules")]
+        # TorchScript keeps its members in C++, where they cannot be replaced.
+        self._members = Guard([table for table in tables if isinstance(table, dict)], tensors=model.parameters())
 
-        first_training = demand.training and not (self.plan and self.plan.solution.problem.training)
-        may_move = self.options.plan is None and not self.pending
-        is_provisional = not self._is_final and not (self._generation and self._allowance)
-        if self.plan is None or (may_move and (first_training or is_provisional)):
-            plan = attempt(None)
-        else:
-            try:
-                plan = attempt(self.plan)
-            except DoesNotFitError:
-                if not may_move:
-                    raise
-                plan = attempt(None)
-        self._aside = None if demand.training else Allowance(plan, demand)
-        # Evaluating or generating between training steps must not cost them their plan.
-        if not demand.training and self.plan and self.plan.weights == plan.weights:
-            problem = self.plan.solution.problem
-            if problem.training or (self._generation and problem.microbatches > 1):
-                return
-        self.plan, self._allowance = plan, Allowance(plan, demand)
+    # ---- the calls -------------------------------------------------------------------------------
+
+    def is_planned_for(self, module: nn.Module) -> bool:
+        """Whether calls of ``module`` get a plan and a check. Some trainers call only the backbone."""
+        if module not in self._major:
+            ours, whole = (sum(map(stored_bytes, each.parameters())) for each in (module, self.model))
+            self._major[module] = module is self.model or 2 * ours > whole
+        return self._major[module]
+
+    def admit(self, request: Request, ops: Hashable | None, known: Program | None, cache_growth: float) -> Outcome:
+        """See to it that ``request`` fits, or raise DoesNotFitError.
+
+        Args:
+            ops: The fingerprint of the call's graph, if it has one.
+            known: That graph, if it was traced at this call's sizes.
+            cache_growth: How many times longer than now a generated sequence may get.
+        """
+        demand = self._demand(request, ops, cache_growth)
+        state = State(
+            plan=self.plan,
+            is_tentative=self._is_tentative and request.module is self.model and cache_growth == 1,
+            can_move=self._can_move(),
+            fits=self._fits,
+            failed=self.failed,
+            allocated_bytes=allocated_bytes(self.options.devices),
+        )
+        decision = decide(state, demand)
+        if isinstance(decision, Plan):
+            return Outcome(decision, demand)
+        # A checkpoint is repeating a call, and must get what that call got.
+        if private.running_backward_node() is not None and self.plan is not None:
+            same = (fit.plan for fit in self._fits if demand.growth_over(fit.demand) == 1)
+            return Outcome(next(same, self.plan))
+        planner = Planner(self.model, self.options, request, known, cache_growth)
+        # The real call is about to raise, and nothing can be learnt from it.
+        if planner.program is not None and planner.program.rejected:
+            return Outcome(self.plan, traced=planner.traced)
+        fit = with_lock(PLANNING, lambda: self._carry_out(decision, planner, demand))
+        self._fits = [*self._fits[1 - _MAX_FITS :], fit]
+        return Outcome(fit.plan, demand, planner.traced)
+
+    def identify(self, outcome: Outcome, request: Request, ops: Hashable, cache_growth: float) -> Outcome:
+        """A call that was admitted before its graph was known has turned out to run ``ops``."""
+        demand = self._demand(request, ops, cache_growth)
+        self._fits = [Fit(demand, fit.plan, fit.margins) if fit.demand is outcome.demand else fit for fit in self._fits]
+        return Outcome(outcome.plan, demand)
+
+    def _demand(self, request: Request, ops: Hashable | None, cache_growth: float) -> Demand:
+        return Demand.of(request, ops or ops_of_python(self._modules, request), self._trainable, cache_growth)
+
+    def _can_move(self) -> bool:
+        is_alone = set(self.callers.values()) <= {threading.get_ident()}
+        return self.options.plan is None and is_alone and not self.pending
+
+    def _carry_out(self, action: Action, planner: Planner, demand: Demand) -> Fit:
+        old = self.plan
+        if action is Action.CHECK:
+            assert old is not None
+            margins = planner.margins(old)
+            if all(margin.spare_bytes >= 0 for margin in margins):
+                return Fit(demand, old, margins)
+        plan = self._plan(action, planner)
+        if action is Action.PLAN_LEANEST:
+            self.failed, self._fits = None, []
+        if old is None or plan.weights != old.weights:
+            self._fits = []
+            self._place(plan)
+        elif replaces(plan, old, is_generating=planner.cache_growth > 1):
+            self.plan = plan
+        if old is None or planner.request.module is self.model:
+            self._is_tentative = planner.request.module is not self.model
+        # The planner has just said that it fits, whatever has been allocated since.
+        margins = zip(planner.margins(plan), allocated_bytes(self.options.devices), strict=False)
+        return Fit(demand, plan, tuple(margin.at_least_enough(allocated) for margin, allocated in margins))
+
+    def _plan(self, action: Action, planner: Planner) -> Plan:
+        """Moving weights is slow, so a call that merely needs more memory first tries the present cuts."""
+        leanest = action is Action.PLAN_LEANEST
+        if self.plan is not None and not self._can_move():
+            return planner.plan(self.plan, leanest=leanest)
+        if action is Action.CHECK:
+            with contextlib.suppress(DoesNotFitError):
+                return planner.plan(self.plan)
+        return planner.plan(leanest=leanest)

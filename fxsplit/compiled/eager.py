@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -17,10 +18,15 @@ from fxsplit import torch_private as private
 from fxsplit.capture.guards import Guard
 from fxsplit.capture.inputs import is_transparent
 from fxsplit.capture.libraries import defined_in, is_trusted
+from fxsplit.cleanups import with_cleanup
+from fxsplit.compiled.autocast import Setting, SharedAutocast
 from fxsplit.compiled.backward import Resume, resuming_in_backward
 from fxsplit.compiled.operands import Colocate
+from fxsplit.compiled.returned import results_to
 from fxsplit.remote.stream import stream_at
 from fxsplit.trees import reachable_tensors
+
+T = TypeVar("T")
 
 _LOCAL = threading.local()
 
@@ -49,7 +55,7 @@ class Map:
 
     def __init__(self, model: nn.Module, homes: dict[int, str]) -> None:
         self.regions: dict[nn.Module, Region] = {}
-        self.devices = list({tensor.device for tensor in model.parameters() if not tensor.is_cpu})
+        self.devices = list(dict.fromkeys(each.device for each in (*model.parameters(), *model.buffers())))
         self.own_modules = [module for module in model.modules() if not is_trusted(type(module).__module__)]
         self._homes = homes
         self._filled_here: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -95,89 +101,95 @@ def current_call(owner: object) -> EagerCall | None:
 
 
 class EagerCall:
-    """One call from outside, during which the model's submodules report to ``run_module``."""
+    """One call from outside, during which the model's submodules report to ``run_module``.
 
-    def __init__(self, owner: object, map: Map, try_graph: TryGraph | None) -> None:
-        self.owner, self._map, self._try_graph = owner, map, try_graph
-        self._mode = Colocate()
+    Args:
+        home: The device of the call's inputs.
+    """
+
+    def __init__(self, owner: object, map: Map, try_graph: TryGraph | None, home: torch.device | None) -> None:
+        self.owner, self._map, self._try_graph, self._home = owner, map, try_graph, home
+        self.accelerators = [device for device in map.devices if device.type != "cpu"]
+        is_mixed = 0 < len(self.accelerators) < len(map.devices)
+        autocast = SharedAutocast.of(self.accelerators[0]) if is_mixed else None
+        self._mode = Colocate({*map.devices, home} if home else map.devices, autocast)
         #: Set inside a sealed module, whose submodules need no attention.
         self.sealed = False
 
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        outer, _LOCAL.call = getattr(_LOCAL, "call", None), self
-        try:
-            with resuming_in_backward(self._resumer, self._map.devices), self._mode:
-                yield
-        finally:
-            _LOCAL.call = outer
+    def run(
+        self, module: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Make the call. ``function`` is ``module``'s own Python."""
+        autocast = self._mode.autocast
+        action = functools.partial(self._run_python, module, function, args, kwargs)
+        result = self._attend(autocast and (autocast.dtype, autocast.dtype), action)
+        if self._home is not None:
+            self._gather_scalars(self._home)
+        return results_to(self._home, result)
 
     def run_module(
         self, module: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        """Run a submodule that the model's Python has called: as a graph if it spans devices and has one."""
         args, kwargs = integrations.prepare_call(module, args, kwargs)
         region = self._map.regions.get(module)
         if region is not None and (region.spans or region.remote) and self._try_graph is not None:
-            with self._unattended():
-                result = self._try_graph(module, function, args, kwargs)
+            result = self._unattended(functools.partial(self._try_graph, module, function, args, kwargs))
             if result is not None:
                 return result[0]
-        return integrations.finish_call(module, self.run_python(module, function, args, kwargs))
+        return integrations.finish_call(module, self._run_python(module, function, args, kwargs))
 
-    def run_python(
+    def resumer(self, *, repeats_forward: bool) -> Resume | None:
+        """How backward can come back to the present point of the call; None if it need not."""
+        if self.sealed:
+            return None
+        origin = self.owner, self._map, self._try_graph, self._home
+        autocast = self._mode.autocast if repeats_forward else None
+        setting = autocast and autocast.setting()
+
+        def resume(action: Callable[[], Any]) -> Any:
+            call = EagerCall(*origin)
+            call._mode.autocast = autocast or call._mode.autocast
+            return call._attend(setting, action)
+
+        return resume
+
+    def _attend(self, autocast: Setting | None, action: Callable[[], T]) -> T:
+        """Run ``action`` as this thread's eager call."""
+        outer, mode = getattr(_LOCAL, "call", None), self._mode
+
+        def attended() -> T:
+            _LOCAL.call = self
+            run = functools.partial(resuming_in_backward, self, functools.partial(mode.run, action))
+            return mode.autocast.with_setting(autocast, run) if mode.autocast and autocast else run()
+
+        return with_cleanup(attended, lambda: setattr(_LOCAL, "call", outer))
+
+    def _run_python(
         self, module: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        region = self._map.regions.get(module)
+        region, mode = self._map.regions.get(module), self._mode
         takes_foreign = any(map(self._map.is_foreign, (*args, *kwargs.values())))
         if region is None or region.device is None:
             return function(*args, **kwargs)
-        self._mode.latest = region.device
-        if not region.sealed or takes_foreign:
+        mode.latest = region.device
+        if not region.sealed or takes_foreign or (mode.autocast and private.any_autocast_enabled()):
+            mode.make_current(region.device)
             return function(*args, **kwargs)
         # The mode costs a few microseconds on every op, and a sealed module does not need it.
-        with self._unattended():
-            return self._run_sealed(region.device, function, args, kwargs)
+        return self._unattended(functools.partial(mode.call_on, region.device, function, args, kwargs))
 
-    def gather_scalars(self, device: torch.device) -> None:
+    def _gather_scalars(self, device: torch.device) -> None:
         """Bring losses that the model keeps in attributes to the caller, who may add them up."""
         for module in self._map.own_modules:
             members = vars(module)
-            for name, value in members.items():
+            for name, value in list(members.items()):
                 if type(value) is torch.Tensor and value.dim() == 0 and value.device != device:
                     members[name] = value.to(device)
 
-    def _run_sealed(
-        self, device: torch.device, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        copies: list[tuple[torch.Tensor, torch.Tensor, int]] = []
-
-        def bring(value: Any) -> Any:
-            if isinstance(value, nn.utils.rnn.PackedSequence):
-                return cast(Any, value).to(device=device)
-            if type(value) is tuple:
-                return tuple(map(bring, value))
-            if not isinstance(value, torch.Tensor) or value.device == device:
-                return value
-            copy = self._mode.bring(value, device)
-            copies.append((value, copy, private.version(copy)))
-            return copy
-
-        result = function(*map(bring, args), **{name: bring(value) for name, value in kwargs.items()})
-        for original, copy, version in copies:
-            if private.version(copy) != version:
-                original.copy_(copy)
-        return result
-
-    @contextlib.contextmanager
-    def _unattended(self) -> Iterator[None]:
+    def _unattended(self, action: Callable[[], T]) -> T:
         outer, self.sealed = self.sealed, True
         try:
-            with self._mode.lifted():
-                yield
+            return self._mode.run_outside(action)
         finally:
             self.sealed = outer
-
-    def _resumer(self) -> Resume | None:
-        """How to re-enter this point of the call in backward."""
-        owner, map, try_graph = self.owner, self._map, self._try_graph
-        return None if self.sealed else lambda: EagerCall(owner, map, try_graph).active()

@@ -48,10 +48,16 @@ class Executable:
         self._is_forced = options.microbatches is not None
         self._count = options.microbatches or plan.solution.problem.microbatches
 
-    def begin(self, inputs: Inputs) -> Batch:
-        """Begin a call: make its writes to Python state, and find its sizes and micro-batches."""
-        if self._redo is not None:
-            self._redo(*inputs.tensors)
+    def prepare(self, inputs: Inputs, *, train: bool = False) -> Batch:
+        """Find a call's sizes and micro-batches, and lower the form that it needs. Nothing of the call happens yet."""
+        batch = self._batch(inputs)
+        if len(batch.rows) == 1:
+            _ = self._unpipelined
+        elif not (train and self._interleaved):
+            _ = self._pipelined
+        return batch
+
+    def _batch(self, inputs: Inputs) -> Batch:
         batch = Batch(read_sizes(self.program.symbols, *inputs.tensors))
         # Hooks on saved tensors, such as an outer checkpoint's, expect one autograd graph on one thread.
         if (
@@ -64,6 +70,8 @@ class Executable:
         return batch.divided(self._batching.size, self._count)
 
     def __call__(self, batch: Batch, inputs: Inputs) -> Any:
+        if self._redo is not None:
+            self._redo(*inputs.tensors)
         module, bypassed = self._pipelined if len(batch.rows) > 1 else self._unpipelined
         # Autocast's casts are nodes of the graph.
         with private.without_autocast():
@@ -76,6 +84,8 @@ class Executable:
         """Run a program that returns a loss, forward and backward."""
         with private.without_autocast():
             if len(batch.rows) > 1 and self._interleaved is not None:
+                if self._redo is not None:
+                    self._redo(*inputs.tensors)
                 return self._interleaved.forward(batch, *inputs.tensors, *self._tensors)
             loss = self(batch, inputs)
             loss.backward()

@@ -9,12 +9,14 @@ from torch import nn
 
 from fxsplit import integrations
 from fxsplit.capture.inputs import Inputs
+from fxsplit.cleanups import with_patches
 from fxsplit.compiled.overrides import handler_of
 from fxsplit.compiled.returned import results_to
+from fxsplit.compiled.saving import Saved
 from fxsplit.trees import map_tensors
 
 
-class Generate:
+class Generate(Saved, part="generate"):
     """Stands in for the method. On a copy that is no longer split, it only passes the call on."""
 
     __name__ = "generate"
@@ -22,17 +24,21 @@ class Generate:
     def __init__(self, module: nn.Module) -> None:
         self.__self__: Any = module
 
+    def to_saved(self) -> tuple[Any, ...]:
+        return (self.__self__,)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module, handler = self.__self__, handler_of(self.__self__)
         if handler is None:
             return self._method(*args, **kwargs)
-        inputs = Inputs.of(args, kwargs)
-        growth = integrations.cache_growth(module, args, kwargs)
-        with handler.deployment.generating(module, growth), integrations.split_generation(module):
-            if (device := integrations.prompt_device(module, kwargs)) is not None:
-                args, kwargs = map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
-            result = self._method(*args, **kwargs)
-        return results_to(inputs.device, result)
+
+        def generate() -> Any:
+            device = integrations.prompt_device(module, kwargs)
+            moved, named = map_tensors(lambda tensor: tensor.to(device or tensor.device), (args, kwargs))
+            return with_patches(integrations.generation_patches(module), lambda: self._method(*moved, **named))
+
+        result = handler.generate(module, integrations.cache_growth(module, args, kwargs), generate)
+        return results_to(Inputs.of(args, kwargs).device, result)
 
     @property
     def __signature__(self) -> inspect.Signature:

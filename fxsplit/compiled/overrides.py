@@ -14,6 +14,7 @@ from torch import nn
 from fxsplit.capture.inputs import Inputs
 from fxsplit.compiled.operands import Colocate
 from fxsplit.compiled.returned import results_to
+from fxsplit.compiled.saving import Saved
 from fxsplit.errors import warn
 from fxsplit.torch_private import CALL, CALL_OVERRIDE, CONVERT
 
@@ -29,13 +30,16 @@ class Handler(Protocol):
     def forward(self, *args: Any, **kwargs: Any) -> Any: ...
 
 
-class Forward:
+class Forward(Saved, part="forward"):
     """A compiled model's ``forward``. It passes for a bound method, but unlike one it survives pickling."""
 
     __name__ = "forward"
 
     def __init__(self, model: nn.Module) -> None:
         self.__self__ = model
+
+    def to_saved(self) -> tuple[Any, ...]:
+        return (self.__self__,)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return _forward(self.__self__, *args, **kwargs)
@@ -61,11 +65,14 @@ def _forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return handler.call(model, handler.forward, args, kwargs)
 
 
-class Convert:
+class Convert(Saved, part="convert"):
     """A compiled model's ``_apply``, which is behind ``to``, ``cuda`` and ``half``. It changes dtypes only."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
+
+    def to_saved(self) -> tuple[Any, ...]:
+        return (self.model,)
 
     def __call__(self, function: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> nn.Module:
         refused: list[torch.device] = []
@@ -105,11 +112,11 @@ class _Call:
             return handler.call(self.module, function, args, kwargs)
         # The rest of the model is gone, and this part still takes inputs from any device.
         device = Inputs.of(args, kwargs).device
-        if all(tensor.device == device for tensor in (*self.module.parameters(), *self.module.buffers())):
+        devices = {tensor.device for tensor in (*self.module.parameters(), *self.module.buffers())}
+        if devices <= {device}:
             return function(*args, **kwargs)
-        with Colocate():
-            result = function(*args, **kwargs)
-        return results_to(device, result)
+        mode = Colocate({*devices, device} if device else devices)
+        return results_to(device, mode.run(functools.partial(function, *args, **kwargs)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of one layer is a plain layer, and must not bring the whole model with it.

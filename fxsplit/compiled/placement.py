@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import gc
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
+from cost_models.memory import Memory
 from fxsplit import integrations
 from fxsplit.capture.tracing import named_tensors
 from fxsplit.devices import CPU, Device
+from fxsplit.errors import DoesNotFitError
+from fxsplit.interrupts import signals_deferred
 from fxsplit.options import Options
 from fxsplit.paths import nearest
 from fxsplit.plans import Plan
-from fxsplit.remote.placement import relocate
+from fxsplit.remote.placement import States, relocate
 from fxsplit.trees import tensors_in
 
 #: A device for each parameter and buffer, by path.
@@ -50,7 +54,7 @@ def provisional_homes(model: nn.Module, options: Options) -> Homes:
 
 
 def move(model: nn.Module, targets: Mapping[str, torch.device]) -> None:
-    """Move tensors with their gradients and optimizer state."""
+    """Move tensors with their gradients and optimizer state: all of them, or after an error or Ctrl-C none."""
     # What functional_call puts in a parameter's place belongs to its caller.
     lent = {tensor for tensor in model.parameters() if not isinstance(tensor, nn.Parameter)}
     moving = {
@@ -60,31 +64,60 @@ def move(model: nn.Module, targets: Mapping[str, torch.device]) -> None:
     }
     if not moving:
         return
-    states = _optimizer_states(list(moving))
+    _check_room(moving)
+    states = _optimizer_states(list(moving), live_optimizers())
     with torch.inference_mode(False), torch.no_grad():
         relocate(model, moving, states)
-        for tensor, device in _itinerary({each: target for each, target in moving.items() if each.device != target}):
-            _move(tensor, device, states.get(tensor, []))
-        for module in model.modules():
-            if isinstance(module, nn.RNNBase):
-                module.flatten_parameters()
+    local = {tensor: target for tensor, target in moving.items() if tensor.device != target}
+    origins = {tensor: tensor.device for tensor in local}
+    with signals_deferred() as deliver, torch.inference_mode(False), torch.no_grad():
+        try:
+            _move_all(model, local, states, deliver)
+        except BaseException as error:
+            _move_all(model, origins, states, lambda: None)
+            if isinstance(error, torch.OutOfMemoryError):
+                raise DoesNotFitError(
+                    f"Moving the weights ran out of memory. They are where they were. {error}"
+                ) from None
+            raise
 
 
-def resident_bytes(model: nn.Module) -> Counter[torch.device]:
+def live_optimizers() -> list[Optimizer]:
+    """Parameters do not know their optimizers, but every instance refers to its class. This searches all objects."""
+    found = gc.get_referrers(*_subclasses(Optimizer))
+    return [each for each in found if issubclass(type(each), Optimizer) and "param_groups" in vars(each)]
+
+
+def held_memory(model: nn.Module, optimizers: Sequence[Optimizer]) -> defaultdict[torch.device, Memory]:
     """What the model's tensors, their gradients and their optimizer state hold on each device."""
     tensors = [tensor for _, tensor in named_tensors(model)]
-    held = [*tensors, *(tensor.grad for tensor in model.parameters() if tensor.grad is not None)]
-    if len(held) > len(tensors) or any(not tensor.is_cpu and not tensor.is_meta for tensor in tensors):
-        held += [
-            each
-            for states in _optimizer_states(tensors).values()
-            for state, _ in states
-            for each in tensors_in(dict(state))
-        ]
-    resident: Counter[torch.device] = Counter()
-    for tensor in held:
-        resident[tensor.device] += integrations.stored_bytes(tensor)
-    return resident
+    gradients = [tensor.grad for tensor in model.parameters() if tensor.is_leaf and tensor.grad is not None]
+    states = _optimizer_states(tensors, optimizers)
+    optimizer = [each for own in states.values() for state, _ in own for each in tensors_in(dict(state))]
+    held = defaultdict[torch.device, Memory](Memory)
+    for kind, group in (("weights", tensors), ("gradients", gradients), ("optimizer", optimizer)):
+        for device, size_bytes in _bytes_by_device((each, each.device) for each in group).items():
+            held[device] += Memory(**{kind: size_bytes})
+    return held
+
+
+def _bytes_by_device(placed: Iterable[tuple[torch.Tensor, torch.device]]) -> Counter[torch.device]:
+    sizes = Counter[torch.device]()
+    for tensor, device in placed:
+        sizes[device] += integrations.stored_bytes(tensor)
+    return sizes
+
+
+def _check_room(moving: Mapping[torch.Tensor, torch.device]) -> None:
+    arriving = _bytes_by_device(moving.items()) - _bytes_by_device((each, each.device) for each in moving)
+    for device, needed_bytes in arriving.items():
+        if device.type != "cpu" and needed_bytes > (free_bytes := Device(str(device), device).free_bytes()):
+            raise DoesNotFitError(
+                f"{device} would run out of memory. The weights that it gets need {needed_bytes / 2**20:.1f} MiB, and "
+                f"it has {free_bytes / 2**20:.1f} MiB free. Add a device, or use a smaller dtype.",
+                needed_bytes,
+                free_bytes,
+            )
 
 
 def _itinerary(moving: Mapping[torch.Tensor, torch.device]) -> Iterator[tuple[torch.Tensor, torch.device]]:
@@ -108,31 +141,39 @@ def _itinerary(moving: Mapping[torch.Tensor, torch.device]) -> Iterator[tuple[to
         yield next_tensor, device
 
 
+def _move_all(
+    model: nn.Module, targets: Mapping[torch.Tensor, torch.device], states: States, may_stop: Callable[[], None]
+) -> None:
+    owners = {tensor: module for module in model.modules() for tensor in module.parameters(recurse=False)}
+    # A move that was interrupted may have left a tensor's gradient or state behind.
+    arrived = [(tensor, target) for tensor, target in targets.items() if tensor.device == target]
+    for tensor, device in (*arrived, *_itinerary({each: to for each, to in targets.items() if each.device != to})):
+        may_stop()
+        _move(tensor, device, states.get(tensor, []))
+        integrations.move_companions(owners.get(tensor, model), tensor)
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()
+
+
 def _move(tensor: torch.Tensor, device: torch.device, states: Sequence[tuple[dict[str, Any], bool]]) -> None:
-    if tensor.device == device:
-        return
     if not tensor.is_leaf:
         tensor.detach_()
-    gradient, tensor.grad = tensor.grad, None
     with torch.inference_mode(tensor.is_inference()):
         tensor.data = tensor.data.to(device)
-    integrations.move_companions(tensor, device)
-    if gradient is not None:
-        tensor.grad = gradient.to(device)
+    if tensor.grad is not None:
+        tensor.grad = tensor.grad.to(device)
     for state, counts_on_device in states:
         for key, value in state.items():
             if isinstance(value, torch.Tensor) and (key != "step" or counts_on_device):
                 state[key] = value.to(device)
 
 
-def _optimizer_states(tensors: Sequence[torch.Tensor]) -> dict[torch.Tensor, list[tuple[dict[str, Any], bool]]]:
-    """Each tensor's state in every live optimizer, and whether that optimizer counts its steps on the device."""
+def _optimizer_states(tensors: Sequence[torch.Tensor], optimizers: Sequence[Optimizer]) -> States:
+    """Each tensor's state in each optimizer, and whether that optimizer counts its steps on the device."""
     wanted = set(tensors)
     states: dict[torch.Tensor, list[tuple[dict[str, Any], bool]]] = {}
-    # Parameters do not know their optimizers, but every instance refers to its class.
-    for optimizer in gc.get_referrers(*_subclasses(torch.optim.Optimizer)):
-        if not issubclass(type(optimizer), torch.optim.Optimizer) or "param_groups" not in vars(optimizer):
-            continue
+    for optimizer in optimizers:
         for group in optimizer.param_groups:
             for tensor in wanted.intersection(group["params"], optimizer.state):
                 states.setdefault(tensor, []).append(

@@ -1,34 +1,49 @@
-"""What a compiled model carries: its options, its placement and its graphs. Every call of it comes through here."""
+"""What a compiled model carries. Every call of the model or of a submodule comes through here.
+
+A call from outside takes these steps, of which only the last has effects that the model's own code would have:
+
+    find its graph (dispatch) -> see that it fits (deployment) -> lower the graph (dispatch) -> run it, or the Python
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from fxsplit import integrations
 from fxsplit import torch_private as private
-from fxsplit.capture.cache import Entry, ProgramCache
+from fxsplit.capture.cache import Entry
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.sizes import Shapes
 from fxsplit.capture.tracing import Capture, capture, is_tracing
+from fxsplit.cleanups import with_cleanup, with_lock
 from fxsplit.compiled import overrides
-from fxsplit.compiled.deployment import Deployment
+from fxsplit.compiled.demand import Demand, ops_of_graph
+from fxsplit.compiled.deployment import Deployment, Outcome
+from fxsplit.compiled.dispatch import Dispatcher, GraphCall
 from fxsplit.compiled.eager import EagerCall, current_call
 from fxsplit.compiled.executable import Executable
-from fxsplit.compiled.generation import route_generation, unroute_generation
-from fxsplit.compiled.returned import results_to
+from fxsplit.compiled.fallback import Fallback
+from fxsplit.compiled.patcher import Patcher
+from fxsplit.compiled.recovery import Attempt, with_second_try
+from fxsplit.compiled.request import Request
+from fxsplit.compiled.saving import Saved
 from fxsplit.devices import trace_device
 from fxsplit.errors import FxsplitError, warn
-from fxsplit.lower.partition import UnplaceableError
+from fxsplit.measure.optimizers import OptimizerCost
 from fxsplit.options import Options, Settings, parse_options
 from fxsplit.plans import LastCall, Plan
 from fxsplit.remote.refusals import check_may_run_eagerly
 
+T = TypeVar("T")
 Function = Callable[..., Any]
 
 
@@ -36,19 +51,38 @@ def split_of(model: nn.Module) -> Split | None:
     return vars(model).get(overrides.STATE)
 
 
-class Split:
+@dataclass(frozen=True)
+class Prepared:
+    """How a call will run. ``demand`` is None if its memory was not checked."""
+
+    route: GraphCall | Fallback
+    plan: Plan | None
+    demand: Demand | None = None
+
+
+class _Generation(threading.local):
+    """While this thread generates: the module whose next call is the first step, and the plan for all steps."""
+
+    is_on = False
+    first_step: nn.Module | None = None
+    cache_growth = 1.0
+    plan: Plan | None = None
+
+
+class Split(Saved, part="split"):
     """Options are read at first use, so that a decorated class works where its devices are missing."""
 
     def __init__(
         self, model: nn.Module, settings: Settings, plan: Plan | None = None, replaced: Function | None = None
     ) -> None:
         self.model, self.settings = model, settings
+        self.patcher = Patcher(model, self, replaced)
         self.last_call: LastCall | None = None
         self.last_graph: tuple[Executable, Entry] | None = None
-        self._first_plan, self._replaced = plan, replaced
-        self._caches: dict[tuple[nn.Module, str], ProgramCache] = {}
-        self._routed: list[nn.Module] = []
-        self._inner_graphs: dict[nn.Module, int] = {}
+        self._first_plan = plan
+        #: Held while a call is prepared. Calls run without it.
+        self._lock = threading.RLock()
+        self._generation = _Generation()
         self._has_warned = False
 
     @cached_property
@@ -59,77 +93,40 @@ class Split:
     def deployment(self) -> Deployment:
         return Deployment(self.model, self.options, self._first_plan or self.options.plan, self._follow_placement)
 
+    @cached_property
+    def _dispatcher(self) -> Dispatcher:
+        return Dispatcher(self.options, self._trace)
+
     @property
     def plan(self) -> Plan | None:
         return self.deployment.plan if "deployment" in vars(self) else self._first_plan
 
-    # ---- joining and leaving the model -----------------------------------------------------------
-
-    def attach(self) -> None:
-        self._adopt_modules()
-        members = vars(self.model)
-        self._replaced = members.get("forward")
-        members[overrides.STATE] = self
-        members["forward"], members[private.CONVERT] = overrides.Forward(self.model), overrides.Convert(self.model)
-
-    def detach(self) -> None:
-        members = vars(self.model)
-        self._unroute()
-        del members[overrides.STATE], members[private.CONVERT]
-        # A library may have wrapped forward since. Its wrapper then finds no state, and calls the class's.
-        if isinstance(members.get("forward"), overrides.Forward):
-            del members["forward"]
-            if self._replaced is not None:
-                members["forward"] = self._replaced
-        integrations.withdraw(self.model)
-
-    def _adopt_modules(self) -> None:
-        """Route the calls of the model's present submodules here. Of nested splits, the outermost wins."""
-        integrations.take_over(self.model)
-        for module in self.model.modules():
-            if (inner := split_of(module)) not in (None, self):
-                inner.detach()
-        self._unroute()
-        self._routed = [module for module in self.model.modules() if _holds_tensors(module)]
-        for module in self._routed:
-            overrides.route_calls(module, self)
-            route_generation(module)
-        integrations.announce(self.model)
-        self._caches.clear()
-        self.last_graph = None
-
-    def _follow_placement(self) -> None:
-        """A part on one device can run without this split, so keeping it must not keep the rest of the model."""
-        self._adopt_modules()
-        for module, region in self.deployment.map().regions.items() if self.plan else ():
-            if region.device is not None and not region.spans:
-                overrides.route_calls(module, self, weakly=True)
-
-    def _unroute(self) -> None:
-        for module in (*self._routed, *self.model.modules()):
-            if overrides.handler_of(module) in (self, None):
-                overrides.unroute_calls(module)
-                unroute_generation(module)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Graphs and guards are rebuilt after loading."""
-        return {
-            "format": 1,
-            "model": self.model,
-            "settings": self.settings,
-            "plan": self.plan,
-            "replaced": self._replaced,
-        }
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        Split.__init__(self, state["model"], state["settings"], state["plan"], state["replaced"])
-
-    # ---- calls -----------------------------------------------------------------------------------
-
     @property
     def forward(self) -> Function:
         """The model's own ``forward``."""
-        return self._replaced or type(self.model).forward.__get__(self.model)
+        return self.patcher.replaced or type(self.model).forward.__get__(self.model)
+
+    # ---- saving ----------------------------------------------------------------------------------
+
+    def to_saved(self) -> tuple[Any, ...]:
+        """Graphs and guards are rebuilt after loading."""
+        settings: dict[str, Any] = dict(self.settings)
+        if isinstance(optimizer := settings.get("optimizer"), OptimizerCost):
+            settings["optimizer"] = dataclasses.asdict(optimizer)
+        return self.model, settings, self.plan, self.patcher.replaced
+
+    @classmethod
+    def from_saved(cls, *values: Any) -> Split:
+        model, settings, plan, replaced = values
+        if isinstance(optimizer := settings.get("optimizer"), dict):
+            settings["optimizer"] = OptimizerCost(**optimizer)
+        return cls(model, settings, plan, replaced)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Load format 1."""
+        Split.__init__(self, state["model"], state["settings"], state["plan"], state["replaced"])
+
+    # ---- calls -----------------------------------------------------------------------------------
 
     def call(self, module: nn.Module, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run ``function``, which is the model's own ``forward`` or a whole call of one of its modules."""
@@ -145,131 +142,198 @@ class Split:
             return function(*args, **kwargs)
         if running:
             return running.run_module(module, function, args, kwargs)
-
         if self.plan is None and any(map(nn.parameter.is_lazy, self.model.parameters())):
             # Lazy layers learn their sizes from a first call, and there is nothing to place before it.
             return function(*args, **kwargs)
+        request = Request(module, function, Inputs.of(*integrations.prepare_call(module, args, kwargs)))
+        return self.serve(request, self._run_eagerly)
 
-        args, kwargs = integrations.prepare_call(module, args, kwargs)
-        inputs = Inputs.of(args, kwargs)
-        executable = self.prepare(module, function, inputs)
-        if isinstance(executable, str):
-            result = self._run_eagerly(module, function, inputs, executable)
-        else:
-            context = executable.begin(inputs)
-            result = executable(context, inputs)
-            self.last_call = LastCall("graph", len(context.rows))
-        self.deployment.pending.watch(result)
-        return result
+    def serve(self, request: Request, run_python: Callable[[Request, Fallback, Plan | None], Any]) -> Any:
+        """Run a call from outside as a graph, or else with ``run_python``."""
 
-    def prepare(
-        self,
-        module: nn.Module,
-        function: Function,
-        inputs: Inputs,
-        *,
-        traced: Capture | None = None,
-        one_f_one_b: bool = False,
-    ) -> Executable | str:
-        """The graph for a call from outside, or the reason why there is none."""
+        def run(prepared: Prepared) -> Any:
+            if isinstance(prepared.route, Fallback):
+                result = run_python(request, prepared.route, prepared.plan)
+            else:
+                result = prepared.route.run()
+                self.last_call = LastCall("graph", prepared.route.microbatches)
+            self.deployment.pending.watch(result)
+            return result
+
+        def attempt() -> Attempt:
+            prepared = self.prepare(request)
+            return Attempt(prepared.route, prepared.demand, functools.partial(run, prepared))
+
+        return self._as_caller(lambda: with_second_try(self.deployment, request, attempt))
+
+    def generate(self, module: nn.Module, cache_growth: float, action: Callable[[], T]) -> T:
+        """Run ``action``, which generates with ``module``. Its first step is planned for all of them."""
+        state, outer = self._generation, dict(vars(self._generation))
+
+        def generating() -> T:
+            vars(state).update(is_on=True, first_step=module, cache_growth=cache_growth, plan=None)
+            return action()
+
+        def run() -> T:
+            return with_cleanup(generating, lambda: (vars(state).clear(), vars(state).update(outer)))
+
+        def begin() -> tuple[T] | None:
+            # Generation asks the model for its device before it calls it.
+            self.deployment.follow_changes(place_unplanned=True)
+            # The first plan moves the weights, so other threads wait for this whole call.
+            return (run(),) if self.plan is None else None
+
+        return self._as_caller(lambda: (with_lock(self._lock, begin) or (run(),))[0])
+
+    def prepare(self, request: Request, traced: Capture | None = None) -> Prepared:
+        """Do all that comes before a call's effects. ``traced`` is a trace of the call, if there is one."""
         if private.transforms_active():
             if self.plan is None:
                 raise FxsplitError(
                     "Call the model once, or pass example_args, before using it under a transform or a tracer."
                 )
-            return "is called under a transform, a tracer or a dispatch mode"
-        traced = self.deployment.prepare(module, function, inputs, one_f_one_b=one_f_one_b) or traced
-        entry = self._cache(module, function).add(inputs, traced) if traced and not inputs.opaque else None
-        if module is not self.model and not self._is_worth_a_graph(module):
-            return ""
-        return self._executable(module, function, inputs, inputs.device, entry)
+            return Prepared(Fallback("is called under a transform, a tracer or a dispatch mode"), self.plan)
+        return with_lock(self._lock, lambda: self._prepare(request, traced))
 
-    def _executable(
-        self,
-        module: nn.Module,
-        function: Function,
-        inputs: Inputs,
-        output_device: torch.device | None,
-        entry: Entry | None = None,
-    ) -> Executable | str:
-        if self.options.mode == "eager":
-            return 'was compiled with mode="eager"'
-        entry = entry or self._cache(module, function).lookup(inputs, functools.partial(self._trace, function))
-        if entry.program is None or self.plan is None:
-            return entry.reason or "has no plan"
-        if output_device not in entry.built:
+    def _prepare(self, request: Request, traced: Capture | None) -> Prepared:
+        deployment, generation = self.deployment, self._generation
+        deployment.follow_changes(place_unplanned=False)
+        dispatcher, is_first_step = self._dispatcher, request.module is generation.first_step
+        found = self._find(request, traced)
+        outcome = Outcome(generation.plan or self.plan)
+        if is_first_step or (not generation.is_on and deployment.is_planned_for(request.module)):
+            ops = _ops(found)
+            known = found.program if isinstance(found, Entry) and found.shapes == request.inputs.shapes else None
+            outcome = deployment.admit(request, ops, known or (traced and traced.program), generation.cache_growth)
+            # The weights have been placed anew, and graphs are made for one placement.
+            if self._dispatcher is not dispatcher:
+                found = self._find(request, outcome.traced)
+                if outcome.demand is not None and _ops(found) != ops:
+                    outcome = deployment.identify(outcome, request, _ops(found), generation.cache_growth)
+            if is_first_step:
+                generation.first_step, generation.plan = None, outcome.plan
+        deployment.follow_changes(place_unplanned=True)
+        if isinstance(found, Fallback) or outcome.plan is None:
+            return Prepared(found if isinstance(found, Fallback) else _UNPLANNED, outcome.plan, outcome.demand)
+        if request.module is not self.model and not self._is_worth_a_graph(request.module, outcome.plan):
+            return Prepared(_SMALL_PART, outcome.plan, outcome.demand)
+        route = self._dispatcher.lower(found, outcome.plan, request, request.inputs.device)
+        if request.module is self.model and isinstance(route, GraphCall):
+            self.last_graph = route.executable, found
+        return Prepared(route, outcome.plan, outcome.demand)
+
+    def _find(self, request: Request, traced: Capture | None) -> Entry | Fallback:
+        if self.plan is None:
+            return _UNPLANNED
+        if request.module is not self.model and not self._is_worth_a_graph(request.module, self.plan):
+            return _SMALL_PART
+        return self._dispatcher.find(request, traced)
+
+    def _as_caller(self, action: Callable[[], T]) -> T:
+        """Run ``action`` as a call that other threads must not move the weights under."""
+        callers, token, grad_enabled = self.deployment.callers, object(), torch.is_grad_enabled()
+
+        def counted() -> T:
+            with_lock(self._lock, lambda: callers.update({token: threading.get_ident()}))
             try:
-                entry.built[output_device] = Executable(entry, self.plan, self.options, inputs, output_device)
-            except UnplaceableError as error:
-                entry.built[output_device] = str(error)
-        built = entry.built[output_device]
-        if module is self.model and isinstance(built, Executable):
-            self.last_graph = built, entry
-        return built
+                return action()
+            except KeyboardInterrupt:
+                # It may have struck while ``no_grad`` was being entered or left.
+                torch.set_grad_enabled(grad_enabled)
+                raise
 
-    def _cache(self, module: nn.Module, function: Function) -> ProgramCache:
-        key = module, getattr(function, "__name__", "")
-        return self._caches.get(key) or self._caches.setdefault(key, ProgramCache())
+        return with_cleanup(counted, lambda: callers.pop(token, None))
+
+    def _follow_placement(self) -> None:
+        regions = self.deployment.map().regions if self.plan else {}
+        self.patcher.route({module for module, each in regions.items() if each.device is not None and not each.spans})
+        self._dispatcher, self.last_graph = Dispatcher(self.options, self._trace), None
 
     def _trace(self, function: Function, inputs: Inputs, earlier: Sequence[Shapes]) -> Capture:
         return capture(self.model, function, inputs, trace_device(self.options.devices), earlier=earlier)
 
-    def _is_pipelined(self) -> bool:
-        planned = self.plan.solution.problem.microbatches if self.plan else 1
+    def _is_pipelined(self, plan: Plan | None) -> bool:
+        planned = plan.solution.problem.microbatches if plan else 1
         return self.options.mode != "eager" and (self.options.microbatches or planned) > 1
 
-    def _is_worth_a_graph(self, module: nn.Module) -> bool:
+    def _is_worth_a_graph(self, module: nn.Module, plan: Plan | None) -> bool:
         region = self.deployment.map().regions.get(module)
-        return region is not None and (region.remote or (self._is_pipelined() and region.spans))
+        return region is not None and (region.remote or (self._is_pipelined(plan) and region.spans))
 
-    def _run_eagerly(self, module: nn.Module, function: Function, inputs: Inputs, reason: str) -> Any:
-        is_root = module is self.model
-        if is_root and self.options.mode == "graph":
-            raise FxsplitError(f'The model {reason}, so it cannot run as a graph. Change that, or use mode="auto".')
-        if self.plan is not None:
-            check_may_run_eagerly(self.model, module, self.options, reason)
-        self._inner_graphs = {}
-        may_graph = (self._is_pipelined() or self._is_worth_a_graph(module)) and not private.transforms_active()
-        call = EagerCall(self, self.deployment.map(), self._try_inner_graph if may_graph else None)
-        with call.active():
-            result = call.run_python(module, function, inputs.args, inputs.kwargs)
-        if inputs.device is not None:
-            call.gather_scalars(inputs.device)
-        if is_root:
-            self._note_eager_call(reason)
-        return results_to(inputs.device, result)
+    # ---- eager calls -----------------------------------------------------------------------------
+
+    def _run_eagerly(self, request: Request, fallback: Fallback, plan: Plan | None) -> Any:
+        module, inputs = request.module, request.inputs
+        if module is self.model and self.options.mode == "graph":
+            raise FxsplitError(
+                f'The model {fallback.reason}, so it cannot run as a graph. Change that, or use mode="auto".'
+            )
+        if plan is not None:
+            check_may_run_eagerly(self.model, module, self.options, fallback.reason)
+        graphs: dict[nn.Module, int] = {}
+        may_graph = (self._is_pipelined(plan) or self._is_worth_a_graph(module, plan)) and not fallback.is_fault
+        try_graph = functools.partial(self._try_inner_graph, plan, graphs)
+        call = EagerCall(
+            self,
+            self.deployment.map(),
+            try_graph if may_graph and not private.transforms_active() else None,
+            inputs.device,
+        )
+        result = call.run(module, request.function, inputs.args, inputs.kwargs)
+        if module is self.model:
+            self._note_eager_call(fallback, plan, graphs)
+        return result
 
     def _try_inner_graph(
-        self, module: nn.Module, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        plan: Plan | None,
+        graphs: dict[nn.Module, int],
+        module: nn.Module,
+        function: Function,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> tuple[Any] | None:
-        inputs = Inputs.of(args, kwargs)
-        if self.plan is None or not self._is_worth_a_graph(module) or integrations.is_collecting():
+        if plan is None or not self._is_worth_a_graph(module, plan) or integrations.is_collecting():
             return None
-        executable = self._executable(module, function, inputs, None)
-        if isinstance(executable, str):
-            check_may_run_eagerly(self.model, module, self.options, executable)
-            return None
-        context = executable.begin(inputs)
-        self._inner_graphs[module] = len(context.rows)
-        return (executable(context, inputs),)
+        request = Request(module, function, Inputs.of(args, kwargs))
 
-    def _note_eager_call(self, reason: str) -> None:
-        graphs = self._inner_graphs
+        def lower() -> GraphCall | Fallback:
+            found = self._dispatcher.find(request)
+            return found if isinstance(found, Fallback) else self._dispatcher.lower(found, plan, request, None)
+
+        route = with_lock(self._lock, lower)
+        if isinstance(route, Fallback):
+            check_may_run_eagerly(self.model, module, self.options, route.reason)
+            return None
+        graphs[module] = route.microbatches
+        return (route.run(),)
+
+    def _note_eager_call(self, fallback: Fallback, plan: Plan | None, graphs: dict[nn.Module, int]) -> None:
         paths = tuple(path for path, module in self.model.named_modules() if module in graphs) if graphs else ()
-        self.last_call = LastCall("eager", max(graphs.values(), default=1), f"the model {reason}", paths)
+        microbatches = max(graphs.values(), default=1)
+        self.last_call = LastCall("eager", microbatches, f"the model {fallback.reason}", paths)
         # Generation goes one token at a time, so it has no pipeline to lose.
-        is_slower = self._is_pipelined() and self.last_call.microbatches == 1 and not self.deployment.is_generating
-        if is_slower and not self._has_warned:
+        is_slower = self._is_pipelined(plan) and microbatches == 1 and not self._generation.is_on
+        if (is_slower or fallback.is_fault) and not self._has_warned:
             self._has_warned = True
             warn(
-                f"fxsplit runs the model eagerly, without its pipeline, because it {reason}. "
+                f"fxsplit runs the model eagerly, without its pipeline, because it {fallback.reason}. "
                 "The results are the same. fxsplit.explain(model) says more."
             )
 
 
+_UNPLANNED = Fallback("has no plan")
+_SMALL_PART = Fallback("is a part that gains nothing from a graph")
+
+
+def _ops(found: Entry | Fallback) -> int | None:
+    if isinstance(found, Fallback):
+        return None
+    if ops_of_graph not in found.built:
+        assert found.program is not None
+        found.built[ops_of_graph] = ops_of_graph(found.program)
+    return found.built[ops_of_graph]
+
+
 def _is_whole_call(function: Function) -> bool:
     return getattr(function, "__name__", None) == private.CALL
-
-
-def _holds_tensors(module: nn.Module) -> bool:
-    return next(module.parameters(), None) is not None or next(module.buffers(), None) is not None

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 
 from fxsplit.capture.inputs import Inputs
-from fxsplit.compiled.executable import Executable
+from fxsplit.compiled.request import Request
 from fxsplit.compiled.split import Split
 from fxsplit.errors import FxsplitError
-from fxsplit.plans import LastCall
 from fxsplit.trees import map_tensors, tensors_in
 
 LossFunction = Callable[..., torch.Tensor]
@@ -34,17 +33,19 @@ def train_step(
 
     if not torch.is_grad_enabled():
         raise FxsplitError("train_step needs gradients. Call it outside torch.no_grad() and inference mode.")
-    inputs = Inputs.of((args, kwargs, target, loss_fn), {})
-    executable = split.prepare(model, loss_of, inputs, one_f_one_b=True) if model is split.model else None
-    if not isinstance(executable, Executable):
+
+    def step(*_: Any) -> torch.Tensor:
         output = model(*args, **kwargs)
         device = next(iter(tensors_in(output)), torch.empty(0)).device
         loss = loss_from(output, map_tensors(lambda tensor: tensor.to(device), target), loss_fn)
         loss.backward()
         return loss.detach()
-    context = executable.begin(inputs)
-    split.last_call = LastCall("graph", len(context.rows))
-    return executable.train(context, inputs)
+
+    if model is not split.model:
+        return step()
+    return split.serve(
+        Request(model, loss_of, Inputs.of((args, kwargs, target, loss_fn), {}), is_train_step=True), step
+    )
 
 
 def loss_from(output: Any, target: Any, loss_fn: LossFunction | None) -> torch.Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fxsplit.integrations.caches import is_carrier
-from fxsplit.integrations.generation import cache_growth, can_generate, prompt_device, split_generation
+from fxsplit.integrations.generation import cache_growth, can_generate, generation_patches, prompt_device
 from fxsplit.integrations.huggingface import (
     announce,
     check_not_offloaded,
@@ -25,6 +25,7 @@ __all__ = [
     "can_generate",
     "check_not_offloaded",
     "finish_call",
+    "generation_patches",
     "initialize",
     "is_carrier",
     "is_collecting",
@@ -34,7 +35,6 @@ __all__ = [
     "opaque_layer",
     "prepare_call",
     "prompt_device",
-    "split_generation",
     "stored_bytes",
     "take_over",
     "tracing",

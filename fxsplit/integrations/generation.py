@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
 
+from fxsplit.cleanups import Patch
 from fxsplit.integrations.pretrained import is_pretrained
 
 #: What transformers generates when no length is given.
@@ -40,20 +40,15 @@ def cache_growth(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -
     return 1 + max(new_tokens, 1) / length
 
 
-@contextlib.contextmanager
-def split_generation(model: Any) -> Iterator[None]:
-    """Keep ``generate`` from hooking the encoder for good, and from handing the model to ``torch.compile``."""
+def generation_patches(model: Any) -> list[Patch]:
+    """What keeps ``generate`` from hooking the encoder for good, and from handing the model to ``torch.compile``."""
     if not is_pretrained(model):
-        yield
-        return
-    changes: list[tuple[nn.Module, str, Any]] = [(model, "_valid_auto_compile_criteria", lambda *_: False)]
+        return []
+    patches: list[Patch] = [(model, "_valid_auto_compile_criteria", lambda *_: False)]
     if model.config.is_encoder_decoder:
-        changes.append((model.get_encoder(), "_hf_hook", SimpleNamespace()))
-    with contextlib.ExitStack() as undo:
-        for module, name, value in changes:
-            if vars(module).setdefault(name, value) is value:
-                undo.callback(vars(module).pop, name)
-        yield
+        encoder = model.get_encoder()
+        patches.append((encoder, "_hf_hook", vars(encoder).get("_hf_hook", SimpleNamespace())))
+    return patches
 
 
 def _setting(model: Any, kwargs: Mapping[str, Any], name: str) -> Any:

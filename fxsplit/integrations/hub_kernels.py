@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxsplit.cleanups import with_cleanup, with_patches
 from fxsplit.integrations.pretrained import is_pretrained
-from fxsplit.torch_private import patched
 
 _SUSPENDED = "_fxsplit_suspended_kernels"
 
@@ -21,8 +21,8 @@ def suspend_kernels(model: nn.Module) -> None:
     """Kernels that the user configured, or turned on again since, stay."""
     for module in filter(is_pretrained, model.modules()):
         if getattr(module, "use_kernels", False) and module.kernel_config is None and _SUSPENDED not in vars(module):
-            _reset(module)
             vars(module)[_SUSPENDED] = True
+            _reset(module)
 
 
 def resume_kernels(model: nn.Module) -> None:
@@ -37,7 +37,7 @@ def _reset(model: Any) -> None:
     own = {
         each: each.forward for each in model.modules() if "forward" in vars(each) and "_kernel_repo" not in vars(each)
     }
-    with patched(model, "_kernels_device", torch.device("cpu")):
-        model.reset_kernels()
-    for layer, forward in own.items():
-        layer.forward = forward
+    with_cleanup(
+        lambda: with_patches([(model, "_kernels_device", torch.device("cpu"))], model.reset_kernels),
+        lambda: [setattr(layer, "forward", forward) for layer, forward in own.items()],
+    )

@@ -16,11 +16,15 @@ class OpaqueLayer:
     """A frozen layer that the graph calls as it is. It maps the last dimension, like ``nn.Linear``.
 
     Its node's operands are the input and then ``tensors()``, which tie the node to their device.
+
+    Attributes:
+        mixes_samples: Set for LLM.int8(), which picks its 16-bit outlier columns from the whole batch.
     """
 
     module: Any = field(compare=False)
     in_features: int
     out_features: int
+    mixes_samples: bool = False
 
     def __call__(self, input: torch.Tensor, *tensors: torch.Tensor) -> torch.Tensor:
         return self.module.forward(input)
@@ -39,23 +43,44 @@ class OpaqueLayer:
 
 
 def opaque_layer(module: nn.Module) -> OpaqueLayer | None:
+    """The node for a quantized layer, unless this call would give one of its parameters a gradient."""
     bitsandbytes = sys.modules.get("bitsandbytes")
-    if bitsandbytes is None or not isinstance(module, bitsandbytes.nn.Linear4bit):
+    if bitsandbytes is None or not isinstance(module, bitsandbytes.nn.Linear4bit | bitsandbytes.nn.Linear8bitLt):
         return None
-    if any(parameter.requires_grad for parameter in module.parameters()):
+    if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters()):
         return None
-    return OpaqueLayer(module, module.in_features, module.out_features)
+    has_outliers = getattr(getattr(module, "state", None), "threshold", 0.0) > 0
+    return OpaqueLayer(module, module.in_features, module.out_features, has_outliers)
 
 
 def is_packed(tensor: torch.Tensor) -> bool:
-    return getattr(tensor, "quant_state", None) is not None
+    """Whether ``tensor`` is a quantized weight, which means nothing without its scales."""
+    return _has_4_bits(tensor) or _has_8_bits(tensor)
 
 
-def move_companions(tensor: Any, device: torch.device) -> None:
-    """Send what belongs to a packed weight, such as its scales, along with it."""
-    if is_packed(tensor):
-        tensor.quant_state.to(device)
+def move_companions(owner: nn.Module, tensor: Any) -> None:
+    """Send what belongs to a packed weight of ``owner``, such as its scales, to the weight's device."""
+    if _has_4_bits(tensor):
+        tensor.quant_state.to(tensor.device)
+    elif _has_8_bits(tensor):
+        # The layer's first call takes these from the weight into its state. ``CB`` is the weight's own memory.
+        for holder in (tensor, getattr(owner, "state", None)):
+            if getattr(holder, "CB", None) is not None:
+                holder.CB = tensor.data
+            if getattr(holder, "SCB", None) is not None:
+                holder.SCB = holder.SCB.to(tensor.device)
 
 
 def stored_bytes(tensor: Any) -> int:
-    return tensor.numel() * tensor.element_size() + (tensor.quant_state.absmax.nbytes if is_packed(tensor) else 0)
+    """The size of ``tensor``, with its scales if it is packed."""
+    if _has_4_bits(tensor):
+        return tensor.nbytes + tensor.quant_state.absmax.nbytes
+    return tensor.numel() * tensor.element_size() + (len(tensor) * torch.float32.itemsize if _has_8_bits(tensor) else 0)
+
+
+def _has_4_bits(tensor: torch.Tensor) -> bool:
+    return getattr(tensor, "quant_state", None) is not None
+
+
+def _has_8_bits(tensor: torch.Tensor) -> bool:
+    return tensor.dtype == torch.int8 and hasattr(tensor, "SCB")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import operator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -13,9 +14,12 @@ from cost_models.link import Link
 from cost_models.memory import Memory
 from fxsplit import solve
 from fxsplit.capture.program import Program, base_of, info, origin, writes
+from fxsplit.devices import Device
 from fxsplit.integrations import stored_bytes
 from fxsplit.measure.activations import Activations, account
 from fxsplit.measure.cache import Timing
+from fxsplit.measure.cases import case_of
+from fxsplit.measure.footprint import footprint
 from fxsplit.measure.optimizers import OptimizerCost
 from fxsplit.measure.profile import DeviceProfile
 from fxsplit.passes.batching import Batching
@@ -122,20 +126,34 @@ def _times(step: Step, site: Site, timings: Mapping[Node, Timing], count: int) -
     return solve.Cost(forward_s, backward_s, serial_s, host_s)
 
 
-def _lasting(step: Step, index: int) -> Memory:
-    program, site, tensors = step.program, step.sites[index], step.weights[index].values()
-    # A layer that a faithful trace did not reach gets no gradient.
-    trained = program.training and (site.nodes or program.doubts)
+def untimed(program: Program, devices: Sequence[Device], count: int) -> list[DeviceProfile]:
+    """Profiles with footprints and no times, which are enough to work out memory. No device runs anything."""
+    cases = {node: case_of(program, node) for node in program.ops if node.target is not operator.getitem}
+    kinds = [(device.location.type, device.card) for device in devices]
+    by_kind = {
+        kind: DeviceProfile({node: footprint(case, device) for node, case in cases.items()}, {count: {}})
+        for kind, device in dict(zip(reversed(kinds), reversed(devices), strict=True)).items()
+    }
+    return [by_kind[kind] for kind in kinds]
+
+
+def weights_memory(tensors: Collection[torch.Tensor], optimizer: OptimizerCost, *, trained: bool) -> Memory:
+    """What parameters and buffers need whatever the inputs are."""
     gradients = sum(stored_bytes(tensor) for tensor in tensors if trained and tensor.requires_grad)
     return Memory(
         weights=sum(map(stored_bytes, tensors)),
         gradients=gradients,
-        optimizer=int(gradients * step.optimizer.state),
-        update=int(gradients * step.optimizer.update),
-        cache=0
-        if program.training
-        else int(step.cache_growth * sum(program.cache_bytes.get(node, 0) for node in site.nodes)),
+        optimizer=int(gradients * optimizer.state),
+        update=int(gradients * optimizer.update),
     )
+
+
+def _lasting(step: Step, index: int) -> Memory:
+    program, site = step.program, step.sites[index]
+    # A layer that a faithful trace did not reach gets no gradient.
+    trained = program.training and bool(site.nodes or program.doubts)
+    cache = 0 if program.training else step.cache_growth * sum(program.cache_bytes.get(node, 0) for node in site.nodes)
+    return weights_memory(step.weights[index].values(), step.optimizer, trained=trained) + Memory(cache=int(cache))
 
 
 def _passing(step: Step, site: Site, activations: Activations, count: int) -> Memory:

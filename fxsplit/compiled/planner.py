@@ -1,0 +1,190 @@
+"""Plans for a call of a live model, in the memory that this process has left for it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import gc
+import threading
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from fxsplit import planning
+from fxsplit import torch_private as private
+from fxsplit.capture.program import Program
+from fxsplit.capture.tracing import Capture, capture, named_tensors
+from fxsplit.cleanups import with_lock
+from fxsplit.compiled.claims import claims_besides, growing_bytes
+from fxsplit.compiled.demand import Margin
+from fxsplit.compiled.fallback import Fallback
+from fxsplit.compiled.placement import held_memory, live_optimizers
+from fxsplit.compiled.request import Request
+from fxsplit.devices import Device, trace_device
+from fxsplit.errors import DoesNotFitError, FxsplitError, warn
+from fxsplit.options import Options
+from fxsplit.plans import Plan
+
+T = TypeVar("T")
+
+#: Models plan in turn, so that each sees the others' plans, and has the devices' clocks to itself.
+PLANNING = threading.RLock()
+
+
+@dataclass
+class Planner:
+    """Plans and checks for one call. An error inside fxsplit gives a plan from the weights alone.
+
+    Attributes:
+        known: A program of this very call, if there is one. Otherwise the call is traced when that is needed.
+    """
+
+    model: nn.Module
+    options: Options
+    request: Request
+    known: Program | None = None
+    cache_growth: float = 1.0
+    traced: Capture | None = None
+    fault: Fallback | None = None
+
+    @cached_property
+    def program(self) -> Program | None:
+        """None if capture itself failed."""
+        if self.known is not None and not self.known.symbols:
+            return self.known
+        function, inputs, device = self.request.function, self.request.inputs, trace_device(self.options.devices)
+        self.traced = self._guarded(lambda: capture(self.model, function, inputs, device, thorough=True))
+        return self.traced and self.traced.program
+
+    @cached_property
+    def _optimizers(self) -> list[torch.optim.Optimizer]:
+        return live_optimizers()
+
+    def plan(self, keep: Plan | None = None, *, leanest: bool = False) -> Plan:
+        """Leave room for the other models' calls if that is possible, and always for their optimizers."""
+        claims = claims_besides(self.model, self._optimizers)
+        if any(claims.peak[device.location] for device in self.options.devices):
+            with contextlib.suppress(DoesNotFitError):
+                return self._plan(claims.peak, keep, leanest)
+        try:
+            return self._plan(claims.lasting, keep, leanest)
+        except DoesNotFitError:
+            # Models that were dropped hold memory and claims until they are collected.
+            before = claims.lasting, allocated_bytes(self.options.devices)
+            del self._optimizers
+            gc.collect()
+            claims = claims_besides(self.model, self._optimizers)
+            if before == (claims.lasting, allocated_bytes(self.options.devices)) and not claims.models:
+                raise
+        try:
+            return self._plan(claims.lasting, keep, leanest)
+        except DoesNotFitError as error:
+            if not any(claims.lasting[device.location] for device in self.options.devices):
+                raise
+            raise DoesNotFitError(
+                f"{error} Room is also kept for the gradients and optimizer state of {', '.join(claims.models)}, "
+                "compiled on the same devices. Freeze a model that is not trained, or call it under torch.no_grad().",
+                error.needed_bytes,
+                error.available_bytes,
+            ) from None
+
+    def margins(self, plan: Plan) -> tuple[Margin, ...]:
+        """How closely the call fits on each device when it runs by ``plan``; empty if that cannot be worked out."""
+        program = self.program
+        situation = self._situation(claims_besides(self.model, self._optimizers).lasting)
+        rooms = program and self._probing(planning.assess, program, self.options, situation, plan)
+        devices, held = self.options.devices, held_memory(self.model, self._optimizers)
+        return tuple(
+            Margin(
+                growing_bytes(room.memory),
+                room.capacity_bytes - room.memory.peak_bytes,
+                # The optimizer's state may appear before a later call, and its room is already in the peak.
+                allocated
+                + max(room.memory.optimizer - held[device.location].optimizer, 0)
+                + situation.claimed_bytes.get(device.location, 0)
+                + room.usable_bytes
+                - room.memory.peak_bytes,
+            )
+            for room, device, allocated in zip(rooms or (), devices, allocated_bytes(devices), strict=False)
+        )
+
+    def _plan(self, claimed: Mapping[torch.device, int], keep: Plan | None, leanest: bool) -> Plan:
+        program, situation = self.program, dataclasses.replace(self._situation(claimed), leanest=leanest)
+        plan = program and self._probing(planning.plan_for, program, self.options, situation, keep)
+        if plan is not None:
+            return plan
+        assert self.fault is not None
+        if self.options.mode == "graph":
+            raise FxsplitError(f'The model {self.fault.reason}, so it cannot run as a graph. Use mode="auto".')
+        warn(f"fxsplit placed the model by the sizes of its weights alone, because it {self.fault.reason}.")
+        reason = f"the model {self.fault.reason}"
+        return keep or planning.plan_by_weights(self.model, self.options, situation, torch.is_grad_enabled(), reason)
+
+    def _situation(self, claimed: Mapping[torch.device, int]) -> planning.Situation:
+        inputs, optimizer = self.request.inputs, self.options.optimizer
+        is_training = self.program.training if self.program else torch.is_grad_enabled()
+        trainable = Counter[torch.device]()
+        for parameter in self.model.parameters():
+            trainable[parameter.device] += parameter.nbytes * parameter.requires_grad
+        # Gradients and state that the plan does not count stay where they are, like anyone else's memory.
+        resident = {
+            device: held.weights
+            + is_training * (held.gradients + min(held.optimizer, int(optimizer.state * trainable[device])))
+            for device, held in held_memory(self.model, self._optimizers).items()
+        }
+        return planning.Situation(
+            home=inputs.device,
+            resident_bytes=resident,
+            optimized_input_bytes=sum(
+                each.nbytes for each in inputs.tensors if isinstance(each, nn.Parameter) and each.requires_grad
+            ),
+            one_f_one_b=self.request.is_train_step,
+            cache_growth=self.cache_growth,
+            claimed_bytes=claimed,
+        )
+
+    def _probing(self, function: Callable[..., T], *args: Any) -> T | None:
+        """Probes need gradients and no autocast. A checkpoint around the call must not save their tensors."""
+        hooks: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        if private.saved_tensor_hooks() is not None:
+            hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
+        with torch.inference_mode(False), torch.enable_grad(), private.without_autocast(), hooks:
+            return self._guarded(functools.partial(function, self.model, *args))
+
+    def _guarded(self, work: Callable[[], T]) -> T | None:
+        try:
+            return with_lock(PLANNING, work)
+        except Exception as error:
+            self.fault = Fallback.after(error)
+            return None
+
+
+def allocated_bytes(devices: tuple[Device, ...]) -> list[int]:
+    """What this process has allocated on each accelerator; 0 for other devices."""
+    return [torch.accelerator.memory_allocated(each.location) if each.is_accelerator else 0 for each in devices]
+
+
+def check_plan(plan: Plan, model: nn.Module, options: Options) -> None:
+    """Refuse a plan that was made for other devices or another model."""
+    planned = plan.solution.problem.devices
+    if len(planned) != len(options.devices):
+        names = ", ".join(device.name for device in planned)
+        raise FxsplitError(
+            f"The plan is for {len(planned)} devices ({names}), but devices names {len(options.devices)}."
+        )
+    have, want = (
+        {name: tuple(each.shape) for name, each in named_tensors(model)},
+        {name: each.shape for name, each in plan.weights.items()},
+    )
+    if name := next((name for name in have | want if have.get(name) != want.get(name)), None):
+        theirs, ours = (f"of shape {list(shapes[name])}" if name in shapes else "missing" for shapes in (want, have))
+        raise FxsplitError(
+            f"The plan was made for another model, a {plan.model}: {name} is {theirs} in the plan and {ours} in "
+            f"this {type(model).__name__}. Make a new plan, or leave out plan=."
+        )
