@@ -23,7 +23,7 @@ from fxsplit.compiled.request import Request
 from fxsplit.compiled.split import Split, split_of
 from fxsplit.compiled.standalone import standalone
 from fxsplit.devices import parse_devices
-from fxsplit.errors import FxsplitError
+from fxsplit.errors import FxsplitError, warn
 from fxsplit.options import Options, Settings, check_names, load_catalogue, parse_options
 from fxsplit.plans import Plan
 from fxsplit.remote.weights import open_weights
@@ -139,7 +139,13 @@ def plan(
     inputs = example_inputs(model, example_args, example_kwargs)
     if inputs is None:
         raise FxsplitError("A plan is for inputs of a certain size. Pass example_args or example_kwargs.")
-    return _planner(model, inputs, parsed).plan()
+    planner = _planner(model, inputs, parsed)
+    if (program := planner.program) is not None and program.error:
+        warn(
+            f"The model {program.doubts[-1]}, so the plan balances its weights, and its times and activations are "
+            "guesses. For real figures, compile the model, call it once, and explain it."
+        )
+    return planner.plan()
 
 
 @functools.singledispatch

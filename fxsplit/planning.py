@@ -82,7 +82,9 @@ def plan_for(
     problems = formulate(step, _cluster(options, situation), profiles, counts)
     # Only a graph can be told to recompute.
     recompute = options.recompute if program.training and not _reason(program, options) else False
-    objective, recompute = ("memory", bool(recompute)) if situation.leanest else (options.objective, recompute)
+    # After a trace that stopped early, only the weights' sizes are known.
+    objective = "memory" if situation.leanest or program.error else options.objective
+    recompute = bool(recompute) if situation.leanest else recompute
     solution = solve.solve(problems, solve.Goal(objective, recompute, by_hand))
     if solution.timed_out:
         warn(f"fxsplit ran out of time planning; the plan is within {solution.gap:.1%} of the best.")

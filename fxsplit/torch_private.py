@@ -64,6 +64,10 @@ any_autocast_enabled = torch._C._is_any_autocast_enabled
 push_function_mode = torch._C._push_on_torch_function_stack
 pop_function_mode = torch._C._pop_torch_function_stack
 function_mode_depth = torch._C._len_torch_function_stack
+#: Unlike entering a dispatch mode, these set no flag that other threads see.
+push_dispatch_mode = torch._C._push_on_torch_dispatch_stack
+pop_dispatch_mode = functools.partial(torch._C._pop_torch_dispatch_stack, None)
+dispatch_mode_depth = torch._C._len_torch_dispatch_stack
 
 
 def return_to_device(index: int) -> None:
@@ -74,6 +78,11 @@ def return_to_device(index: int) -> None:
 def innermost_function_mode() -> Any:
     depth = torch._C._len_torch_function_stack()
     return torch._C._get_function_stack_at(depth - 1) if depth else None
+
+
+def innermost_dispatch_mode() -> Any:
+    depth = dispatch_mode_depth()
+    return torch._C._get_dispatch_stack_at(depth - 1) if depth else None
 
 
 def below_autograd() -> contextlib.AbstractContextManager[Any]:

@@ -174,7 +174,7 @@ def _doubt(writer: Node, base: Node, tensors: Mapping[str, torch.Tensor]) -> Dou
         return Doubt(f"changes the parameter {base.target} in place", where.source, where.calls)
     if base.op == "get_attr" and where.checkpoint is not None:
         return Doubt(f"changes {base.target} inside a checkpoint", where.source, where.calls[:1])
-    if base.op == "get_attr" and info(writer).requires_grad and alias_of(writer) is not None:
+    if base.op == "get_attr" and alias_of(writer) is not None and info(writer).requires_grad:
         return Doubt(f"gives {base.target} a gradient history", where.source, where.calls)
     return None
 

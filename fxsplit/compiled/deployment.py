@@ -7,6 +7,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -21,18 +22,30 @@ from fxsplit.compiled import claims
 from fxsplit.compiled.decision import Action, State, decide, replaces
 from fxsplit.compiled.demand import Demand, Fit, ops_of_python
 from fxsplit.compiled.eager import Map
+from fxsplit.compiled.observer import Observer
 from fxsplit.compiled.overrides import STATE
 from fxsplit.compiled.pending import PendingBackward
 from fxsplit.compiled.placement import held_memory, move, planned_homes, provisional_homes
 from fxsplit.compiled.planner import PLANNING, Planner, allocated_bytes
 from fxsplit.compiled.request import Request
-from fxsplit.errors import DoesNotFitError, FxsplitError
+from fxsplit.errors import DoesNotFitError, FxsplitError, warn
 from fxsplit.integrations import stored_bytes
 from fxsplit.options import Options
 from fxsplit.plans import Plan
 from fxsplit.solve import evaluate
 
+T = TypeVar("T")
+
 _MAX_FITS = 64
+
+
+@dataclass(frozen=True)
+class Postponed:
+    """What a call needs, if that can only be done once it has run, because its trace ``stopped`` early."""
+
+    action: Action
+    demand: Demand
+    stopped: Program
 
 
 @dataclass(frozen=True)
@@ -41,11 +54,13 @@ class Outcome:
     Attributes:
         plan: What the call runs by; None if the model has not been planned, and this call cannot be planned from.
         traced: A trace of the call, if one had to be made.
+        postponed: If it is set, run the call through ``Deployment.observe``.
     """
 
     plan: Plan | None
     demand: Demand | None = None
     traced: Capture | None = None
+    postponed: Postponed | None = None
 
 
 class Deployment:
@@ -63,6 +78,9 @@ class Deployment:
         self.failed: Demand | None = None
         self._on_placed = on_placed
         self._is_tentative = False
+        self._has_observed = False
+        #: A better plan, made while the weights could not move.
+        self._next_plan: Plan | None = None
         self._fits: list[Fit] = []
         self._members: Guard | None = None
         self._modules: list[nn.Module] = []
@@ -110,7 +128,7 @@ class Deployment:
         # If this is interrupted, the next call places the model again.
         self._members = None
         move(model, {name: device.location for name, device in homes.items()})
-        self.plan, self._map = plan, None
+        self.plan, self._next_plan, self._map = plan, None, None
         self._homes = {id(tensor): homes[name].name for name, tensor in named_tensors(model)}
         self._on_placed()
         tables = [vars(module)[table] for module in model.modules() for table in ("_parameters", "_modules")]
@@ -134,6 +152,9 @@ class Deployment:
             known: That graph, if it was traced at this call's sizes.
             cache_growth: How many times longer than now a generated sequence may get.
         """
+        if self._next_plan is not None and self._can_move():
+            self._fits = []
+            self._place(self._next_plan)
         demand = self._demand(request, ops, cache_growth)
         state = State(
             plan=self.plan,
@@ -154,9 +175,36 @@ class Deployment:
         # The real call is about to raise, and nothing can be learnt from it.
         if planner.program is not None and planner.program.rejected:
             return Outcome(self.plan, traced=planner.traced)
-        fit = with_lock(PLANNING, lambda: self._carry_out(decision, planner, demand))
-        self._fits = [*self._fits[1 - _MAX_FITS :], fit]
-        return Outcome(fit.plan, demand, planner.traced)
+        is_local = not any(device.remote for device in self.options.devices)
+        if planner.program is None or planner.program.error is None or cache_growth > 1 or not is_local:
+            return Outcome(self._settle(decision, planner, demand), demand, planner.traced)
+        if self.plan is None:
+            self._settle(Action.PLAN, planner, demand)
+            self._fits = []
+        assert self.plan is not None
+        if request.is_train_step:
+            # Its Python calls the model, and that call is observed.
+            self._fits.append(Fit(demand, self.plan, ()))
+            return Outcome(self.plan, demand, planner.traced)
+        postponed = Postponed(decision if self._has_observed else Action.PLAN, demand, planner.program)
+        return Outcome(self.plan, demand, planner.traced, postponed)
+
+    def observe(self, request: Request, postponed: Postponed, action: Callable[[], T]) -> T:
+        """Run a call whose trace stopped early. Then do what was postponed, with the ops that really ran."""
+        devices = self.options.devices
+        observer, before = Observer(self.model, request.inputs, postponed.stopped), allocated_bytes(devices)
+        result = observer.run(action)
+        self.pending.watch(result)
+        held = {
+            at.location: now - then for at, now, then in zip(devices, allocated_bytes(devices), before, strict=True)
+        }
+        planner = Planner(self.model, self.options, request, call_bytes=held)
+        planner.known = planner.guarded(lambda: observer.program(result))
+        if planner.fault is not None:
+            warn(f"fxsplit could not work out what the model's call costs, because it {planner.fault.reason}.")
+        self._has_observed = True
+        self._settle(postponed.action, planner, postponed.demand)
+        return result
 
     def identify(self, outcome: Outcome, request: Request, ops: Hashable, cache_growth: float) -> Outcome:
         """A call that was admitted before its graph was known has turned out to run ``ops``."""
@@ -170,6 +218,11 @@ class Deployment:
     def _can_move(self) -> bool:
         is_alone = set(self.callers.values()) <= {threading.get_ident()}
         return self.options.plan is None and is_alone and not self.pending
+
+    def _settle(self, action: Action, planner: Planner, demand: Demand) -> Plan:
+        fit = with_lock(PLANNING, lambda: self._carry_out(action, planner, demand))
+        self._fits = [*self._fits[1 - _MAX_FITS :], fit]
+        return fit.plan
 
     def _carry_out(self, action: Action, planner: Planner, demand: Demand) -> Fit:
         old = self.plan
@@ -189,15 +242,23 @@ class Deployment:
         if old is None or planner.request.module is self.model:
             self._is_tentative = planner.request.module is not self.model
         # The planner has just said that it fits, whatever has been allocated since.
-        margins = zip(planner.margins(plan), allocated_bytes(self.options.devices), strict=False)
+        margins = zip(planner.margins(plan), planner.allocated_bytes, strict=False)
         return Fit(demand, plan, tuple(margin.at_least_enough(allocated) for margin, allocated in margins))
 
     def _plan(self, action: Action, planner: Planner) -> Plan:
         """Moving weights is slow, so a call that merely needs more memory first tries the present cuts."""
         leanest = action is Action.PLAN_LEANEST
-        if self.plan is not None and not self._can_move():
+        has_run = bool(planner.call_bytes) and self.options.plan is None
+        if self.plan is not None and not (self._can_move() or has_run):
             return planner.plan(self.plan, leanest=leanest)
         if action is Action.CHECK:
             with contextlib.suppress(DoesNotFitError):
                 return planner.plan(self.plan)
-        return planner.plan(leanest=leanest)
+        plan = planner.plan(leanest=leanest)
+        if self.plan is None or not has_run or plan.weights == self.plan.weights:
+            return plan
+        # The call's backward is still to come, so the weights move before the next call.
+        self._next_plan = plan
+        with contextlib.suppress(DoesNotFitError):
+            return planner.plan(self.plan)
+        return self.plan

@@ -9,7 +9,7 @@ import gc
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -43,6 +43,7 @@ class Planner:
 
     Attributes:
         known: A program of this very call, if there is one. Otherwise the call is traced when that is needed.
+        call_bytes: What the call still holds on each device, if it has already run.
     """
 
     model: nn.Module
@@ -50,6 +51,7 @@ class Planner:
     request: Request
     known: Program | None = None
     cache_growth: float = 1.0
+    call_bytes: Mapping[torch.device, int] = field(default_factory=dict)
     traced: Capture | None = None
     fault: Fallback | None = None
 
@@ -59,8 +61,18 @@ class Planner:
         if self.known is not None and not self.known.symbols:
             return self.known
         function, inputs, device = self.request.function, self.request.inputs, trace_device(self.options.devices)
-        self.traced = self._guarded(lambda: capture(self.model, function, inputs, device, thorough=True))
-        return self.traced and self.traced.program
+        self.traced = self.guarded(lambda: capture(self.model, function, inputs, device, thorough=True))
+        program = self.traced and self.traced.program
+        if program is not None and program.error and any(each.requires_grad for each in self.model.parameters()):
+            # The trace may have stopped before the first weight.
+            return dataclasses.replace(program, training=torch.is_grad_enabled())
+        return program
+
+    @property
+    def allocated_bytes(self) -> list[int]:
+        """What the process has allocated on each device, apart from the call."""
+        pairs = zip(allocated_bytes(self.options.devices), self.options.devices, strict=True)
+        return [allocated - self.call_bytes.get(device.location, 0) for allocated, device in pairs]
 
     @cached_property
     def _optimizers(self) -> list[torch.optim.Optimizer]:
@@ -111,7 +123,7 @@ class Planner:
                 + room.usable_bytes
                 - room.memory.peak_bytes,
             )
-            for room, device, allocated in zip(rooms or (), devices, allocated_bytes(devices), strict=False)
+            for room, device, allocated in zip(rooms or (), devices, self.allocated_bytes, strict=False)
         )
 
     def _plan(self, claimed: Mapping[torch.device, int], keep: Plan | None, leanest: bool) -> Plan:
@@ -140,7 +152,7 @@ class Planner:
         }
         return planning.Situation(
             home=inputs.device,
-            resident_bytes=resident,
+            resident_bytes=Counter(resident) + Counter(self.call_bytes),
             optimized_input_bytes=sum(
                 each.nbytes for each in inputs.tensors if isinstance(each, nn.Parameter) and each.requires_grad
             ),
@@ -155,9 +167,10 @@ class Planner:
         if private.saved_tensor_hooks() is not None:
             hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
         with torch.inference_mode(False), torch.enable_grad(), private.without_autocast(), hooks:
-            return self._guarded(functools.partial(function, self.model, *args))
+            return self.guarded(functools.partial(function, self.model, *args))
 
-    def _guarded(self, work: Callable[[], T]) -> T | None:
+    def guarded(self, work: Callable[[], T]) -> T | None:
+        """The result of ``work``, or None after an error inside fxsplit."""
         try:
             return with_lock(PLANNING, work)
         except Exception as error:

@@ -26,12 +26,13 @@ from fxsplit.capture.sizes import Shapes
 from fxsplit.capture.tracing import Capture, capture, is_tracing
 from fxsplit.cleanups import with_cleanup, with_lock
 from fxsplit.compiled import overrides
-from fxsplit.compiled.demand import Demand, ops_of_graph
+from fxsplit.compiled.demand import ops_of_graph
 from fxsplit.compiled.deployment import Deployment, Outcome
 from fxsplit.compiled.dispatch import Dispatcher, GraphCall
 from fxsplit.compiled.eager import EagerCall, current_call
 from fxsplit.compiled.executable import Executable
 from fxsplit.compiled.fallback import Fallback
+from fxsplit.compiled.observer import is_observing
 from fxsplit.compiled.patcher import Patcher
 from fxsplit.compiled.recovery import Attempt, with_second_try
 from fxsplit.compiled.request import Request
@@ -53,11 +54,10 @@ def split_of(model: nn.Module) -> Split | None:
 
 @dataclass(frozen=True)
 class Prepared:
-    """How a call will run. ``demand`` is None if its memory was not checked."""
+    """How a call will run."""
 
     route: GraphCall | Fallback
-    plan: Plan | None
-    demand: Demand | None = None
+    outcome: Outcome
 
 
 class _Generation(threading.local):
@@ -152,17 +152,22 @@ class Split(Saved, part="split"):
         """Run a call from outside as a graph, or else with ``run_python``."""
 
         def run(prepared: Prepared) -> Any:
-            if isinstance(prepared.route, Fallback):
-                result = run_python(request, prepared.route, prepared.plan)
+            route, outcome = prepared.route, prepared.outcome
+            if isinstance(route, GraphCall):
+                result = route.run()
+                self.last_call = LastCall("graph", route.microbatches)
+            elif outcome.postponed is None:
+                result = run_python(request, route, outcome.plan)
             else:
-                result = prepared.route.run()
-                self.last_call = LastCall("graph", prepared.route.microbatches)
+                action = functools.partial(run_python, request, route, outcome.plan)
+                observe = functools.partial(self.deployment.observe, request, outcome.postponed, action)
+                return with_lock(self._lock, observe)
             self.deployment.pending.watch(result)
             return result
 
         def attempt() -> Attempt:
             prepared = self.prepare(request)
-            return Attempt(prepared.route, prepared.demand, functools.partial(run, prepared))
+            return Attempt(prepared.route, prepared.outcome.demand, functools.partial(run, prepared))
 
         return self._as_caller(lambda: with_second_try(self.deployment, request, attempt))
 
@@ -192,7 +197,7 @@ class Split(Saved, part="split"):
                 raise FxsplitError(
                     "Call the model once, or pass example_args, before using it under a transform or a tracer."
                 )
-            return Prepared(Fallback("is called under a transform, a tracer or a dispatch mode"), self.plan)
+            return Prepared(Fallback("is called under a transform, a tracer or a dispatch mode"), Outcome(self.plan))
         return with_lock(self._lock, lambda: self._prepare(request, traced))
 
     def _prepare(self, request: Request, traced: Capture | None) -> Prepared:
@@ -214,13 +219,13 @@ class Split(Saved, part="split"):
                 generation.first_step, generation.plan = None, outcome.plan
         deployment.follow_changes(place_unplanned=True)
         if isinstance(found, Fallback) or outcome.plan is None:
-            return Prepared(found if isinstance(found, Fallback) else _UNPLANNED, outcome.plan, outcome.demand)
+            return Prepared(found if isinstance(found, Fallback) else _UNPLANNED, outcome)
         if request.module is not self.model and not self._is_worth_a_graph(request.module, outcome.plan):
-            return Prepared(_SMALL_PART, outcome.plan, outcome.demand)
+            return Prepared(_SMALL_PART, outcome)
         route = self._dispatcher.lower(found, outcome.plan, request, request.inputs.device)
         if request.module is self.model and isinstance(route, GraphCall):
             self.last_graph = route.executable, found
-        return Prepared(route, outcome.plan, outcome.demand)
+        return Prepared(route, outcome)
 
     def _find(self, request: Request, traced: Capture | None) -> Entry | Fallback:
         if self.plan is None:
@@ -314,6 +319,7 @@ class Split(Saved, part="split"):
         self.last_call = LastCall("eager", microbatches, f"the model {fallback.reason}", paths)
         # Generation goes one token at a time, so it has no pipeline to lose.
         is_slower = self._is_pipelined(plan) and microbatches == 1 and not self._generation.is_on
+        is_slower = is_slower and not is_observing()
         if (is_slower or fallback.is_fault) and not self._has_warned:
             self._has_warned = True
             warn(
