@@ -45,6 +45,11 @@ class StageCost:
         known = {transfer.source: transfer for transfer in self.receives}
         return replace(self, receives=tuple(known.get(source, Transfer(source)) for source in sources))
 
+    def scaled(self, work: float, size: float) -> StageCost:
+        """The times for a micro-batch of ``work`` times the device time, whose tensors are ``size`` times as large."""
+        receives = tuple(Transfer(source, size * there_s, size * back_s) for source, there_s, back_s in self.receives)
+        return replace(self, forward_s=work * self.forward_s, backward_s=work * self.backward_s, receives=receives)
+
 
 def make_schedule(stages: Sequence[StageCost], microbatches: int, kind: ScheduleKind, spare: bool = True) -> Schedule:
     """The schedule of one step. Equal arguments give equal schedules.

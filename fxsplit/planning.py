@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.fx import Node
 
+from cost_models import tokens
 from cost_models.memory import Memory
 from fxsplit import solve
 from fxsplit.capture.program import Call, Program, describe, info, infos, origin
@@ -17,9 +18,9 @@ from fxsplit.errors import FxsplitError, warn
 from fxsplit.lower.partition import planned_stages
 from fxsplit.measure.links import probe_links
 from fxsplit.measure.problems import Cluster, Step, formulate, untimed, weights_memory
-from fxsplit.measure.profile import able_to_run, measure
+from fxsplit.measure.profile import able_to_run, measure, token_costs
 from fxsplit.options import Options
-from fxsplit.passes.batching import Batching, find_batching
+from fxsplit.passes.batching import Batching, find_batching, with_tokens
 from fxsplit.passes.linearity import can_interleave
 from fxsplit.passes.simplify import simplified
 from fxsplit.passes.sites import Site, find_sites
@@ -27,6 +28,8 @@ from fxsplit.paths import is_within, nearest
 from fxsplit.plans import Plan, Weight
 
 _MAX_AUTOMATIC_MICROBATCHES = 32
+#: Unless it is asked for, a sequence is divided into at most this many parts for each device, of at least this length.
+_PARTS_PER_DEVICE, _SHORTEST_PART = 8, 16
 
 
 @dataclass(frozen=True)
@@ -71,9 +74,10 @@ def plan_for(
     model: nn.Module, program: Program, options: Options, situation: Situation, keep: Plan | None = None
 ) -> Plan:
     """With ``keep``, its cuts stay, and only the number of micro-batches and what is recomputed are chosen anew."""
-    step = step_of(model, program, options, situation)
+    step = _with_tokens(step_of(model, program, options, situation), options)
     counts = _counts(step.batching, options)[-1 if situation.leanest else 0 :]
     profiles = measure(step.program, step.batching, options.devices, sorted({1, *counts}))
+    step = replace(step, tokens=token_costs(step.batching, profiles))
     by_hand = _stages_of(keep, step.sites, with_recompute=False) if keep else _stages_by_hand(step, options)
     # Cuts that are given stay. An op that its stage's device lacks then runs on another one.
     if by_hand is None:
@@ -97,14 +101,20 @@ def plan_for(
         batch_size=step.batching.example,
         mixing=describe(step.batching.mixing) if step.batching.mixing and not program.doubts else None,
         eager=_reason(program, options),
+        tokens=step.tokens,
     )
 
 
 def assess(model: nn.Module, program: Program, options: Options, situation: Situation, plan: Plan) -> list[Room]:
     """The memory of ``program`` when it runs by ``plan``, which may be for another call. Nothing is timed or solved."""
     step, planned = step_of(model, program, options, situation), plan.solution
-    rows = step.batching.example if step.batching.divisions else 1
-    count = min(options.microbatches or planned.problem.microbatches, rows)
+    count = options.microbatches or planned.problem.microbatches
+    if may_divide_tokens(plan, options, is_train_step=situation.one_f_one_b):
+        step = replace(_with_tokens(step, options), tokens=plan.tokens)
+    if (sequence := step.batching.tokens) and plan.tokens and not options.microbatches:
+        count = plan.tokens.fewest(count, step.batching.example, sequence.example)
+    divided = step.batching.into(count)
+    count = min(count, divided.example if divided.divisions else 1)
     limits = _limits(options, situation)
     cluster = Cluster(_devices(options, limits), planned.problem.links, _home(options, situation))
     anywhere = [frozenset(range(len(options.devices)))] * len(step.sites)
@@ -116,6 +126,14 @@ def assess(model: nn.Module, program: Program, options: Options, situation: Situ
     timed_as = [times[rank % len(times)] for rank in sorted(set(planned_stages(plan, step.sites)))]
     memory = solve.evaluate(problem, stages, timed_as).memory
     return [Room(each, *limit) for each, limit in zip(memory, limits, strict=True)]
+
+
+def may_divide_tokens(plan: Plan, options: Options, *, is_train_step: bool) -> bool:
+    """Whether a call that runs by ``plan`` is divided along its tokens if it has too few samples."""
+    # The parts of a sequence all wait for backward together, and such a plan has no room for that.
+    if is_train_step and plan.solution.problem.schedule == "1f1b" and plan.solution.problem.microbatches > 1:
+        return False
+    return options.microbatches > 1 if options.microbatches else plan.tokens is not None
 
 
 def plan_by_weights(model: nn.Module, options: Options, situation: Situation, training: bool, reason: str) -> Plan:
@@ -176,6 +194,11 @@ def step_of(model: nn.Module, program: Program, options: Options, situation: Sit
     )
 
 
+def _with_tokens(step: Step, options: Options) -> Step:
+    whole = _outside_any_graph(step.program, options)
+    return replace(step, batching=with_tokens(step.program, step.batching, whole))
+
+
 def _outside_any_graph(program: Program, options: Options) -> set[Node]:
     """Where the model runs eagerly, only the largest submodule call that raises no doubt is pipelined."""
     if not _reason(program, options):
@@ -230,9 +253,14 @@ def _allowed(site: Site, weights: Mapping[str, torch.Tensor], options: Options) 
 def _counts(batching: Batching, options: Options) -> list[int]:
     rows = batching.example if batching.share else 1
     if options.microbatches is not None:
-        return [min(options.microbatches, rows)]
+        return [min(options.microbatches, max(rows, batching.tokens.example if batching.tokens else 1))]
     most = min(rows, _MAX_AUTOMATIC_MICROBATCHES) if batching.share > 0.2 and len(options.devices) > 1 else 1
-    return sorted({most, *(2**power for power in range(most.bit_length()))})
+    counts = {most, *(2**power for power in range(most.bit_length()))}
+    if batching.tokens and len(options.devices) > 1:
+        parts = min(_PARTS_PER_DEVICE * len(options.devices), batching.tokens.example // _SHORTEST_PART)
+        # With a few samples for each device, there is little left to gain.
+        counts |= {count for count in tokens.COUNTS if rows < count <= parts and rows < 4 * len(options.devices)}
+    return sorted(counts)
 
 
 def _cluster(options: Options, situation: Situation) -> Cluster:

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
+from cost_models.tokens import TokenCosts
 from fxsplit import plan_file
 from fxsplit.errors import FxsplitError
 from fxsplit.files import write_atomically
@@ -34,7 +35,8 @@ class Plan:
         model: The name of the model's class.
         inputs: The inputs that it was made for, such as ``input_ids: int64[32, 128]``.
         weights: Every parameter and buffer by path; a tied one under its first path.
-        batch_size: The size of the dimension that micro-batches divide; 1 if there is none.
+        batch_size: The number of samples that micro-batches can divide; 1 if there are none.
+        tokens: For a causal model, what a run of its tokens costs. More micro-batches than samples are such runs.
         mixing: The op, module and line that keep samples from being pipelined throughout, if any.
         eager: Why the model cannot run as a graph, with the user's line, if it cannot.
     """
@@ -47,6 +49,11 @@ class Plan:
     batch_size: int = 1
     mixing: str | None = None
     eager: str | None = None
+    tokens: TokenCosts | None = None
+
+    @property
+    def is_along_tokens(self) -> bool:
+        return self.tokens is not None and self.solution.problem.microbatches > self.batch_size
 
     def __repr__(self) -> str:
         problem, stages = self.solution.problem, self.solution.stages
@@ -105,6 +112,8 @@ class Plan:
         yield from plan_file.faults(self.solution)
         if self.objective not in ("time", "memory"):
             yield f"the objective {self.objective!r} is unknown"
+        if self.tokens is not None and not (self.tokens.samples and self.tokens.length):
+            yield "its tokens were measured on an empty call"
         problem = self.solution.problem
         devices, homes = {device.name for device in problem.devices}, defaultdict(set)
         for name, weight in self.weights.items():
@@ -133,9 +142,11 @@ class LastCall:
     Attributes:
         reason: Why it ran eagerly, with the user's line.
         graphs: The submodules that still ran as graphs under an eager root.
+        along_tokens: Whether its micro-batches were runs of tokens, and not samples.
     """
 
     mode: Literal["graph", "eager"]
     microbatches: int
     reason: str | None = None
     graphs: tuple[str, ...] = ()
+    along_tokens: bool = False

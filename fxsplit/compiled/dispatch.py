@@ -35,10 +35,6 @@ class GraphCall:
     batch: Batch
     request: Request
 
-    @property
-    def microbatches(self) -> int:
-        return len(self.batch.rows)
-
     def run(self) -> Any:
         run = self.executable.train if self.request.is_train_step else self.executable
         return run(self.batch, self.request.inputs)

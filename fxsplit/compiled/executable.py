@@ -12,14 +12,14 @@ from torch.fx import GraphModule
 from fxsplit import torch_private as private
 from fxsplit.capture.cache import Entry
 from fxsplit.capture.inputs import Inputs
-from fxsplit.capture.program import describe
+from fxsplit.capture.program import Program
 from fxsplit.capture.sizes import read_sizes
+from fxsplit.compiled.microbatches import Divider
 from fxsplit.compiled.returned import protect
-from fxsplit.errors import warn
 from fxsplit.lower.partition import partition
 from fxsplit.lower.program import Target, bypassed_results, lower, lower_interleaved
 from fxsplit.options import Options
-from fxsplit.passes.batching import Batching, find_batching
+from fxsplit.passes.batching import Batching
 from fxsplit.passes.linearity import can_interleave
 from fxsplit.passes.simplify import simplified
 from fxsplit.plans import Plan
@@ -45,34 +45,23 @@ class Executable:
         stage_costs = evaluate(plan.solution.problem, plan.solution.stages).stage_costs
         self.target = Target(places, [tensor.device for tensor in inputs.tensors], output_device, stage_costs)
         self._tensors = [self.program.tensors[str(node.target)] for node in program.graph.find_nodes(op="get_attr")]
-        self._is_forced = options.microbatches is not None
-        self._count = options.microbatches or plan.solution.problem.microbatches
+        self._divider = Divider(self.program, self.target, plan, options)
+        self._forms: dict[tuple[bool, bool], _Form] = {}
 
     def prepare(self, inputs: Inputs, *, train: bool = False) -> Batch:
         """Find a call's sizes and micro-batches, and lower the form that it needs. Nothing of the call happens yet."""
-        batch = self._batch(inputs)
-        if len(batch.rows) == 1:
-            _ = self._unpipelined
-        elif not (train and self._interleaved):
-            _ = self._pipelined
-        return batch
-
-    def _batch(self, inputs: Inputs) -> Batch:
         batch = Batch(read_sizes(self.program.symbols, *inputs.tensors))
         # Hooks on saved tensors, such as an outer checkpoint's, expect one autograd graph on one thread.
-        if (
-            self._count == 1
-            or inputs.is_decoding
-            or not self._batching.divisions
-            or private.saved_tensor_hooks() is not None
-        ):
-            return batch
-        return batch.divided(self._batching.size, self._count)
+        if not inputs.is_decoding and private.saved_tensor_hooks() is None:
+            batch = self._divider.divide(batch, is_train_step=train)
+        form = self._form(batch)
+        _ = (train and form.interleaved) or form.lowered
+        return batch
 
     def __call__(self, batch: Batch, inputs: Inputs) -> Any:
         if self._redo is not None:
             self._redo(*inputs.tensors)
-        module, bypassed = self._pipelined if len(batch.rows) > 1 else self._unpipelined
+        module, bypassed = self._form(batch).lowered
         # Autocast's casts are nodes of the graph.
         with private.without_autocast():
             leaves = module.forward(batch, *inputs.tensors, *self._tensors)
@@ -83,48 +72,37 @@ class Executable:
     def train(self, batch: Batch, inputs: Inputs) -> torch.Tensor:
         """Run a program that returns a loss, forward and backward."""
         with private.without_autocast():
-            if len(batch.rows) > 1 and self._interleaved is not None:
+            if (interleaved := self._form(batch).interleaved) is not None:
                 if self._redo is not None:
                     self._redo(*inputs.tensors)
-                return self._interleaved.forward(batch, *inputs.tensors, *self._tensors)
+                return interleaved.forward(batch, *inputs.tensors, *self._tensors)
             loss = self(batch, inputs)
             loss.backward()
             return loss.detach()
 
-    @cached_property
-    def _batching(self) -> Batching:
-        batching = find_batching(self.program)
-        places = self.target.places
-        if (
-            self._is_forced
-            and batching.mixing
-            and places[batching.mixing].stage < max(each.stage for each in places.values())
-        ):
-            warn(
-                f"microbatches={self._count} gains little: {describe(batching.mixing)} can mix samples, so it runs "
-                "on the whole batch and empties the pipeline. The results are exact."
-            )
-        # A lesser phase within one stage has nothing to overlap with.
-        stages: dict[int, set[int]] = {}
-        for node in batching.divisions:
-            stages.setdefault(batching.phase(node), set()).add(places[node].stage)
-        idle = {
-            node for node in batching.divisions if len(stages[batching.phase(node)]) == 1 and not batching.is_main(node)
-        }
-        return find_batching(self.program, idle) if idle else batching
+    def _form(self, batch: Batch) -> _Form:
+        key = is_divided, along_tokens = len(batch.rows) > 1, batch.along_tokens
+        if key not in self._forms:
+            batching = self._divider.batching(along_tokens=along_tokens) if is_divided else Batching()
+            self._forms[key] = _Form(self.program, self.target, batching)
+        return self._forms[key]
+
+
+@dataclasses.dataclass
+class _Form:
+    """The program for calls that are whole, or that are divided in one way."""
+
+    program: Program
+    target: Target
+    batching: Batching
 
     @cached_property
-    def _unpipelined(self) -> tuple[GraphModule, dict[int, list[int]]]:
-        return lower(self.program, self.target, Batching()), bypassed_results(self.program, self.target, Batching())
+    def lowered(self) -> tuple[GraphModule, dict[int, list[int]]]:
+        arguments = self.program, self.target, self.batching
+        return lower(*arguments), bypassed_results(*arguments)
 
     @cached_property
-    def _pipelined(self) -> tuple[GraphModule, dict[int, list[int]]]:
-        return lower(self.program, self.target, self._batching), bypassed_results(
-            self.program, self.target, self._batching
-        )
-
-    @cached_property
-    def _interleaved(self) -> GraphModule | None:
-        if not can_interleave(self.program, self._batching):
+    def interleaved(self) -> GraphModule | None:
+        if not (self.batching.divisions and can_interleave(self.program, self.batching)):
             return None
-        return lower_interleaved(self.program, self.target, self._batching)
+        return lower_interleaved(self.program, self.target, self.batching)

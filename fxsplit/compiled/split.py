@@ -43,6 +43,7 @@ from fxsplit.measure.optimizers import OptimizerCost
 from fxsplit.options import Options, Settings, parse_options
 from fxsplit.plans import LastCall, Plan
 from fxsplit.remote.refusals import check_may_run_eagerly
+from fxsplit.runtime.batch import Batch
 
 T = TypeVar("T")
 Function = Callable[..., Any]
@@ -155,7 +156,7 @@ class Split(Saved, part="split"):
             route, outcome = prepared.route, prepared.outcome
             if isinstance(route, GraphCall):
                 result = route.run()
-                self.last_call = LastCall("graph", route.microbatches)
+                self.last_call = LastCall("graph", route.batch.microbatches, along_tokens=route.batch.along_tokens)
             elif outcome.postponed is None:
                 result = run_python(request, route, outcome.plan)
             else:
@@ -275,7 +276,7 @@ class Split(Saved, part="split"):
             )
         if plan is not None:
             check_may_run_eagerly(self.model, module, self.options, fallback.reason)
-        graphs: dict[nn.Module, int] = {}
+        graphs: dict[nn.Module, Batch] = {}
         may_graph = (self._is_pipelined(plan) or self._is_worth_a_graph(module, plan)) and not fallback.is_fault
         try_graph = functools.partial(self._try_inner_graph, plan, graphs)
         call = EagerCall(
@@ -292,7 +293,7 @@ class Split(Saved, part="split"):
     def _try_inner_graph(
         self,
         plan: Plan | None,
-        graphs: dict[nn.Module, int],
+        graphs: dict[nn.Module, Batch],
         module: nn.Module,
         function: Function,
         args: tuple[Any, ...],
@@ -310,13 +311,14 @@ class Split(Saved, part="split"):
         if isinstance(route, Fallback):
             check_may_run_eagerly(self.model, module, self.options, route.reason)
             return None
-        graphs[module] = route.microbatches
+        graphs[module] = route.batch
         return (route.run(),)
 
-    def _note_eager_call(self, fallback: Fallback, plan: Plan | None, graphs: dict[nn.Module, int]) -> None:
+    def _note_eager_call(self, fallback: Fallback, plan: Plan | None, graphs: dict[nn.Module, Batch]) -> None:
         paths = tuple(path for path, module in self.model.named_modules() if module in graphs) if graphs else ()
-        microbatches = max(graphs.values(), default=1)
-        self.last_call = LastCall("eager", microbatches, f"the model {fallback.reason}", paths)
+        batch = max(graphs.values(), key=lambda each: each.microbatches, default=Batch())
+        microbatches = batch.microbatches
+        self.last_call = LastCall("eager", microbatches, f"the model {fallback.reason}", paths, batch.along_tokens)
         # Generation goes one token at a time, so it has no pipeline to lose.
         is_slower = self._is_pipelined(plan) and microbatches == 1 and not self._generation.is_on
         is_slower = is_slower and not is_observing()

@@ -116,7 +116,7 @@ class Builder(abc.ABC):
         return self.graph.call_function(operator.getitem, (both, 1))
 
     def _is_fused_attention(self, node: Node) -> bool:
-        return node in self.divisions and any(not each.padded for each in self.divisions[node].carried)
+        return node in self.divisions and self.divisions[node].is_fused_attention
 
     def _wrapped(self, node: Node, op: Any) -> Any:
         """``op``, or a node for a function that runs it on the right device, under autocast or from a seed."""

@@ -16,14 +16,20 @@ from fxsplit.passes.batching import Batching
 
 @dataclass(frozen=True)
 class Activations:
-    """Bytes by node, for the whole batch. A pipelined node needs ``divided`` for one micro-batch at a time."""
+    """Bytes by node, for the whole batch. A pipelined node needs ``divided`` for one micro-batch at a time.
+
+    Attributes:
+        carried: What the parts of a sequence pass on besides, until the last has run.
+    """
 
     kept: Counter[Node]
     divided: Counter[Node]
     undivided: Counter[Node]
+    carried: Counter[Node]
 
-    def transient_bytes(self, node: Node, microbatches: int) -> int:
-        return self.divided[node] // microbatches + self.undivided[node]
+    def transient_bytes(self, node: Node, share: float) -> int:
+        """``share`` is the largest micro-batch's part of the batch."""
+        return int(self.divided[node] * share) + self.undivided[node]
 
 
 def account(
@@ -75,7 +81,14 @@ def account(
             undivided[node] = max(whole_ahead, whole_behind + shared)
         else:
             undivided[node] = max(part_ahead + whole_ahead + forward, part_behind + whole_behind + backward + shared)
-    return Activations(kept, divided, undivided)
+    carried = Counter[Node]()
+    for node, causal in batching.causal.items():
+        for carry in causal.division.carried:
+            has_gradient = program.training and info(carry.operand).requires_grad
+            # Keys that backward needs anyway are kept in their carried form instead.
+            carried[node] += carry.size_bytes * (has_gradient + (not program.training or node in regions))
+            undivided[node] += info(carry.operand).size_bytes * (has_gradient + (carry.repeats > 1))
+    return Activations(kept, divided, undivided, carried)
 
 
 def _bytes(node: Node) -> int:

@@ -13,9 +13,9 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from fxsplit.capture.guesses import stand_in_for
-from fxsplit.capture.program import Program, bind, info, origin
+from fxsplit.capture.program import Program, arguments, bind, info, origin
 from fxsplit.integrations import OpaqueLayer
-from fxsplit.passes.samples import Division, call_of
+from fxsplit.passes.samples import PART, Division, call_of
 from fxsplit.torch_private import OpOverload, has_kernel, schema
 from fxsplit.trees import tensors_in
 
@@ -112,19 +112,24 @@ class _Slot:
 
 
 def case_of(program: Program, node: Node, division: Division | None = None, rows: int = 1, batch: int = 1) -> Case:
-    """The node's case. With a division, it is that for ``rows`` of the ``batch`` samples."""
+    """The node's case. With a division, it is that for ``rows`` of the ``batch`` samples or tokens."""
     assert not program.symbols, "planning traces with fixed sizes"
     target, args, kwargs = call_of(node, division)
     slots: dict[Node, Any] = {operand: _Slot(index) for index, operand in enumerate(node.all_input_nodes)}
-    args, kwargs = map_aggregate((args, kwargs), lambda arg: slots[arg] if isinstance(arg, Node) else arg)
-    operands = tuple(_operand(operand, division, rows, batch, program.training) for operand in slots)
+
+    def convert(arg: Any) -> Any:
+        is_part = isinstance(arg, sympy.Basic) and arg.has(PART)
+        return slots[arg] if isinstance(arg, Node) else int(arg.subs(PART, rows)) if is_part else arg
+
+    args, kwargs = map_aggregate((args, kwargs), convert)
+    operands = tuple(_operand(each, _shape(node, each, division, rows, batch), program.training) for each in slots)
     autocast = origin(node).autocast
     name = target if isinstance(target, OpOverload) else getattr(target, "__name__", target)
-    arguments = map_aggregate(
+    constants = map_aggregate(
         (args, kwargs), lambda arg: "device" if isinstance(arg, torch.device | sympy.Basic) else arg
     )
-    key = f"{name} {arguments} {[tuple(vars(operand).values()) for operand in operands]} {autocast}"
-    return Case(
+    key = f"{name} {constants} {[tuple(vars(operand).values()) for operand in operands]} {autocast}"
+    case = Case(
         key,
         target.stand_in if isinstance(target, OpaqueLayer) else stand_in_for(target),
         operands,
@@ -132,14 +137,27 @@ def case_of(program: Program, node: Node, division: Division | None = None, rows
         kwargs,
         autocast,
     )
+    # The flag would hide most keys from a part's few queries.
+    return case.given("is_causal", False) if division and division.is_fused_attention else case
 
 
-def _operand(node: Node, division: Division | None, rows: int, batch: int, training: bool) -> Operand:
-    tensor, layout = info(node), division.operands.get(node) if division else None
-    dims = range(len(tensor.example))
-    shape = tuple(
-        size * rows // batch if layout and dim == layout.dim else size for dim, size in enumerate(tensor.example)
-    )
+def _shape(user: Node, node: Node, division: Division | None, rows: int, batch: int) -> tuple[int, ...]:
+    """An operand's shape. A part of a sequence reads earlier keys too, and is given as many as the mean part has."""
+    shape = list(info(node).example)
+    if division is None or node not in division.operands:
+        return tuple(shape)
+    dim, keys = division.operands[node].dim, (batch + rows) // 2
+    if carry := next((each for each in division.carried if each.operand is node), None):
+        shape[dim] -= 0 if carry.padded else batch - keys
+    elif dim >= 0:
+        shape[dim] = shape[dim] * rows // batch
+    if division.is_fused_attention and node is arguments(user)["attn_mask"]:
+        shape[-1] -= batch - keys
+    return tuple(shape)
+
+
+def _operand(node: Node, shape: tuple[int, ...], training: bool) -> Operand:
+    tensor, dims = info(node), range(len(shape))
     order = tuple(sorted(dims, key=lambda dim: -tensor.stride[dim]))
     repeated = tuple(dim for dim in dims if tensor.stride[dim] == 0)
     return Operand(shape, order, repeated, tensor.dtype, training and tensor.requires_grad)

@@ -12,6 +12,7 @@ from torch.fx import Node
 from cost_models.actions import ScheduleKind
 from cost_models.link import Link
 from cost_models.memory import Memory
+from cost_models.tokens import TokenCosts
 from fxsplit import solve
 from fxsplit.capture.program import Program, base_of, info, origin, writes
 from fxsplit.devices import Device
@@ -48,6 +49,7 @@ class Step:
         allowed: The devices that each site may use.
         schedule: The kind of schedule that it runs if it trains.
         cache_growth: How many times larger the cache will get.
+        tokens: Decides where sequences are cut.
     """
 
     program: Program
@@ -58,9 +60,22 @@ class Step:
     optimizer: OptimizerCost
     schedule: ScheduleKind = "flush"
     cache_growth: float = 1.0
+    tokens: TokenCosts | None = None
 
 
 def formulate(
+    step: Step, cluster: Cluster, profiles: Sequence[DeviceProfile], counts: Sequence[int]
+) -> list[solve.Problem]:
+    by_samples = [count for count in counts if step.batching.into(count) is step.batching]
+    problems = _formulate(step, cluster, profiles, by_samples) if by_samples else []
+    if by_tokens := counts[len(by_samples) :]:
+        # The backward of a sequence's first part needs that of its last, so none can start early.
+        along_tokens = replace(step, batching=step.batching.into(by_tokens[0]), schedule="flush")
+        problems += _formulate(along_tokens, cluster, profiles, by_tokens)
+    return problems
+
+
+def _formulate(
     step: Step, cluster: Cluster, profiles: Sequence[DeviceProfile], counts: Sequence[int]
 ) -> list[solve.Problem]:
     distinct = {id(profile): profile for profile in profiles}
@@ -99,12 +114,13 @@ def _costs(step: Step, profile: DeviceProfile, counts: Sequence[int]) -> dict[in
         for regions in (checkpoint_regions(step.program), recompute_regions(step.program, traced))
     )
     lasting = [_lasting(step, index) for index in range(len(step.sites))]
+    shares = {count: _largest_share(step, count) for count in counts}
     costs = {
         count: [
             replace(
                 _times(step, site, profile.timings[count], count),
-                memory=held + _passing(step, site, plain, count),
-                recomputing=held + _passing(step, site, recomputing, count),
+                memory=held + _passing(step, site, plain, shares[count]),
+                recomputing=held + _passing(step, site, recomputing, shares[count]),
             )
             for site, held in zip(step.sites, lasting, strict=True)
         ]
@@ -156,14 +172,22 @@ def _lasting(step: Step, index: int) -> Memory:
     return weights_memory(step.weights[index].values(), step.optimizer, trained=trained) + Memory(cache=int(cache))
 
 
-def _passing(step: Step, site: Site, activations: Activations, count: int) -> Memory:
+def _largest_share(step: Step, count: int) -> float:
+    """The largest micro-batch's part of the batch."""
+    if not (step.batching.is_along_tokens and step.tokens):
+        return 1 / count
+    return max(step.tokens.lengths(step.batching.example, count)) / step.batching.example
+
+
+def _passing(step: Step, site: Site, activations: Activations, share: float) -> Memory:
+    carried = sum(activations.carried[node] for node in site.nodes)
     kept = sum(activations.kept[node] for node in site.nodes)
     undivided = sum(activations.kept[node] for node in site.nodes if not step.batching.is_main(node))
-    transient = max((activations.transient_bytes(node, count) for node in site.nodes), default=0)
+    transient = max((activations.transient_bytes(node, share) for node in site.nodes), default=0)
     # Each step copies a layer's keys and values, and attention may repeat them for every head.
     cached = (_largest_copy(node) for node in site.nodes if node in step.program.cache_bytes and step.cache_growth > 1)
     transient += int(2 * step.cache_growth * max(cached, default=0))
-    return Memory(activations=kept, undivided=undivided, transient=transient)
+    return Memory(activations=kept + carried, undivided=undivided + carried, transient=transient)
 
 
 def _largest_copy(node: Node) -> int:

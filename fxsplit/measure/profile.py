@@ -15,7 +15,8 @@ from rich.progress import Progress
 from torch.fx import Node
 
 from cost_models.compute import Kernel
-from fxsplit.capture.program import Program, info
+from cost_models.tokens import TokenCosts
+from fxsplit.capture.program import Program, arguments, info
 from fxsplit.devices import Device
 from fxsplit.interrupts import signals_deferred
 from fxsplit.measure.cache import Timing
@@ -24,6 +25,10 @@ from fxsplit.measure.footprint import Footprint, footprint
 from fxsplit.measure.probes import NO_KERNEL
 from fxsplit.measure.timing import Timer, estimate, timers_for
 from fxsplit.passes.batching import Batching
+from fxsplit.passes.samples import Division
+
+#: What Python takes to carry one tensor to the next part of a sequence, in each direction.
+_CARRY_HOST_S = 5e-5
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,7 @@ def _measure(
 ) -> list[DeviceProfile]:
     nodes = [node for node in program.ops if node.target is not operator.getitem]
     whole = {node: case_of(program, node) for node in nodes}
-    cases = {count: whole | _divided(program, batching, nodes, count) for count in counts}
+    cases = {count: whole | _divided(program, batching.into(count), nodes, count) for count in counts}
     distinct = list(dict.fromkeys(case for count in reversed(counts) for case in cases[count].values()))
     timers = timers_for(devices)
     kinds = dict(zip(timers, devices, strict=True))
@@ -113,28 +118,74 @@ def _profile(
     measured: Mapping[Case, Timing],
 ) -> DeviceProfile:
     timings: dict[int, dict[Node, Timing]] = {count: {} for count in cases}
+
+    def move_s(size_bytes: int) -> float:
+        return timer.kernels_s([Kernel(0, size_bytes, "float32")])
+
     for node in cases[1]:
-        smaller: tuple[Timing, int] | None = None
+        smaller: tuple[Timing, float] | None = None
         for count in reversed(list(cases)):
-            case, rows = cases[count][node], math.ceil(batching.example / count)
+            case, own = cases[count][node], batching.into(count)
+            share = math.ceil(own.example / count) / own.example
             if measured.get(case, NO_KERNEL) != NO_KERNEL:
                 timing = measured[case]
-                smaller = timing, rows
+                smaller = timing, share
             elif smaller is not None:
-                growth = rows / smaller[1]
+                growth = share / smaller[1]
                 timing = Timing(growth * smaller[0].forward_s, growth * smaller[0].backward_s, smaller[0].host_s)
             else:
                 timing = estimate(timer, footprint(case, device), asynchronous=device.is_accelerator)
-            if batching.is_main(node):
+            if own.is_main(node):
                 # Micro-batches differ by a row at most, and the case is for the larger ones.
-                mean = batching.example / (count * rows)
+                mean = 1 / (count * share)
                 timing = Timing(mean * timing.forward_s, mean * timing.backward_s, timing.host_s)
-            sums_s = _sums_s(program, batching, node, count, lambda size: timer.kernels_s([Kernel(0, size, "float32")]))
+            if node in own.causal:
+                timing = _with_carrying(timing, program, own.divisions[node], count, move_s)
+            sums_s = _sums_s(program, own, node, count, move_s)
             timings[count][node] = timing._replace(backward_s=timing.backward_s + sums_s)
     lacking = frozenset(
         node for each in cases.values() for node, case in each.items() if measured.get(case) == NO_KERNEL
     )
     return DeviceProfile({node: footprint(case, device) for node, case in cases[1].items()}, timings, lacking)
+
+
+def _with_carrying(
+    timing: Timing, program: Program, division: Division, count: int, move_s: Callable[[int], float]
+) -> Timing:
+    """Add the copy of a part's keys behind the earlier ones, and the sum of their gradients from the later parts."""
+    forward_s, backward_s, host_s = timing
+    for carry in division.carried:
+        read_bytes = carry.size_bytes if carry.padded else carry.size_bytes * (count + 1) // (2 * count)
+        repeat_s = move_s((1 + carry.repeats) * read_bytes) if carry.repeats > 1 else 0.0
+        is_differentiable = program.training and info(carry.operand).requires_grad
+        forward_s += move_s(2 * carry.size_bytes // count) + repeat_s
+        backward_s += is_differentiable * (move_s(3 * read_bytes) + repeat_s)
+        host_s += bool(host_s) * (1 + is_differentiable) * _CARRY_HOST_S
+    return Timing(forward_s, backward_s, host_s)
+
+
+def token_costs(batching: Batching, profiles: Sequence[DeviceProfile]) -> TokenCosts | None:
+    """How a part's time grows with its tokens, from the times of the whole call and of the smallest parts."""
+    if (tokens := batching.tokens) is None:
+        return None
+    count = max(profiles[0].timings)
+
+    def time_s(nodes: Sequence[Node], count: int) -> float:
+        timings = (profile.timings[count].get(node, Timing()) for profile in profiles for node in nodes)
+        return sum(each.forward_s + each.backward_s for each in timings)
+
+    divided = [node for node in tokens.divisions if count == 1 or batching.into(count).is_main(node)]
+    others = [node for node in divided if node not in tokens.causal]
+    fixed_s = max(count * time_s(others, count) - time_s(others, 1), 0.0) / max(count - 1, 1)
+    token_s = max(time_s(others, 1) - fixed_s, 0.01 * fixed_s, 1e-12) / tokens.example
+    # On the whole call, attention with a mask computes every pair of tokens, and without one only half of them.
+    fused = [node for node, each in tokens.causal.items() if each.division.is_fused_attention]
+    pairs_s = sum(time_s([node], 1) * (1 + arguments(node)["is_causal"]) for node in fused)
+    # Without a second size to compare with, a part is taken to cost as much again as the whole call.
+    overhead = fixed_s / token_s if count > 1 else tokens.example
+    return TokenCosts(
+        batching.example, tokens.example, batching.example * overhead, pairs_s / tokens.example**2 / token_s
+    )
 
 
 def _sums_s(program: Program, batching: Batching, node: Node, count: int, move_s: Callable[[int], float]) -> float:

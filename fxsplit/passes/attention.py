@@ -52,13 +52,11 @@ class Causal:
 
     Attributes:
         queries: The operand that is divided like the result.
-        flops: For each pair of a query and a key, forward.
     """
 
     queries: Node
     division: Division
     check: Check | None
-    flops: int
 
     @property
     def tokens(self) -> Size:
@@ -103,8 +101,7 @@ class _Finder:
         if (verdict := self._is_causal(masks) if masks else True) is not False:
             carried = tuple(self._carry(node, each, dim) for each in dict.fromkeys([key, value]))
             check = None if verdict else Check(masks, info(query).dtype)
-            flops = 4 * math.prod(info(query).example) // info(query).example[dim]
-            yield node, Causal(query, Division(operands, Layout(dim), carried), check, flops)
+            yield node, Causal(query, Division(operands, Layout(dim), carried), check)
 
     def written_out(self, softmax: Node) -> Iterator[tuple[Node, Causal]]:
         """Both products read keys and values at full length, with zeros for the tokens that are yet to come."""
@@ -120,7 +117,7 @@ class _Finder:
             if division and other not in division.operands and info(other).shape[dim] == info(softmax).shape[-1]:
                 operands = {**division.operands, other: Layout(dim)}
                 carry = replace(self._carry(product, other, dim), padded=True)
-                yield product, Causal(queries, Division(operands, division.result, (carry,)), check, 0)
+                yield product, Causal(queries, Division(operands, division.result, (carry,)), check)
 
     def _masks_on(self, path: Sequence[Node]) -> tuple[Mask, ...] | None:
         """The masks that the ops of ``path`` apply. Before the first, scores may be scaled or capped."""

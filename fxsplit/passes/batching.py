@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 from torch.fx import Node
@@ -35,6 +35,7 @@ class Batching:
         main: The pipelined phase with the most work, and ``share`` its part of all the work.
         mixing: The first node that needs the whole batch from a pipelined phase, with more such work to come.
         causal: The divided ops that read earlier micro-batches.
+        tokens: How to make more micro-batches than there are samples, if ``with_tokens`` has found a way.
     """
 
     size: Size = 1
@@ -45,6 +46,11 @@ class Batching:
     share: float = 0.0
     mixing: Node | None = None
     causal: Mapping[Node, Causal] = field(default_factory=dict)
+    tokens: Batching | None = None
+
+    def into(self, count: int) -> Batching:
+        """What makes ``count`` micro-batches of the traced call."""
+        return self.tokens if self.tokens and count > self.example else self
 
     def phase(self, node: Node) -> int:
         return self.phases.get(node, 0)
@@ -76,8 +82,16 @@ def find_batching(program: Program, whole: Collection[Node] = ()) -> Batching:
     return best or Batching()
 
 
-def find_token_batching(program: Program, whole: Collection[Node] = ()) -> Batching | None:
-    """How to divide the program along its tokens, if that pipelines a good part of it."""
+def with_tokens(program: Program, samples: Batching, whole: Collection[Node] = ()) -> Batching:
+    """``samples``, and the way to divide the program along its tokens, if that pipelines a good part of it."""
+    tokens = _along_tokens(program, whole)
+    if tokens is None:
+        return samples
+    # With a single sequence, what seemed to be the samples may have been its tokens.
+    return replace(samples if samples.share > tokens.share / 2 else Batching(share=1.0), tokens=tokens)
+
+
+def _along_tokens(program: Program, whole: Collection[Node]) -> Batching | None:
     causal = find_causal(program)
     if not causal:
         return None

@@ -67,6 +67,10 @@ class Division:
     result: Layout
     carried: tuple[Carry, ...] = ()
 
+    @property
+    def is_fused_attention(self) -> bool:
+        return any(not each.padded for each in self.carried)
+
 
 def divide(node: Node, operand: Node, layout: Layout) -> Division | None:
     """How ``node`` keeps apart the samples of ``operand``; None if it mixes them, or if that is not known."""

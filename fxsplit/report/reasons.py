@@ -96,7 +96,12 @@ def _why_left_out(solution: Solution, summary: Summary, device: int) -> str:
 
 def _samples(plan: Plan, summary: Summary) -> Iterator[str]:
     problem = plan.solution.problem
-    if plan.mixing:
+    if summary.divided == "tokens":
+        yield (
+            f"No token sees a later one, so each sequence is divided into {summary.microbatches} runs of tokens, "
+            "and those are the micro-batches."
+        )
+    if plan.mixing and not plan.is_along_tokens:
         share = summary.share(sum(whole_batch_s(plan.solution)))
         effect = f" {share:.1%} of the step runs on the whole batch." if problem.microbatches > 1 else ""
         yield f"Samples cannot be kept apart throughout: {_brief(plan.mixing)}.{effect}"

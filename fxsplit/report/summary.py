@@ -73,7 +73,10 @@ class Bottleneck:
 
 @dataclass(frozen=True)
 class Summary:
-    """``bubble`` is the share of a step for which the devices in use are idle, on average."""
+    """``bubble`` is the share of a step for which the devices in use are idle, on average.
+
+    ``divided`` is what the micro-batches are parts of; None if there is only one.
+    """
 
     model: str
     inputs: list[str]
@@ -82,6 +85,7 @@ class Summary:
     objective: str
     mode: Literal["graph", "eager"]
     microbatches: int
+    divided: Literal["samples", "tokens"] | None
     step_time_s: float
     bubble: float
     gap: float
@@ -109,7 +113,9 @@ class Summary:
 def summarize(plan: Plan, last_call: LastCall | None) -> Summary:
     solution, problem = plan.solution, plan.solution.problem
     evaluation = evaluate(problem, solution.stages)
-    call = last_call or LastCall("eager" if plan.eager else "graph", problem.microbatches)
+    call = last_call or LastCall(
+        "eager" if plan.eager else "graph", problem.microbatches, along_tokens=plan.is_along_tokens
+    )
     stages, devices = _stages(solution, evaluation), _devices(solution, evaluation)
     used = [device for device in devices if device.used]
     step_s = evaluation.step_time_s
@@ -123,6 +129,7 @@ def summarize(plan: Plan, last_call: LastCall | None) -> Summary:
         objective=plan.objective,
         mode=call.mode,
         microbatches=call.microbatches,
+        divided=None if call.microbatches == 1 else "tokens" if call.along_tokens else "samples",
         step_time_s=step_s,
         bubble=max(0.0, 1 - sum(device.busy_s for device in used) / (len(used) * step_s)) if step_s else 0.0,
         gap=solution.gap,

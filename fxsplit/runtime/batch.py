@@ -24,11 +24,13 @@ class Batch:
     Attributes:
         sizes: This call's value for each of the program's symbolic sizes.
         rows: The number of samples in each micro-batch, or of each sample's tokens.
+        along_tokens: Which of the two ``rows`` counts.
         fewest: If a mask kept a pipeline from running that many micro-batches, how many it ran.
     """
 
     sizes: Mapping[str, int] = field(default_factory=dict)
     rows: tuple[int, ...] = (1,)
+    along_tokens: bool = False
     fewest: list[int] = field(default_factory=list)
 
     @property
@@ -44,7 +46,7 @@ class Batch:
     def during(self, microbatch: int) -> Batch:
         """The same call, with values for the sizes that differ between micro-batches."""
         own = {PART.name: self.rows[microbatch], START.name: sum(self.rows[:microbatch])}
-        return Batch({**self.sizes, **own}, self.rows)
+        return Batch({**self.sizes, **own}, self.rows, self.along_tokens)
 
     def divided(self, samples: Any, count: int) -> Batch:
         """The same call in at most ``count`` micro-batches, as equal as can be. ``samples`` may be a formula."""
