@@ -235,7 +235,7 @@ def example_inputs(model: nn.Module, args: Any, kwargs: Any) -> Inputs | None:
     if not isinstance(kwargs, Mapping | None):
         raise FxsplitError(f"example_kwargs must be a dict; got {type(kwargs).__name__}.")
     args = () if args is None else tuple(args) if isinstance(args, tuple | list) else (args,)
-    return Inputs.of(*integrations.prepare_call(model, args, dict(kwargs or {})))
+    return Inputs.of(*integrations.prepare_call(model, args, dict(kwargs or {})), with_counters=True)
 
 
 def _planner(model: nn.Module, inputs: Inputs, options: Options) -> Planner:

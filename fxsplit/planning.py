@@ -94,7 +94,7 @@ def plan_for(
         warn(f"fxsplit ran out of time planning; the plan is within {solution.gap:.1%} of the best.")
     return Plan(
         model=type(model).__name__,
-        inputs=tuple(f"{node.target}: {info(node)}" for node in program.inputs),
+        inputs=tuple(f"{node.target}: {info(node)}" for node in program.inputs if info(node).size_bytes),
         objective=options.objective,
         weights=_weights(solution, step.weights, options),
         solution=solution,

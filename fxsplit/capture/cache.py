@@ -169,7 +169,7 @@ def _most_general(inputs: Inputs, trace: Trace, similar: Sequence[Entry]) -> Cap
     if not captures:
         return trace(inputs, ())
     symbolic = trace(inputs, [entry.shapes for entry in similar])
-    if any(does_the_same(symbolic.program, each.program) for each in captures):
+    if not symbolic.program.symbols or any(does_the_same(symbolic.program, each.program) for each in captures):
         return symbolic
     # Either these sizes take another path, or the model can tell a symbol from an int.
     fixed = trace(inputs, ())

@@ -2,6 +2,9 @@
 
 A graph knows only tensors and sizes. So a carrier's contents become further inputs, the trace works on a copy of it,
 and what that copy holds at the end becomes further results, which are put back into the caller's object.
+
+An int that changes from call to call, such as a cache's length, would need a graph for each value. So it comes in as a
+*counter*: an empty tensor with that many columns, whose size can be symbolic like any other.
 """
 
 from __future__ import annotations
@@ -16,6 +19,9 @@ import torch
 from fxsplit import integrations
 from fxsplit.trees import Structure, flatten
 
+#: More ints than this among the arguments are data, such as a list of sizes, and stay constants.
+_MAX_COUNTERS = 8
+
 
 @dataclass(frozen=True)
 class Packing:
@@ -26,7 +32,7 @@ class Packing:
         own_leaves: How many of the leaves are the tree's own.
         references: The leaves that stand for carriers, by position. Each is its carrier's index.
         classes: The classes that carriers hold, by position. Their leaves are None.
-        counters: The leaves that stand for ints, by position. Each is an empty tensor with that many columns.
+        counters: The positions of ints, whose leaves are None. Their counters are the last leaves, in this order.
         devices: For each leaf that says where a carrier's tensors are, its position and that of one of them.
     """
 
@@ -43,15 +49,15 @@ class Packing:
         return self.build_with_carriers(leaves, given)[0]
 
     def build_with_carriers(self, leaves: Sequence[Any], given: Sequence[Any] = ()) -> tuple[Any, list[Any]]:
-        if not self.kinds:
+        if not self.kinds and not self.counters:
             return self.structure.build(leaves), []
         carriers, leaves = [*given, *map(object.__new__, self.kinds[len(given) :])], list(leaves)
         for position in self.references:
             leaves[position] = carriers[leaves[position]]
         for position, kind in self.classes:
             leaves[position] = kind
-        for position in self.counters:
-            leaves[position] = leaves[position].shape[1]
+        for position, counter in zip(reversed(self.counters), reversed(leaves), strict=False):
+            leaves[position] = counter.shape[1]
         for position, tensor in self.devices:
             leaves[position] = leaves[tensor].device
         tree, *states = self.structure.build(leaves)
@@ -67,17 +73,18 @@ def unpack(
 
     Args:
         given: Carriers that count even if ``tree`` does not lead to them.
-        with_counters: Whether a carrier's ints become sizes, so that one graph serves all their values.
+        with_counters: Whether the tree's and the carriers' ints become counters.
     """
     leaves, structure = flatten(tree)
     own_leaves = len(leaves)
-    if not given and not any(map(integrations.is_carrier, leaves)):
+    numbers = {at: str(at) for at, leaf in enumerate(leaves) if with_counters and _is_count(leaf)}
+    numbers = numbers if len(numbers) <= _MAX_COUNTERS else {}
+    if not given and not numbers and not any(map(integrations.is_carrier, leaves)):
         return leaves, Packing(structure, (), own_leaves), []
     carriers, structures = list(given), [structure]
     indices = {id(carrier): index for index, carrier in enumerate(carriers)}
     references: list[int] = []
     classes: list[tuple[int, type]] = []
-    counters: list[int] = []
     devices: list[tuple[int, int]] = []
 
     def find_carriers(start: int) -> None:
@@ -90,19 +97,35 @@ def unpack(
     find_carriers(0)
     for carrier in carriers:
         state = vars(carrier)
-        sizes = {name: _counter(name, n) for name, n in state.items() if with_counters and type(n) is int and n >= 0}
-        start, (members, structure) = len(leaves), flatten(state | sizes)
+        named = {name: _Named(name, value) for name, value in state.items() if with_counters and _is_count(value)}
+        start, (members, structure) = len(leaves), flatten(state | named)
         leaves += [None if isinstance(member, type) else member for member in members]
         structures.append(structure)
         placed = list(enumerate(members, start))
         classes += [(at, member) for at, member in placed if isinstance(member, type)]
-        counters += [at for at, member in placed if any(member is size for size in sizes.values())]
+        for at, member in placed:
+            if type(member) is _Named:
+                numbers[at], leaves[at] = member.name, member.value
         held = [at for at, member in placed if isinstance(member, torch.Tensor) and member.dim() > 2]
         devices += [(at, held[0]) for at, member in placed if held and isinstance(member, torch.device)]
         find_carriers(start)
+    for at, name in numbers.items():
+        leaves.append(_counter(name, leaves[at]))
+        leaves[at] = None
     whole, kinds = Structure(tuple, None, tuple(structures)), tuple(map(type, carriers))
-    packing = Packing(whole, kinds, own_leaves, tuple(references), tuple(classes), tuple(counters), tuple(devices))
+    packing = Packing(whole, kinds, own_leaves, tuple(references), tuple(classes), tuple(numbers), tuple(devices))
     return leaves, packing, carriers
+
+
+class _Named:
+    """A carrier's int, as a leaf that remembers its attribute's name."""
+
+    def __init__(self, name: str, value: int) -> None:
+        self.name, self.value = name, value
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 1 << 31
 
 
 @functools.lru_cache(maxsize=256)

@@ -14,7 +14,7 @@ import torch
 
 #: Types that are compared by value. All others are compared by identity.
 VALUES = (type(None), Number, str, bytes, range, type(...), torch.dtype, torch.device, torch.layout, enum.Enum)
-_METADATA = operator.attrgetter("shape", "dtype", "device", "requires_grad")
+_METADATA = ("shape", "dtype", "device", "requires_grad")
 
 
 def same(now: Any, then: Any) -> bool:
@@ -43,7 +43,9 @@ class Guard:
         containers: Iterable[Collection[Any]] = (),
         readers: Iterable[Callable[[], Any]] = (),
         tensors: Iterable[torch.Tensor] = (),
+        metadata: Sequence[str] = _METADATA,
     ) -> None:
+        self._metadata_of = operator.attrgetter(*metadata)
         self._containers, self._readers = list(containers), list(readers)
         self._lengths = list(map(len, self._containers))
         self._containers_in_use = [view for each in self._containers if each for view in _views(each)]
@@ -66,7 +68,7 @@ class Guard:
 
     def _watch(self, tensors: Iterable[torch.Tensor]) -> None:
         self._tensors = {id(tensor): tensor for tensor in tensors}
-        self._metadata = list(map(_METADATA, self._tensors.values()))
+        self._metadata = list(map(self._metadata_of, self._tensors.values()))
 
     def _read(self) -> Iterator[Any]:
         return chain(chain.from_iterable(self._containers_in_use), map(operator.call, self._readers))
@@ -75,7 +77,7 @@ class Guard:
         return (
             list(map(len, self._containers)) == self._lengths
             and (all(map(operator.is_, self._read(), self._values)) or all(map(same, self._read(), self._values)))
-            and list(map(_METADATA, self._tensors.values())) == self._metadata
+            and list(map(self._metadata_of, self._tensors.values())) == self._metadata
         )
 
 

@@ -24,7 +24,7 @@ _FEW_TOKENS = 16
 class Inputs:
     """``(args, kwargs)``, flattened. A tensor that is passed twice is in ``tensors`` once.
 
-    The contents of ``carriers``, such as a KV cache, come after the arguments' own leaves and tensors.
+    The contents of ``carriers``, such as a KV cache, and any counters come after the arguments' own leaves and tensors.
     """
 
     args: tuple[Any, ...]
@@ -35,15 +35,15 @@ class Inputs:
     carriers: list[Any]
 
     @classmethod
-    def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
-        leaves, packing, carriers = unpack((args, kwargs), with_counters=True)
+    def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any], *, with_counters: bool = False) -> Inputs:
+        leaves, packing, carriers = unpack((args, kwargs), with_counters=with_counters)
         tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, torch.Tensor)}
         return cls(args, kwargs, leaves, packing, list(tensors.values()), carriers)
 
     @property
     def device(self) -> torch.device | None:
         """Where the results belong."""
-        return self.tensors[0].device if self.tensors else None
+        return self.own_tensors[0].device if self.own_tensors else None
 
     @property
     def shapes(self) -> Shapes:
@@ -56,9 +56,14 @@ class Inputs:
         return self.tensors[: len(own)]
 
     @property
+    def cached_tensors(self) -> list[torch.Tensor]:
+        """Those that only come in a carrier, and hold more than a size or a setting."""
+        return [tensor for tensor in self.tensors[len(self.own_tensors) :] if tensor.dim() > 2]
+
+    @property
     def is_decoding(self) -> bool:
         """Whether the call adds a few tokens to a cache. Its time goes into reading weights: dividing is a loss."""
-        if len(self.own_tensors) == len(self.tensors) or torch.is_grad_enabled():
+        if torch.is_grad_enabled() or not self.cached_tensors:
             return False
         return any(tensor.dim() in (2, 3) and tensor.shape[1] <= _FEW_TOKENS for tensor in self.own_tensors)
 
@@ -79,7 +84,7 @@ class Inputs:
         """For each tensor, the keyword or position that it came in."""
         named = [*((f"arg{index}", arg) for index, arg in enumerate(self.args)), *self.kwargs.items()]
         found = {id(leaf): name for name, arg in reversed(named) for leaf in flatten(arg)[0]}
-        return [found.get(id(tensor), "cache") for tensor in self.tensors]
+        return [found.get(id(tensor), "state") for tensor in self.tensors]
 
     def signature(self) -> tuple[Any, ...]:
         """Equal for calls that can share a graph, given the same model state and fitting shapes."""

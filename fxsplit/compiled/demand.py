@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -28,24 +28,28 @@ class Demand:
     Attributes:
         kind: Equal for calls that run the same ops on the same schedule, and differ at most in their sizes.
         training: Whether the call keeps activations for backward.
+        elements: The size of its largest input, which stands for how much work it is.
     """
 
     kind: Hashable
     training: bool
     extents: Extents
+    elements: int
+    is_generation: bool
 
     @classmethod
-    def of(cls, request: Request, ops: Hashable, trainable: Sequence[torch.Tensor], cache_growth: float) -> Demand:
+    def of(cls, request: Request, ops: Hashable, trainable: Sequence[torch.Tensor]) -> Demand:
         """``ops`` stands for what the call runs: see ``ops_of_graph`` and ``ops_of_python``."""
         inputs = request.inputs
         training = torch.is_grad_enabled() and (bool(trainable) or any(each.requires_grad for each in inputs.tensors))
         extents = dict(_extents((inputs.args, inputs.kwargs), ()))
-        if cache_growth > 1:
-            extents["cache"] = (
-                cache_growth * max((each.shape[1] for each in inputs.tensors if each.dim() > 1), default=1),
-            )
+        if lengths := request.lengths:
+            extents["longest"] = (lengths.prompt * lengths.cache_growth,)
+            extents["shortest"] = (lengths.prompt + lengths.fewest,)
         has_gradients = any(parameter.is_leaf and parameter.grad is not None for parameter in trainable)
-        return cls((request.key, ops, training, has_gradients, frozenset(extents)), training, extents)
+        kind = request.key, ops, training, has_gradients, frozenset(extents)
+        elements = max((each.numel() for each in inputs.own_tensors), default=0)
+        return cls(kind, training, extents, max(elements, 1), lengths is not None)
 
     def growth_over(self, other: Demand) -> float:
         """At most how many times the activations of ``other`` this call needs; infinite if they cannot be compared."""
@@ -66,23 +70,41 @@ class Margin:
         growing_bytes: The part of its peak that grows with the inputs.
         spare_bytes: What the plan's capacity left beyond that peak.
         allocated_limit_bytes: How much the whole process may have allocated on the device when such a call begins.
+        cache_room_bytes: How large a KV cache may get.
     """
 
     growing_bytes: int
     spare_bytes: int
     allocated_limit_bytes: int
+    cache_room_bytes: int
+
+    def until_full(self, longest: Margin) -> Margin:
+        """This margin of the shortest answer, for one that grows toward the ``longest`` until no memory is left."""
+        if longest.spare_bytes >= 0:
+            return longest
+        share = max(self.spare_bytes, 0) / max(self.spare_bytes - longest.spare_bytes, 1)
+        cache_bytes = self.cache_room_bytes - max(self.spare_bytes, 0)
+        room_bytes = cache_bytes + share * (longest.cache_room_bytes - cache_bytes)
+        return replace(longest, spare_bytes=0, cache_room_bytes=int(room_bytes))
 
     def at_least_enough(self, allocated_bytes: int) -> Margin:
-        return Margin(self.growing_bytes, max(self.spare_bytes, 0), max(self.allocated_limit_bytes, allocated_bytes))
+        limit = max(self.allocated_limit_bytes, allocated_bytes)
+        return replace(self, spare_bytes=max(self.spare_bytes, 0), allocated_limit_bytes=limit)
 
 
 @dataclass(frozen=True)
 class Fit:
-    """A call that fits when it runs by ``plan``. It has a margin for each device, or none if its memory is unknown."""
+    """A call that fits when it runs by ``plan``.
+
+    Attributes:
+        margins: One for each device, or none if the call's memory is unknown.
+        must_stop_early: Whether it generates, and its cache would outgrow its room before the longest allowed answer.
+    """
 
     demand: Demand
     plan: Plan
     margins: tuple[Margin, ...]
+    must_stop_early: bool = False
 
     def covers(self, demand: Demand, allocated_bytes: Sequence[int]) -> bool:
         """Whether ``demand`` is sure to fit too, with ``allocated_bytes`` in use on the devices."""
@@ -103,11 +125,12 @@ def ops_of_graph(program: Program) -> int:
     )
 
 
-def ops_of_python(modules: Sequence[nn.Module], request: Request) -> Hashable:
+def ops_of_python(modules: Sequence[nn.Module], parameters: Sequence[torch.Tensor], request: Request) -> Hashable:
     """For a call without a graph: the switches that usually decide what a model's Python does."""
     kinds = {"cpu", *(device.type for device in [torch.accelerator.current_accelerator()] if device)}
     return (
         tuple(module.training for module in modules),
+        tuple(parameter.requires_grad for parameter in parameters),
         tuple(leaf for leaf in request.inputs.leaves if isinstance(leaf, bool)),
         frozenset((kind, torch.get_autocast_dtype(kind)) for kind in kinds if torch.is_autocast_enabled(kind)),
     )

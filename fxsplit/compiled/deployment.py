@@ -6,7 +6,7 @@ import contextlib
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import torch
@@ -19,8 +19,8 @@ from fxsplit.capture.program import Program
 from fxsplit.capture.tracing import Capture, named_tensors
 from fxsplit.cleanups import with_lock
 from fxsplit.compiled import claims
-from fxsplit.compiled.decision import Action, State, decide, replaces
-from fxsplit.compiled.demand import Demand, Fit, ops_of_python
+from fxsplit.compiled.decision import Action, State, decide, nearest_plan, replaces
+from fxsplit.compiled.demand import Demand, Fit, Margin, ops_of_python
 from fxsplit.compiled.eager import Map
 from fxsplit.compiled.observer import Observer
 from fxsplit.compiled.overrides import STATE
@@ -37,6 +37,8 @@ from fxsplit.solve import evaluate
 T = TypeVar("T")
 
 _MAX_FITS = 64
+#: Weights move for speed alone only if a call then takes at most this share of its time.
+_WORTH_MOVING = 0.95
 
 
 @dataclass(frozen=True)
@@ -55,12 +57,14 @@ class Outcome:
         plan: What the call runs by; None if the model has not been planned, and this call cannot be planned from.
         traced: A trace of the call, if one had to be made.
         postponed: If it is set, run the call through ``Deployment.observe``.
+        fit: How the call fits, if that was worked out.
     """
 
     plan: Plan | None
     demand: Demand | None = None
     traced: Capture | None = None
     postponed: Postponed | None = None
+    fit: Fit | None = None
 
 
 class Deployment:
@@ -82,9 +86,11 @@ class Deployment:
         #: A better plan, made while the weights could not move.
         self._next_plan: Plan | None = None
         self._fits: list[Fit] = []
+        self._tuned: list[tuple[Demand, Plan]] = []
+        self._has_moved_back = False
         self._members: Guard | None = None
         self._modules: list[nn.Module] = []
-        self._trainable: list[torch.Tensor] = []
+        self._parameters: list[torch.Tensor] = []
         self._major: dict[nn.Module, bool] = {}
         self._homes: dict[int, str] = {}
         self._map: Map | None = None
@@ -96,8 +102,8 @@ class Deployment:
         """Place the model if it has not been, or if its layers or parameters have changed since."""
         if self._members is None or not self._members.holds():
             self._modules = list(self.model.modules())
-            self._trainable = [each for each in self.model.parameters() if each.requires_grad]
-            self._major, self._fits = {}, []
+            self._parameters = list(self.model.parameters())
+            self._major, self._fits, self._tuned = {}, [], []
             if self.plan is not None or place_unplanned:
                 self._place(self.plan)
 
@@ -133,7 +139,9 @@ class Deployment:
         self._on_placed()
         tables = [vars(module)[table] for module in model.modules() for table in ("_parameters", "_modules")]
         # TorchScript keeps its members in C++, where they cannot be replaced.
-        self._members = Guard([table for table in tables if isinstance(table, dict)], tensors=model.parameters())
+        tables = [table for table in tables if isinstance(table, dict)]
+        # Not requires_grad, which adapters switch twice in each step of DPO.
+        self._members = Guard(tables, tensors=model.parameters(), metadata=("shape", "dtype", "device"))
 
     # ---- the calls -------------------------------------------------------------------------------
 
@@ -144,40 +152,41 @@ class Deployment:
             self._major[module] = module is self.model or 2 * ours > whole
         return self._major[module]
 
-    def admit(self, request: Request, ops: Hashable | None, known: Program | None, cache_growth: float) -> Outcome:
+    def admit(self, request: Request, ops: Hashable | None, known: Program | None) -> Outcome:
         """See to it that ``request`` fits, or raise DoesNotFitError.
 
         Args:
             ops: The fingerprint of the call's graph, if it has one.
             known: That graph, if it was traced at this call's sizes.
-            cache_growth: How many times longer than now a generated sequence may get.
         """
         if self._next_plan is not None and self._can_move():
-            self._fits = []
+            self._fits, self._tuned = [], []
             self._place(self._next_plan)
-        demand = self._demand(request, ops, cache_growth)
+        demand = self._demand(request, ops)
         state = State(
             plan=self.plan,
-            is_tentative=self._is_tentative and request.module is self.model and cache_growth == 1,
+            is_tentative=self._is_tentative and request.module is self.model and request.lengths is None,
             can_move=self._can_move(),
             fits=self._fits,
+            tuned=self._tuned,
             failed=self.failed,
             allocated_bytes=allocated_bytes(self.options.devices),
         )
         decision = decide(state, demand)
-        if isinstance(decision, Plan):
-            return Outcome(decision, demand)
+        if isinstance(decision, Fit):
+            return Outcome(decision.plan, demand, fit=decision)
         # A checkpoint is repeating a call, and must get what that call got.
         if private.running_backward_node() is not None and self.plan is not None:
             same = (fit.plan for fit in self._fits if demand.growth_over(fit.demand) == 1)
             return Outcome(next(same, self.plan))
-        planner = Planner(self.model, self.options, request, known, cache_growth)
+        planner = Planner(self.model, self.options, request, known)
         # The real call is about to raise, and nothing can be learnt from it.
         if planner.program is not None and planner.program.rejected:
             return Outcome(self.plan, traced=planner.traced)
         is_local = not any(device.remote for device in self.options.devices)
-        if planner.program is None or planner.program.error is None or cache_growth > 1 or not is_local:
-            return Outcome(self._settle(decision, planner, demand), demand, planner.traced)
+        if planner.program is None or planner.program.error is None or demand.is_generation or not is_local:
+            fit = self._settle(decision, planner, demand)
+            return Outcome(fit.plan, demand, planner.traced, fit=fit)
         if self.plan is None:
             self._settle(Action.PLAN, planner, demand)
             self._fits = []
@@ -206,55 +215,70 @@ class Deployment:
         self._settle(postponed.action, planner, postponed.demand)
         return result
 
-    def identify(self, outcome: Outcome, request: Request, ops: Hashable, cache_growth: float) -> Outcome:
+    def identify(self, outcome: Outcome, request: Request, ops: Hashable) -> Outcome:
         """A call that was admitted before its graph was known has turned out to run ``ops``."""
-        demand = self._demand(request, ops, cache_growth)
-        self._fits = [Fit(demand, fit.plan, fit.margins) if fit.demand is outcome.demand else fit for fit in self._fits]
-        return Outcome(outcome.plan, demand)
+        demand = self._demand(request, ops)
+        self._fits = [replace(fit, demand=demand) if fit.demand is outcome.demand else fit for fit in self._fits]
+        return Outcome(outcome.plan, demand, fit=outcome.fit)
 
-    def _demand(self, request: Request, ops: Hashable | None, cache_growth: float) -> Demand:
-        return Demand.of(request, ops or ops_of_python(self._modules, request), self._trainable, cache_growth)
+    def _demand(self, request: Request, ops: Hashable | None) -> Demand:
+        trainable = [each for each in self._parameters if each.requires_grad]
+        return Demand.of(request, ops or ops_of_python(self._modules, self._parameters, request), trainable)
 
     def _can_move(self) -> bool:
         is_alone = set(self.callers.values()) <= {threading.get_ident()}
         return self.options.plan is None and is_alone and not self.pending
 
-    def _settle(self, action: Action, planner: Planner, demand: Demand) -> Plan:
+    def _settle(self, action: Action, planner: Planner, demand: Demand) -> Fit:
         fit = with_lock(PLANNING, lambda: self._carry_out(action, planner, demand))
         self._fits = [*self._fits[1 - _MAX_FITS :], fit]
-        return fit.plan
+        return fit
 
     def _carry_out(self, action: Action, planner: Planner, demand: Demand) -> Fit:
-        old = self.plan
         if action is Action.CHECK:
-            assert old is not None
-            margins = planner.margins(old)
+            nearest = nearest_plan(self._tuned, demand) or self.plan
+            assert nearest is not None
+            margins = planner.margins(nearest)
             if all(margin.spare_bytes >= 0 for margin in margins):
-                return Fit(demand, old, margins)
-        plan = self._plan(action, planner)
+                return Fit(demand, nearest, margins)
+        try:
+            plan, shortest = self._plan(action, planner, demand), None
+        except DoesNotFitError:
+            if (shortest := planner.until_first_stop()) is None:
+                raise
+            plan = shortest.plan(None if self._can_move() else self.plan, leanest=True)
         if action is Action.PLAN_LEANEST:
-            self.failed, self._fits = None, []
-        if old is None or plan.weights != old.weights:
-            self._fits = []
-            self._place(plan)
-        elif replaces(plan, old, is_generating=planner.cache_growth > 1):
-            self.plan = plan
-        if old is None or planner.request.module is self.model:
-            self._is_tentative = planner.request.module is not self.model
+            self.failed, self._fits, self._tuned = None, [], []
+        self._adopt(plan, planner.request, demand)
+        margins = planner.margins(plan)
+        if shortest is not None:
+            margins = tuple(map(Margin.until_full, shortest.margins(plan), margins))
         # The planner has just said that it fits, whatever has been allocated since.
-        margins = zip(planner.margins(plan), planner.allocated_bytes, strict=False)
-        return Fit(demand, plan, tuple(margin.at_least_enough(allocated) for margin, allocated in margins))
+        margins = tuple(map(Margin.at_least_enough, margins, planner.allocated_bytes))
+        return Fit(demand, plan, margins, must_stop_early=shortest is not None)
 
-    def _plan(self, action: Action, planner: Planner) -> Plan:
+    def _adopt(self, plan: Plan, request: Request, demand: Demand) -> None:
+        old = self.plan
+        if old is None or plan.weights != old.weights:
+            self._fits, self._tuned = [], []
+            self._place(plan)
+        elif replaces(plan, old, is_generating=demand.is_generation):
+            self.plan = plan
+        self._tuned = [*self._tuned[1 - _MAX_FITS :], (demand, plan)]
+        if old is None or request.module is self.model:
+            self._is_tentative = request.module is not self.model
+
+    def _plan(self, action: Action, planner: Planner, demand: Demand) -> Plan:
         """Moving weights is slow, so a call that merely needs more memory first tries the present cuts."""
         leanest = action is Action.PLAN_LEANEST
         has_run = bool(planner.call_bytes) and self.options.plan is None
         if self.plan is not None and not (self._can_move() or has_run):
             return planner.plan(self.plan, leanest=leanest)
-        if action is Action.CHECK:
+        if action in (Action.CHECK, Action.TUNE):
             with contextlib.suppress(DoesNotFitError):
-                return planner.plan(self.plan)
-        plan = planner.plan(leanest=leanest)
+                kept = planner.plan(self.plan)
+                return self._faster_than(kept, planner, demand) if action is Action.TUNE else kept
+        plan = planner.plan(leanest=True) if leanest else planner.fastest()
         if self.plan is None or not has_run or plan.weights == self.plan.weights:
             return plan
         # The call's backward is still to come, so the weights move before the next call.
@@ -262,3 +286,16 @@ class Deployment:
         with contextlib.suppress(DoesNotFitError):
             return planner.plan(self.plan)
         return self.plan
+
+    def _faster_than(self, kept: Plan, planner: Planner, demand: Demand) -> Plan:
+        """A plan that moves weights, if that pays. Short prompts have the last word, or weights would go to and fro."""
+        assert self.plan is not None
+        is_smaller = any(other.elements > demand.elements for other, _ in self._tuned)
+        if not self._can_move() or self.plan.solution.problem.training > demand.training:
+            return kept
+        if self._has_moved_back and not is_smaller:
+            return kept
+        if planner.time_s(moved := planner.fastest()) > _WORTH_MOVING * planner.time_s(kept):
+            return kept
+        self._has_moved_back |= is_smaller
+        return moved

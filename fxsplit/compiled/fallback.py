@@ -20,10 +20,12 @@ class Fallback:
     Attributes:
         reason: The rest of a sentence that begins with "the model".
         is_fault: Whether the cause is an error in fxsplit, and not something that the model does.
+        saves_memory: Whether it is only to save memory, so that parts of the call must not run as graphs either.
     """
 
     reason: str
     is_fault: bool = False
+    saves_memory: bool = False
 
     @classmethod
     def after(cls, error: Exception) -> Fallback:

@@ -37,7 +37,7 @@ class Generate(Saved, part="generate"):
             moved, named = map_tensors(lambda tensor: tensor.to(device or tensor.device), (args, kwargs))
             return with_patches(integrations.generation_patches(module), lambda: self._method(*moved, **named))
 
-        result = handler.generate(module, integrations.cache_growth(module, args, kwargs), generate)
+        result = handler.generate(module, integrations.lengths_of(module, args, kwargs), generate)
         return results_to(Inputs.of(args, kwargs).device, result)
 
     @property

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from cost_models.compute import Kernel
 from fxsplit import planning
 from fxsplit import torch_private as private
 from fxsplit.capture.program import Program
@@ -28,13 +29,17 @@ from fxsplit.compiled.placement import held_memory, live_optimizers
 from fxsplit.compiled.request import Request
 from fxsplit.devices import Device, trace_device
 from fxsplit.errors import DoesNotFitError, FxsplitError, warn
+from fxsplit.measure.timing import timers_for
 from fxsplit.options import Options
 from fxsplit.plans import Plan
+from fxsplit.solve import evaluate
 
 T = TypeVar("T")
 
 #: Models plan in turn, so that each sees the others' plans, and has the devices' clocks to itself.
 PLANNING = threading.RLock()
+#: Calibrations of equal devices' memory can differ by this factor.
+_UNEQUAL = 1.15
 
 
 @dataclass
@@ -50,7 +55,6 @@ class Planner:
     options: Options
     request: Request
     known: Program | None = None
-    cache_growth: float = 1.0
     call_bytes: Mapping[torch.device, int] = field(default_factory=dict)
     traced: Capture | None = None
     fault: Fallback | None = None
@@ -106,6 +110,42 @@ class Planner:
                 error.available_bytes,
             ) from None
 
+    def fastest(self) -> Plan:
+        """A prompt is fastest on all devices at once, but each token after it on the fastest one. Weigh both."""
+        plan = self.plan()
+        if self.request.lengths and plan.solution.problem.microbatches > 1 and self.options.split_at is None:
+            speeds = self._read_s_per_byte if self.request.lengths.expected > 1 else [1.0]
+            if max(speeds) > _UNEQUAL * min(speeds):
+                serial = self._but(options=dataclasses.replace(self.options, microbatches=1))
+                with contextlib.suppress(DoesNotFitError):
+                    plan = min(plan, self.plan(serial.plan()), key=self.time_s)
+        return plan
+
+    def time_s(self, plan: Plan) -> float:
+        """The predicted time of the call. Each further token of a generation reads every weight once."""
+        predicted = evaluate(plan.solution.problem, plan.solution.stages)
+        if not (steps := self.request.lengths.expected - 1 if self.request.lengths else 0):
+            return predicted.step_time_s
+        reads = zip(predicted.memory, self._read_s_per_byte, strict=True)
+        return predicted.step_time_s + steps * sum(memory.weights * speed for memory, speed in reads)
+
+    def until_first_stop(self) -> Planner | None:
+        """For the shortest answer, if the call is a generation that may stop early."""
+        lengths = self.request.lengths
+        if lengths is None or lengths.fewest == lengths.most or lengths.is_cache_static:
+            return None
+        shortest = dataclasses.replace(lengths, most=lengths.fewest)
+        return self._but(request=dataclasses.replace(self.request, lengths=shortest))
+
+    def _but(self, **changes: Any) -> Planner:
+        return dataclasses.replace(self, known=self.program, **changes)
+
+    @cached_property
+    def _read_s_per_byte(self) -> list[float]:
+        read = Kernel(0, 1 << 30, "float32")
+        timers = self._probing(lambda _: timers_for(self.options.devices)) or ()
+        return [timer.kernels_s([read]) / read.moved_bytes for timer in timers] or [0.0] * len(self.options.devices)
+
     def margins(self, plan: Plan) -> tuple[Margin, ...]:
         """How closely the call fits on each device when it runs by ``plan``; empty if that cannot be worked out."""
         program = self.program
@@ -122,6 +162,7 @@ class Planner:
                 + situation.claimed_bytes.get(device.location, 0)
                 + room.usable_bytes
                 - room.memory.peak_bytes,
+                room.memory.cache + max(room.capacity_bytes - room.memory.peak_bytes, 0),
             )
             for room, device, allocated in zip(rooms or (), devices, self.allocated_bytes, strict=False)
         )
@@ -157,7 +198,7 @@ class Planner:
                 each.nbytes for each in inputs.tensors if isinstance(each, nn.Parameter) and each.requires_grad
             ),
             one_f_one_b=self.request.is_train_step,
-            cache_growth=self.cache_growth,
+            cache_growth=self.request.lengths.cache_growth if self.request.lengths else 1.0,
             claimed_bytes=claimed,
         )
 

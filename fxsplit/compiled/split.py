@@ -20,12 +20,13 @@ from torch import nn
 
 from fxsplit import integrations
 from fxsplit import torch_private as private
-from fxsplit.capture.cache import Entry
+from fxsplit.capture.cache import KEEPS_CHANGING, Entry
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.sizes import Shapes
 from fxsplit.capture.tracing import Capture, capture, is_tracing
 from fxsplit.cleanups import with_cleanup, with_lock
 from fxsplit.compiled import overrides
+from fxsplit.compiled.decoding import Generation
 from fxsplit.compiled.demand import ops_of_graph
 from fxsplit.compiled.deployment import Deployment, Outcome
 from fxsplit.compiled.dispatch import Dispatcher, GraphCall
@@ -61,15 +62,6 @@ class Prepared:
     outcome: Outcome
 
 
-class _Generation(threading.local):
-    """While this thread generates: the module whose next call is the first step, and the plan for all steps."""
-
-    is_on = False
-    first_step: nn.Module | None = None
-    cache_growth = 1.0
-    plan: Plan | None = None
-
-
 class Split(Saved, part="split"):
     """Options are read at first use, so that a decorated class works where its devices are missing."""
 
@@ -83,7 +75,7 @@ class Split(Saved, part="split"):
         self._first_plan = plan
         #: Held while a call is prepared. Calls run without it.
         self._lock = threading.RLock()
-        self._generation = _Generation()
+        self._generation = Generation()
         self._has_warned = False
 
     @cached_property
@@ -146,7 +138,9 @@ class Split(Saved, part="split"):
         if self.plan is None and any(map(nn.parameter.is_lazy, self.model.parameters())):
             # Lazy layers learn their sizes from a first call, and there is nothing to place before it.
             return function(*args, **kwargs)
-        request = Request(module, function, Inputs.of(*integrations.prepare_call(module, args, kwargs)))
+        request = Request(
+            module, function, Inputs.of(*integrations.prepare_call(module, args, kwargs), with_counters=True)
+        )
         return self.serve(request, self._run_eagerly)
 
     def serve(self, request: Request, run_python: Callable[[Request, Fallback, Plan | None], Any]) -> Any:
@@ -172,12 +166,12 @@ class Split(Saved, part="split"):
 
         return self._as_caller(lambda: with_second_try(self.deployment, request, attempt))
 
-    def generate(self, module: nn.Module, cache_growth: float, action: Callable[[], T]) -> T:
+    def generate(self, module: nn.Module, lengths: integrations.Lengths, action: Callable[[], T]) -> T:
         """Run ``action``, which generates with ``module``. Its first step is planned for all of them."""
         state, outer = self._generation, dict(vars(self._generation))
 
         def generating() -> T:
-            vars(state).update(is_on=True, first_step=module, cache_growth=cache_growth, plan=None)
+            vars(state).update(is_on=True, first_step=module, lengths=lengths, plan=None, fit=None)
             return action()
 
         def run() -> T:
@@ -205,19 +199,21 @@ class Split(Saved, part="split"):
         deployment, generation = self.deployment, self._generation
         deployment.follow_changes(place_unplanned=False)
         dispatcher, is_first_step = self._dispatcher, request.module is generation.first_step
-        found = self._find(request, traced)
+        if is_first_step:
+            request = dataclasses.replace(request, lengths=generation.lengths)
+        found = generation.lack_of_room(request.inputs, self.options.devices) or self._find(request, traced)
         outcome = Outcome(generation.plan or self.plan)
         if is_first_step or (not generation.is_on and deployment.is_planned_for(request.module)):
             ops = _ops(found)
             known = found.program if isinstance(found, Entry) and found.shapes == request.inputs.shapes else None
-            outcome = deployment.admit(request, ops, known or (traced and traced.program), generation.cache_growth)
+            outcome = deployment.admit(request, ops, known or (traced and traced.program))
             # The weights have been placed anew, and graphs are made for one placement.
             if self._dispatcher is not dispatcher:
                 found = self._find(request, outcome.traced)
                 if outcome.demand is not None and _ops(found) != ops:
-                    outcome = deployment.identify(outcome, request, _ops(found), generation.cache_growth)
+                    outcome = deployment.identify(outcome, request, _ops(found))
             if is_first_step:
-                generation.first_step, generation.plan = None, outcome.plan
+                generation.first_step, generation.plan, generation.fit = None, outcome.plan, outcome.fit
         deployment.follow_changes(place_unplanned=True)
         if isinstance(found, Fallback) or outcome.plan is None:
             return Prepared(found if isinstance(found, Fallback) else _UNPLANNED, outcome)
@@ -270,14 +266,15 @@ class Split(Saved, part="split"):
 
     def _run_eagerly(self, request: Request, fallback: Fallback, plan: Plan | None) -> Any:
         module, inputs = request.module, request.inputs
-        if module is self.model and self.options.mode == "graph":
+        if module is self.model and self.options.mode == "graph" and not fallback.saves_memory:
             raise FxsplitError(
                 f'The model {fallback.reason}, so it cannot run as a graph. Change that, or use mode="auto".'
             )
         if plan is not None:
             check_may_run_eagerly(self.model, module, self.options, fallback.reason)
         graphs: dict[nn.Module, Batch] = {}
-        may_graph = (self._is_pipelined(plan) or self._is_worth_a_graph(module, plan)) and not fallback.is_fault
+        wants_graph = self._is_pipelined(plan) or self._is_worth_a_graph(module, plan)
+        may_graph = wants_graph and not (fallback.is_fault or fallback.saves_memory)
         try_graph = functools.partial(self._try_inner_graph, plan, graphs)
         call = EagerCall(
             self,
@@ -301,7 +298,7 @@ class Split(Saved, part="split"):
     ) -> tuple[Any] | None:
         if plan is None or not self._is_worth_a_graph(module, plan) or integrations.is_collecting():
             return None
-        request = Request(module, function, Inputs.of(args, kwargs))
+        request = Request(module, function, Inputs.of(args, kwargs, with_counters=True))
 
         def lower() -> GraphCall | Fallback:
             found = self._dispatcher.find(request)
@@ -322,11 +319,11 @@ class Split(Saved, part="split"):
         # Generation goes one token at a time, so it has no pipeline to lose.
         is_slower = self._is_pipelined(plan) and microbatches == 1 and not self._generation.is_on
         is_slower = is_slower and not is_observing()
-        if (is_slower or fallback.is_fault) and not self._has_warned:
+        if (is_slower or fallback.is_fault or fallback.reason == KEEPS_CHANGING) and not self._has_warned:
             self._has_warned = True
             warn(
-                f"fxsplit runs the model eagerly, without its pipeline, because it {fallback.reason}. "
-                "The results are the same. fxsplit.explain(model) says more."
+                f"fxsplit runs the model eagerly{', without its pipeline,' if is_slower else ''} because it "
+                f"{fallback.reason}. The results are the same. fxsplit.explain(model) says more."
             )
 
 

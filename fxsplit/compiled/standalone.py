@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.fx import Graph, GraphModule
 
 from fxsplit.capture.cache import Entry
@@ -35,7 +36,9 @@ def standalone(
             "The model's latest call was given a KV cache, which a GraphModule cannot keep up to date. "
             "Call the model without one, and then graph_module again."
         )
-    traced_args, traced_kwargs = packing.build(leaves)
+    traced_args, traced_kwargs = packing.build(
+        [*leaves[: packing.own_leaves], *[torch.empty(0, 0)] * len(packing.counters)]
+    )
 
     def bind_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         args, kwargs = prepare(args, kwargs)
@@ -43,7 +46,8 @@ def standalone(
         if len(args) != len(traced_args) and len(named) == len(args) + len(kwargs):
             args = tuple(named.pop(name) for name in list(signature.parameters)[: len(traced_args)] if name in named)
             kwargs = named
-        inputs = Inputs.of(args, {name: kwargs[name] for name in (*traced_kwargs, *kwargs) if name in kwargs})
+        ordered = {name: kwargs[name] for name in (*traced_kwargs, *kwargs) if name in kwargs}
+        inputs = Inputs.of(args, ordered, with_counters=True)
         if inputs.signature()[:2] != entry.signature[:2] or not _fits(entry, inputs):
             raise FxsplitError(
                 f"This graph was traced for other arguments, with shapes {list(map(list, entry.shapes))}. "

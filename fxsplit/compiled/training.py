@@ -44,7 +44,8 @@ def train_step(
     if model is not split.model:
         return step()
     return split.serve(
-        Request(model, loss_of, Inputs.of((args, kwargs, target, loss_fn), {}), is_train_step=True), step
+        Request(model, loss_of, Inputs.of((args, kwargs, target, loss_fn), {}, with_counters=True), is_train_step=True),
+        step,
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fxsplit.integrations.caches import is_carrier
-from fxsplit.integrations.generation import cache_growth, can_generate, generation_patches, prompt_device
+from fxsplit.integrations.generation import Lengths, can_generate, generation_patches, lengths_of, prompt_device
 from fxsplit.integrations.huggingface import (
     announce,
     check_not_offloaded,
@@ -19,9 +19,9 @@ from fxsplit.integrations.torch_layers import finish_call
 
 __all__ = [
     "TRUSTED_PACKAGES",
+    "Lengths",
     "OpaqueLayer",
     "announce",
-    "cache_growth",
     "can_generate",
     "check_not_offloaded",
     "finish_call",
@@ -30,6 +30,7 @@ __all__ = [
     "is_carrier",
     "is_collecting",
     "is_packed",
+    "lengths_of",
     "load_state",
     "move_companions",
     "opaque_layer",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,6 +17,28 @@ from fxsplit.integrations.pretrained import is_pretrained
 #: What transformers generates when no length is given.
 _DEFAULT_NEW_TOKENS = 20
 _OTHER_LOOPS = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "custom_generate")
+_REASONS_TO_STOP = ("eos_token_id", "stop_strings", "stopping_criteria", "max_time")
+#: A length beyond which a limit says little about how long an answer will be.
+_USUAL_NEW_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """How many tokens a call of ``generate`` is given, and the fewest and the most that it will add."""
+
+    prompt: int
+    fewest: int
+    most: int
+    is_cache_static: bool = False
+
+    @property
+    def expected(self) -> int:
+        return max(self.fewest, min(self.most, _USUAL_NEW_TOKENS))
+
+    @property
+    def cache_growth(self) -> float:
+        """How many times larger than after the first step the KV cache can get."""
+        return 1 + (1 if self.is_cache_static else self.most) / self.prompt
 
 
 def can_generate(module: nn.Module) -> bool:
@@ -31,13 +54,15 @@ def prompt_device(model: Any, kwargs: Mapping[str, Any]) -> torch.device | None:
     return model.device if is_own or any(_setting(model, kwargs, name) for name in _OTHER_LOOPS) else None
 
 
-def cache_growth(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> float:
-    """How many times larger than after the first step the KV cache can get."""
+def lengths_of(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Lengths:
     setting = functools.partial(_setting, model, kwargs)
     prompt = [*args[:1], *map(kwargs.get, ("inputs_embeds", "input_ids", "inputs", "input_features"))]
     length = next((each.shape[1] for each in prompt if isinstance(each, torch.Tensor) and each.dim() > 1), 1) or 1
-    new_tokens = setting("max_new_tokens") or (setting("max_length") or length + _DEFAULT_NEW_TOKENS) - length
-    return 1 + max(new_tokens, 1) / length
+    most = max(setting("max_new_tokens") or (setting("max_length") or length + _DEFAULT_NEW_TOKENS) - length, 1)
+    fewest = max(setting("min_new_tokens") or (setting("min_length") or 0) - length, 1)
+    may_stop = any(setting(name) is not None for name in _REASONS_TO_STOP)
+    is_static = "static" in str(setting("cache_implementation"))
+    return Lengths(length, min(fewest, most) if may_stop else most, most, is_static)
 
 
 def generation_patches(model: Any) -> list[Patch]:
@@ -53,4 +78,5 @@ def generation_patches(model: Any) -> list[Patch]:
 
 def _setting(model: Any, kwargs: Mapping[str, Any], name: str) -> Any:
     configs = [kwargs.get("generation_config"), getattr(model, "generation_config", None)]
-    return kwargs.get(name) or next(filter(None, (getattr(config, name, None) for config in configs)), None)
+    values = [kwargs.get(name), *(getattr(config, name, None) for config in configs)]
+    return next((value for value in values if value is not None), None)

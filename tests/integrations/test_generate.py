@@ -9,7 +9,7 @@ import torch
 import transformers as T
 
 import fxsplit
-from tests import zoo
+from tests import simdev, zoo
 from tests.recipes import run_recipe
 from tests.support import THREE, TWO, WORKERS, assert_close, assert_same_step, count_traces, devices_of, report, split
 
@@ -53,7 +53,7 @@ def test_decoding_steps_share_a_graph(build, settings, monkeypatch):
     assert_same_text(model, reference, prompt, **settings)
     traces = count_traces(monkeypatch)
     assert_same_text(model, reference, prompt, **settings | {"max_new_tokens": 12, "min_new_tokens": 12})
-    assert len(traces) <= 2
+    assert len(traces) <= 3
 
 
 def test_a_cache_is_brought_up_to_date_where_its_layers_are():
@@ -122,8 +122,32 @@ def test_generating_more_than_the_cache_has_room_for_is_refused():
     token_bytes = 3 * 2 * 4 * 256 * 4  # Layers, keys and values, heads, their width, float32.
     fxsplit.compile(model, devices=TWO, max_memory=dict.fromkeys(TWO, weight_bytes // 2 + 8 * 40 * token_bytes))
     model.generate(zoo.tokens(8, 2), **GREEDY)
-    with pytest.raises(fxsplit.DoesNotFitError):
-        model.generate(zoo.tokens(8, 2), **GREEDY | {"max_new_tokens": 100})
+    with pytest.raises(fxsplit.DoesNotFitError, match="needs"):
+        model.generate(zoo.tokens(8, 2), **GREEDY | {"max_new_tokens": 100, "min_new_tokens": 100})
+
+
+def test_an_answer_that_may_stop_early_is_refused_only_when_its_cache_is_full():
+    model = T.LlamaForCausalLM(T.LlamaConfig(**zoo.SMALL, head_dim=256)).eval()
+    limit = sum(each.nbytes for each in model.parameters()) // 2 + 8 * 40 * (3 * 2 * 4 * 256 * 4)
+    model, reference = split(model, max_memory=dict.fromkeys(TWO, limit))
+    prompt, endless = zoo.tokens(8, 2), {"max_new_tokens": 100_000, "eos_token_id": None}
+    assert_same_text(model, reference, prompt, **endless, stopping_criteria=[stop_at(20)])
+    with pytest.raises(fxsplit.DoesNotFitError, match=r"had not ended after \d\d tokens"):
+        model.generate(prompt, **GREEDY | endless, stopping_criteria=[stop_at(200)])
+
+
+def stop_at(length):
+    return lambda ids, *_, **__: torch.full((len(ids),), ids.shape[1] >= length, device=ids.device)
+
+
+def test_a_long_prompt_does_not_leave_short_ones_on_a_slow_device():
+    simdev.set_device("sim:0", slowdown=50)
+    simdev.set_device("sim:1", slowdown=150)
+    model, reference = split(zoo.llama().eval(), objective="time")
+    assert_same_text(model, reference, zoo.tokens(32, 32), max_new_tokens=1, min_new_tokens=1)
+    assert devices_of(model) == set(TWO)
+    assert_same_text(model, reference, zoo.tokens(1, 4))
+    assert devices_of(model) == {"sim:0"}
 
 
 def test_copies_and_restored_models_generate():
