@@ -19,7 +19,7 @@ class Memory:
         cache: The keys and values that generation keeps.
         transient: The most that one op needs while it runs. Parts take turns, so it does not add up.
         undivided: The part of ``activations`` that ops on the whole batch keep, and so no micro-batch frees.
-        copies: The pools of the side streams, which receive micro-batches from other devices.
+        copies: The pools of the side streams, which receive micro-batches, and the buffer for streamed weights.
     """
 
     weights: int = 0
@@ -49,6 +49,9 @@ class Memory:
             self.undivided + other.undivided,
             self.copies + other.copies,
         )
+
+    def __sub__(self, other: Memory) -> Memory:
+        return Memory(**{kind: max(getattr(self, kind) - getattr(other, kind), 0) for kind in _KINDS})
 
     @property
     def lasting_bytes(self) -> int:

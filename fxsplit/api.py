@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Mapping
@@ -22,12 +23,14 @@ from fxsplit.compiled.planner import Planner, check_plan
 from fxsplit.compiled.request import Request
 from fxsplit.compiled.split import Split, split_of
 from fxsplit.compiled.standalone import standalone
+from fxsplit.compiled.streaming import load_weights, streamed_by
 from fxsplit.devices import parse_devices
 from fxsplit.errors import FxsplitError, warn
 from fxsplit.options import Options, Settings, check_names, load_catalogue, parse_options
 from fxsplit.plans import Plan
 from fxsplit.remote.weights import open_weights
 from fxsplit.report import Report
+from fxsplit.weights.takeover import take_back_weights
 
 M = TypeVar("M", bound=nn.Module)
 Class = TypeVar("Class", bound=type[nn.Module])
@@ -68,6 +71,7 @@ def compile(
         mode: ``"auto"``; ``"graph"`` to raise instead of running eagerly; or ``"eager"``.
         plan: A ``Plan`` or its file, applied without solving.
         weights: For a model built on ``meta``: a safetensors file or folder, a hub name, or ``{submodule: source}``.
+        offload: Whether weights may stay on the host, and be streamed to the device that uses them.
     """
     check_names(options)
     if model is None:
@@ -81,12 +85,16 @@ def compile(
 
     # Whatever can fail comes before the first change to the model.
     parsed = parse_options(_checked(model), options)
-    integrations.check_not_offloaded(model)
+    if not parsed.may_stream:
+        integrations.check_not_offloaded(model)
     # The source is not kept, so that a copy of the model never reads it again.
     source = options.pop("weights", None)
     inputs = example_inputs(model, example_args, example_kwargs)
     planned, traced = parsed.plan, None
+    origins = {**take_back_weights(model), **(earlier.origins if (earlier := split_of(model)) else {})}
     with contextlib.nullcontext() if source is None else open_weights(model, source, parsed) as weights:
+        given = weights.origins() if weights is not None and parsed.may_stream else {}
+        parsed = dataclasses.replace(parsed, origins={**origins, **given})
         if planned is not None:
             check_plan(planned, model, parsed)
         elif inputs is not None:
@@ -96,17 +104,20 @@ def compile(
             raise FxsplitError(f'The model cannot run as a graph: {planned.eager}. Change that, or use mode="auto".')
         if weights is not None:
             homes = planned_homes(model, planned, parsed.devices) if planned else provisional_homes(model, parsed)
-            weights.load({name: device.location for name, device in homes.items()})
+            load_weights(weights, homes, streamed_by(planned, model, homes, parsed), given)
     if empty := next((name for name, tensor in named_tensors(model) if tensor.is_meta), None):
         raise FxsplitError(f"{empty} is on the meta device and has no values. Pass weights= with a checkpoint.")
 
     # A copy of the model must need neither the user's optimizer nor the plan's file.
-    split = Split(model, options | {"optimizer": parsed.optimizer, "plan": parsed.plan}, planned)
+    split = Split(
+        model, options | {"optimizer": parsed.optimizer, "plan": parsed.plan}, planned, origins=parsed.origins
+    )
     before = [tensor.device for _, tensor in named_tensors(model)]
     try:
         split.patcher.attach()
-        if planned is not None:
-            split.deployment.follow_changes(place_unplanned=False)
+        # Weights that are still views of their files are read now, as far as the host has room.
+        if planned is not None or parsed.origins:
+            split.deployment.follow_changes(place_unplanned=True)
     except BaseException:
         # Moving the weights is all or nothing. If they have moved, the model is split.
         if before == [tensor.device for _, tensor in named_tensors(model)]:

@@ -71,12 +71,16 @@ class Checkpoint:
         return cls(os.fspath(source), tensors, {file.name: file.read_bytes() for file in beside if file.is_file()})
 
     def read(self, key: str) -> torch.Tensor:
-        """A view of the file, which is mapped anew for each tensor so that its pages are let go with it."""
-        with _opened(self.tensors[key].file) as opened:
-            return opened.get_tensor(key)
+        return read_view(self.tensors[key].file, key)
 
     def make(self, recipe: Recipe) -> torch.Tensor:
         return recipe.make(self.read)
+
+
+def read_view(file: str, key: str) -> torch.Tensor:
+    """A private view of the file, which is mapped anew for each tensor so that its pages are let go with it."""
+    with _opened(file) as opened:
+        return opened.get_tensor(key)
 
 
 @contextlib.contextmanager

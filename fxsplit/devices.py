@@ -53,6 +53,11 @@ class Device:
         return self.location.type != "cpu"
 
     @property
+    def takes_loads(self) -> bool:
+        """Whether weights can be streamed to it. That needs memory of its own, on this machine."""
+        return self.card is not None or self.location.type not in ("cpu", "mps")
+
+    @property
     def label(self) -> str:
         """The hardware's name, which alone does not tell its speed."""
         if not self.is_accelerator:
@@ -82,6 +87,10 @@ class Device:
         """How much of ``free_bytes`` a plan may fill, whatever ``max_memory`` says."""
         is_cuda = self.card is not None or self.location.type == "cuda"
         return free_bytes - max(_RESERVE * free_bytes, min(_CUDA_RESERVE_BYTES, free_bytes / 4) if is_cuda else 0)
+
+
+#: This machine's own memory, where streamed weights live.
+HOST = Device("cpu", CPU)
 
 
 def made_current(location: torch.device) -> contextlib.AbstractContextManager[Any]:

@@ -7,7 +7,7 @@ import difflib
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
 import torch
@@ -15,12 +15,13 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from torch import nn
 
 from cost_models.catalogue import Catalogue, CatalogueError
-from fxsplit.devices import Device, find, listed, parse_devices
+from fxsplit.devices import HOST, Device, find, listed, parse_devices
 from fxsplit.errors import FxsplitError
 from fxsplit.measure.optimizers import OptimizerCost, optimizer_cost
 from fxsplit.paths import is_within
 from fxsplit.plans import Plan
 from fxsplit.weights import Source
+from fxsplit.weights.origins import Origin
 
 MAX_MICROBATCHES = 1024
 
@@ -42,11 +43,17 @@ class Settings(TypedDict, total=False):
     mode: Literal["auto", "graph", "eager"]
     plan: Plan | str | os.PathLike[str] | None
     weights: Source | None
+    offload: bool
 
 
 @dataclass(frozen=True)
 class Options:
-    """``Settings`` for one model. Modules are named by their paths, and devices by their names."""
+    """``Settings`` for one model. Modules are named by their paths, and devices by their names.
+
+    Attributes:
+        host_bytes: ``max_memory["cpu"]``, which limits the streamed weights too.
+        origins: The weights that were given in files, and may stay there.
+    """
 
     devices: tuple[Device, ...]
     objective: Literal["time", "memory"]
@@ -61,6 +68,13 @@ class Options:
     plan: Plan | None
     catalogue: Catalogue | None = None
     link: str | None = None
+    offload: bool = False
+    host_bytes: int | None = None
+    origins: Mapping[torch.Tensor, Origin] = field(default_factory=dict)
+
+    @property
+    def may_stream(self) -> bool:
+        return self.offload or (self.plan is not None and self.plan.streams)
 
     def allowed(self, path: str) -> list[Device]:
         """The devices that a module or a tensor may use, by the innermost pin around it."""
@@ -80,10 +94,13 @@ def parse_options(
     plan = _plan(settings.get("plan"))
     named = settings.get("devices")
     devices = parse_devices(_devices_of(plan) if plan and named is None else named, catalogue)
+    offload = choice("offload", settings.get("offload", False), (True, False))
+    limits = dict(_mapping("max_memory", settings.get("max_memory")))
+    host_bytes = _host_bytes(limits, devices) if offload or (plan and plan.streams) else None
     return Options(
         devices=devices,
         objective=choice("objective", settings.get("objective", "time"), ("time", "memory")),
-        max_memory=_max_memory(_mapping("max_memory", settings.get("max_memory")), devices),
+        max_memory=_max_memory(limits, devices),
         microbatches=_microbatches(settings.get("microbatches", "auto")),
         split_at=_split_at(model, settings.get("split_at"), devices),
         pin=_pin(model, _mapping("pin", settings.get("pin")), devices),
@@ -96,6 +113,8 @@ def parse_options(
         plan=plan and plan.renamed([device.name for device in devices]),
         catalogue=catalogue,
         link=link,
+        offload=offload,
+        host_bytes=host_bytes,
     )
 
 
@@ -139,6 +158,15 @@ def _devices_of(plan: Plan) -> list[str]:
 def _max_memory(limits: Mapping[Any, Any], devices: Sequence[Device]) -> dict[str, int]:
     found = ((device, size) for name, size in limits.items() for device in find(name, devices, "max_memory"))
     return {device.name: _size_bytes(size, device) for device, size in found}
+
+
+def _host_bytes(limits: dict[Any, Any], devices: Sequence[Device]) -> int | None:
+    """The limit for the host. It is taken out of ``limits``, unless it is also one for CPU workers."""
+    name = next((name for name in limits if str(name).strip().lower() == HOST.name), None)
+    if name is None:
+        return None
+    has_workers = any(device.threads and not device.remote for device in devices)
+    return _size_bytes(limits[name] if has_workers else limits.pop(name), HOST)
 
 
 def _size_bytes(size: Any, device: Device) -> int:

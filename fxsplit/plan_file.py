@@ -18,6 +18,8 @@ MAX_TASKS = 1 << 20
 MAX_NUMBER = 1e30
 
 Document = dict[str, Any]
+#: The fields of a stage that list sites. The file names them.
+_SITE_LISTS = ("sites", "streamed")
 
 
 def dumps(fields: Document) -> str:
@@ -27,10 +29,8 @@ def dumps(fields: Document) -> str:
     problem = solution.pop("problem")
     solution["stages"] = [
         stage
-        | {
-            "device": problem["devices"][stage["device"]]["name"],
-            "sites": [problem["sites"][site]["name"] for site in stage["sites"]],
-        }
+        | {"device": problem["devices"][stage["device"]]["name"]}
+        | {key: [problem["sites"][site]["name"] for site in stage[key]] for key in _SITE_LISTS if key in stage}
         for stage in solution["stages"]
     ]
     sections = [
@@ -86,6 +86,9 @@ def faults(solution: Solution) -> Iterator[str]:
     for index, site in enumerate(problem.sites):
         if placings[index] != 1:
             yield f"{site.name!r} is in {placings[index]} stages, not in one"
+    for stage in solution.stages:
+        if not set(stage.streamed) <= set(stage.sites):
+            yield "a stage streams a site that it does not run"
     try:
         evaluate(problem, solution.stages)
     except FxsplitError as error:
@@ -96,13 +99,18 @@ def _problem_faults(problem: Problem) -> Iterator[str]:
     devices = len(problem.devices)
     if len(problem.links) != devices or any(len(row) != devices for row in problem.links):
         yield "there is not one link for each pair of devices"
-    if any(link.bytes_per_s < 1 for row in problem.links for link in row):
+    host = problem.host
+    if host and (len(host.links) != devices or any(worker >= devices for worker in host.workers)):
+        yield "the host's links or workers do not match the devices"
+    if any(link and link.bytes_per_s < 1 for row in (*problem.links, host.links if host else ()) for link in row):
         yield "a link has no bandwidth"
     if any(len(site.costs) != devices for site in problem.sites):
         yield "a site does not have one cost for each device"
     costs = (cost for site in problem.sites for cost in site.costs if cost)
     if any(each.undivided > each.activations for cost in costs for each in (cost.memory, cost.recomputing)):
         yield "a site's undivided activations exceed all its activations"
+    if any(site.streamable and site.streamable.backward_loads > 2 for site in problem.sites):
+        yield "a site is loaded more than twice in backward"
     if problem.home is not None and problem.home >= devices:
         yield "home is not one of the devices"
     groups = [*problem.ties, *((value.producer or 0, *value.consumers) for value in problem.values)]
@@ -113,7 +121,9 @@ def _problem_faults(problem: Problem) -> Iterator[str]:
 def _numbered_stages(solution: Document) -> list[Document]:
     devices, sites = _Positions(solution["problem"], "device"), _Positions(solution["problem"], "site")
     return [
-        stage | {"device": devices[stage["device"]], "sites": [sites[name] for name in stage["sites"]]}
+        stage
+        | {"device": devices[stage["device"]]}
+        | {key: [sites[name] for name in stage[key]] for key in _SITE_LISTS if key in stage}
         for stage in solution["stages"]
     ]
 

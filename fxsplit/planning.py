@@ -14,11 +14,13 @@ from cost_models.memory import Memory
 from fxsplit import solve
 from fxsplit.capture.program import Call, Program, describe, info, infos, origin
 from fxsplit.capture.tracing import named_tensors
+from fxsplit.devices import CPU
 from fxsplit.errors import FxsplitError, warn
 from fxsplit.lower.partition import planned_stages
 from fxsplit.measure.links import probe_links
 from fxsplit.measure.problems import Cluster, Step, formulate, untimed, weights_memory
 from fxsplit.measure.profile import able_to_run, measure, token_costs
+from fxsplit.offloading import Offloading
 from fxsplit.options import Options
 from fxsplit.passes.batching import Batching, find_batching, with_tokens
 from fxsplit.passes.linearity import can_interleave
@@ -89,14 +91,16 @@ def plan_for(
     # After a trace that stopped early, only the weights' sizes are known.
     objective = "memory" if situation.leanest or program.error else options.objective
     recompute = bool(recompute) if situation.leanest else recompute
-    solution = solve.solve(problems, solve.Goal(objective, recompute, by_hand))
+    goal = solve.Goal(objective, recompute, by_hand)
+    offloading = Offloading(model, step.program, step.weights, options, situation.resident_bytes.get(CPU, 0))
+    solution, streamed = offloading.solve(problems, goal, keep)
     if solution.timed_out:
         warn(f"fxsplit ran out of time planning; the plan is within {solution.gap:.1%} of the best.")
     return Plan(
         model=type(model).__name__,
         inputs=tuple(f"{node.target}: {info(node)}" for node in program.inputs if info(node).size_bytes),
         objective=options.objective,
-        weights=_weights(solution, step.weights, options),
+        weights=_weights(solution, step.weights, streamed, options),
         solution=solution,
         batch_size=step.batching.example,
         mixing=describe(step.batching.mixing) if step.batching.mixing and not program.doubts else None,
@@ -121,6 +125,7 @@ def assess(model: nn.Module, program: Program, options: Options, situation: Situ
     profiles = untimed(step.program, options.devices, count)
     (problem,) = formulate(replace(step, allowed=anywhere), cluster, profiles, [count])
     stages = _stages_of(plan, step.sites, with_recompute=not _reason(program, options))
+    (problem,), stages = Offloading(model, step.program, step.weights, options).as_planned([problem], stages, plan)
     # The runtime orders a step's actions by the plan's times.
     times = solve.evaluate(planned.problem, planned.stages).stage_costs
     timed_as = [times[rank % len(times)] for rank in sorted(set(planned_stages(plan, step.sites)))]
@@ -155,16 +160,19 @@ def plan_by_weights(model: nn.Module, options: Options, situation: Situation, tr
         tuple(map(site, paths)), chain, cluster.devices, cluster.links, schedule="flush" if training else "inference"
     )
     by_hand = None if options.split_at is None else _stages_from([0, *map(paths.index, options.split_at)], len(paths))
-    solution = solve.solve([problem], solve.Goal("memory", False, by_hand and tuple(at for at in by_hand if at.sites)))
-    homes = _weights(solution, [weights[path] for path in paths], options)
+    goal = solve.Goal("memory", False, by_hand and tuple(at for at in by_hand if at.sites))
+    held = [weights[path] for path in paths]
+    offloading = Offloading(model, None, held, options, situation.resident_bytes.get(CPU, 0))
+    solution, streamed = offloading.solve([problem], goal)
+    homes = _weights(solution, held, streamed, options)
     return Plan(type(model).__name__, (), "memory", homes, solution, eager=reason)
 
 
 def _weights(
-    solution: solve.Solution, held: Sequence[Mapping[str, torch.Tensor]], options: Options
+    solution: solve.Solution, held: Sequence[Mapping[str, torch.Tensor]], streamed: set[torch.Tensor], options: Options
 ) -> dict[str, Weight]:
     return {
-        name: Weight(tuple(tensor.shape), options.devices[stage.device].name)
+        name: Weight(tuple(tensor.shape), options.devices[stage.device].name, tensor in streamed)
         for stage in solution.stages
         for site in stage.sites
         for name, tensor in held[site].items()

@@ -20,10 +20,11 @@ from fxsplit.solve.problem import Solution
 
 @dataclass(frozen=True)
 class Weight:
-    """A parameter or buffer, and the device that holds it."""
+    """A parameter or buffer, and the device that uses it. That holds it too, unless it is ``streamed``."""
 
     shape: tuple[int, ...]
     device: str
+    streamed: bool = False
 
 
 @with_config(ConfigDict(extra="forbid"))
@@ -60,6 +61,11 @@ class Plan:
         names = list(dict.fromkeys(problem.devices[stage.device].name for stage in stages))
         devices = ", ".join(names) if len(names) <= 4 else f"{len(names)} devices"
         return f"<Plan for {self.model}: stages={len(stages)}, microbatches={problem.microbatches}, on {devices}>"
+
+    @property
+    def streams(self) -> bool:
+        """Whether any weight stays on the host."""
+        return any(stage.streamed for stage in self.solution.stages)
 
     def renamed(self, names: Sequence[str]) -> Plan:
         """The same plan, with other names for its devices. It is unchanged if their number differs."""
@@ -120,6 +126,9 @@ class Plan:
             homes[name.rpartition(".")[0]].add(weight.device)
             if weight.device not in devices:
                 yield f"the weight {name!r} is on {weight.device}, which is not one of the plan's devices"
+        streaming = {problem.devices[stage.device].name for stage in self.solution.stages if stage.streamed}
+        if streaming != {weight.device for weight in self.weights.values() if weight.streamed}:
+            yield "the stages and the weights disagree on what is streamed"
         # A shared weight stays with its first user, which may be another module.
         tied = {site for tie in problem.ties for site in tie}
         for stage in self.solution.stages:

@@ -116,6 +116,16 @@ def has_kernel(op: OpOverload, device_type: str) -> bool:
     )
 
 
+def written_by(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The tensors among a call's arguments that ``op`` changes."""
+    if not op._schema.is_mutable:
+        return []
+    arguments = op._schema.arguments
+    given = dict(zip((each.name for each in arguments), args, strict=False)) | kwargs
+    written = [given.get(each.name) for each in arguments if each.alias_info and each.alias_info.is_write]
+    return [leaf for leaf in pytree.tree_leaves(written) if isinstance(leaf, torch.Tensor)]
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
@@ -293,15 +303,36 @@ def saved_tensor_hooks() -> Any:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call ``callback`` when the running backward pass has ended without an error."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def run_as_soon_as_ready(node: Any) -> None:
+    """Give a node of the backward graph priority over all but the accumulation of gradients."""
+    node._set_sequence_nr(1 << 62)
+
+
+def is_transforming() -> bool:
+    """Whether ``torch.func``, forward-mode AD or a tracer is at work. They cannot see through a custom function."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch.jit.is_tracing()
+    )
+
+
 def transforms_active() -> bool:
     """Whether ``vmap``, forward-mode AD, a tracer or somebody's mode is watching this call."""
     modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
     return (
         any(not type(mode).__module__.startswith(("fxsplit.", "torch.utils._device")) for mode in modes)
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
         or torch._C._len_torch_dispatch_stack() > 0
-        or torch.jit.is_tracing()
+        or is_transforming()
     )
 
 
@@ -370,6 +401,24 @@ def hollow_tensor(
 ) -> Any:
     """A tensor without memory, whose ops go to ``kind.__torch_dispatch__``."""
     return torch.Tensor._make_wrapper_subclass(kind, shape, stride, dtype=dtype, device=device)
+
+
+def hollow_like(kind: Any, outline: torch.Tensor, device: torch.device) -> Any:
+    """Likewise, with the dtype and the whole layout of ``outline``."""
+    layout = outline.shape, outline.stride(), outline.storage_offset()
+    return torch.Tensor._make_wrapper_subclass(kind, *layout, dtype=outline.dtype, device=device)
+
+
+def without_python_dispatch() -> contextlib.AbstractContextManager[Any]:
+    return torch._C._DisableTorchDispatch()
+
+
+def set_state_dict_pre_hook(module: nn.Module, key: Any, hook: Callable[..., Any] | None) -> None:
+    """Unlike a handle, ``key`` finds the hook in a copy of the module too. None removes it."""
+    if hook is None:
+        module._state_dict_pre_hooks.pop(key, None)
+    else:
+        module._state_dict_pre_hooks[key] = hook
 
 
 def swap_contents(tensor: torch.Tensor, other: torch.Tensor, kind: type[torch.Tensor]) -> None:

@@ -28,8 +28,10 @@ from fxsplit.compiled.pending import PendingBackward
 from fxsplit.compiled.placement import held_memory, move, planned_homes, provisional_homes
 from fxsplit.compiled.planner import PLANNING, Planner, allocated_bytes
 from fxsplit.compiled.request import Request
+from fxsplit.compiled.streaming import buffer_bytes, shelves_for, streamed_by
 from fxsplit.errors import DoesNotFitError, FxsplitError, warn
 from fxsplit.integrations import stored_bytes
+from fxsplit.offload.loader import Loader, Streamed
 from fxsplit.options import Options
 from fxsplit.plans import Plan
 from fxsplit.solve import evaluate
@@ -77,6 +79,7 @@ class Deployment:
 
     def __init__(self, model: nn.Module, options: Options, plan: Plan | None, on_placed: Callable[[], None]) -> None:
         self.model, self.options, self.plan = model, options, plan
+        self.streamed = Streamed()
         self.pending = PendingBackward()
         self.callers: dict[object, int] = {}
         self.failed: Demand | None = None
@@ -109,8 +112,14 @@ class Deployment:
 
     def map(self) -> Map:
         if self._map is None or not self._map.guard.holds():
-            self._map = Map(self.model, self._homes)
+            self._map = Map(self.model, self._homes, self.streamed)
         return self._map
+
+    def loader(self, plan: Plan | None, module: nn.Module, kind: Hashable) -> Loader | None:
+        """For one call of ``module`` that runs by ``plan``. None if nothing is streamed."""
+        if not self.streamed.devices:
+            return None
+        return Loader(self.streamed, buffer_bytes(self.streamed, plan, self.options), module, kind)
 
     def claim(self, optimizers: Sequence[torch.optim.Optimizer]) -> claims.Claim:
         # A model that has been restored, or compiled again, no longer runs by this plan.
@@ -133,8 +142,10 @@ class Deployment:
         homes = planned_homes(model, plan, options.devices) if plan else provisional_homes(model, options)
         # If this is interrupted, the next call places the model again.
         self._members = None
-        move(model, {name: device.location for name, device in homes.items()})
-        self.plan, self._next_plan, self._map = plan, None, None
+        streamed = streamed_by(plan, model, homes, options)
+        targets = {name: device.location for name, device in homes.items()}
+        move(model, targets, shelves_for(streamed, plan, model, options))
+        self.plan, self._next_plan, self.streamed, self._map = plan, None, streamed, None
         self._homes = {id(tensor): homes[name].name for name, tensor in named_tensors(model)}
         self._on_placed()
         tables = [vars(module)[table] for module in model.modules() for table in ("_parameters", "_modules")]

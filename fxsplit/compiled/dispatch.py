@@ -19,6 +19,7 @@ from fxsplit.compiled.executable import Executable
 from fxsplit.compiled.fallback import Fallback
 from fxsplit.compiled.request import Request
 from fxsplit.lower.partition import UnplaceableError
+from fxsplit.offload.loader import Loader, Streamed
 from fxsplit.options import Options
 from fxsplit.plans import Plan
 from fxsplit.runtime.batch import Batch
@@ -35,16 +36,16 @@ class GraphCall:
     batch: Batch
     request: Request
 
-    def run(self) -> Any:
+    def run(self, loader: Loader | None) -> Any:
         run = self.executable.train if self.request.is_train_step else self.executable
-        return run(self.batch, self.request.inputs)
+        return run(self.batch, self.request.inputs, loader)
 
 
 class Dispatcher:
     """The graphs of one model in one placement."""
 
-    def __init__(self, options: Options, trace: Trace) -> None:
-        self._options, self._trace = options, trace
+    def __init__(self, options: Options, trace: Trace, streamed: Streamed) -> None:
+        self._options, self._trace, self._streamed = options, trace, streamed
         self._caches: defaultdict[tuple[nn.Module, str], ProgramCache] = defaultdict(ProgramCache)
         #: Functions on which capture itself failed, and for which arguments. It is not tried again for those.
         self._faults: dict[tuple[nn.Module, str], tuple[tuple[Any, ...], Fallback]] = {}
@@ -75,7 +76,8 @@ class Dispatcher:
         key = id(plan), output_device
         try:
             if key not in entry.built:
-                entry.built[key] = plan, Executable(entry, plan, self._options, request.inputs, output_device)
+                executable = Executable(entry, plan, self._options, request.inputs, output_device, self._streamed)
+                entry.built[key] = plan, executable
             built = entry.built[key][1]
             if isinstance(built, Fallback):
                 return built

@@ -23,6 +23,7 @@ from fxsplit.compiled.autocast import Setting, SharedAutocast
 from fxsplit.compiled.backward import Resume, resuming_in_backward
 from fxsplit.compiled.operands import Colocate
 from fxsplit.compiled.returned import results_to
+from fxsplit.offload.loader import Loader, Streamed
 from fxsplit.remote.stream import stream_at
 from fxsplit.trees import reachable_tensors
 
@@ -40,7 +41,8 @@ class Region:
 
     Attributes:
         device: The one device that has them all; None if there are none, or if they span several.
-        sealed: Whether it is all library code, which touches no tensors but its arguments and its own.
+        sealed: Whether it is all library code, which touches no tensors but its arguments and its own, and
+            none of those is streamed.
         remote: Whether some are on another machine, where only a graph runs well. Its ``device`` is then None.
     """
 
@@ -53,11 +55,11 @@ class Region:
 class Map:
     """The region of each module of a model, for as long as ``guard`` holds."""
 
-    def __init__(self, model: nn.Module, homes: dict[int, str]) -> None:
+    def __init__(self, model: nn.Module, homes: dict[int, str], streamed: Streamed) -> None:
         self.regions: dict[nn.Module, Region] = {}
-        self.devices = list(dict.fromkeys(each.device for each in (*model.parameters(), *model.buffers())))
+        self.devices = list(dict.fromkeys(map(streamed.device_of, (*model.parameters(), *model.buffers()))))
         self.own_modules = [module for module in model.modules() if not is_trusted(type(module).__module__)]
-        self._homes = homes
+        self._homes, self._streamed = homes, streamed
         self._filled_here: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._survey(model)
         tables = [vars(module)[table] for module in self.regions for table in private.HOOK_TABLES]
@@ -79,12 +81,14 @@ class Map:
 
     def _survey(self, module: nn.Module) -> dict[Any, torch.device]:
         tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-        spread = {(self._homes.get(id(tensor)), tensor.device): tensor.device for tensor in tensors}
+        used_on = self._streamed.device_of
+        spread = {(self._homes.get(id(tensor)), used_on(tensor)): used_on(tensor) for tensor in tensors}
         for child in module.children():
             spread |= self._survey(child)
         code = [type(module), module.forward, *private.hooks_of(module)]
         sealed = isinstance(module, torch.jit.ScriptModule) or (
             all(is_trusted(defined_in(each)) for each in code)
+            and not any(tensor in self._streamed.devices for tensor in tensors)
             and all(self.regions[child].sealed for child in module.children())
             and not any(isinstance(value, torch.Tensor) for value in vars(module).values())
         )
@@ -107,12 +111,14 @@ class EagerCall:
         home: The device of the call's inputs.
     """
 
-    def __init__(self, owner: object, map: Map, try_graph: TryGraph | None, home: torch.device | None) -> None:
+    def __init__(
+        self, owner: object, map: Map, try_graph: TryGraph | None, home: torch.device | None, loader: Loader | None
+    ) -> None:
         self.owner, self._map, self._try_graph, self._home = owner, map, try_graph, home
         self.accelerators = [device for device in map.devices if device.type != "cpu"]
         is_mixed = 0 < len(self.accelerators) < len(map.devices)
         autocast = SharedAutocast.of(self.accelerators[0]) if is_mixed else None
-        self._mode = Colocate({*map.devices, home} if home else map.devices, autocast)
+        self._mode = Colocate({*map.devices, home} if home else map.devices, autocast, loader)
         #: Set inside a sealed module, whose submodules need no attention.
         self.sealed = False
 
@@ -143,7 +149,7 @@ class EagerCall:
         """How backward can come back to the present point of the call; None if it need not."""
         if self.sealed:
             return None
-        origin = self.owner, self._map, self._try_graph, self._home
+        origin = self.owner, self._map, self._try_graph, self._home, self._mode.loader
         autocast = self._mode.autocast if repeats_forward else None
         setting = autocast and autocast.setting()
 

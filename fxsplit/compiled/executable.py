@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +19,7 @@ from fxsplit.compiled.microbatches import Divider
 from fxsplit.compiled.returned import protect
 from fxsplit.lower.partition import partition
 from fxsplit.lower.program import Target, bypassed_results, lower, lower_interleaved
+from fxsplit.offload.loader import Loader, Streamed
 from fxsplit.options import Options
 from fxsplit.passes.batching import Batching
 from fxsplit.passes.linearity import can_interleave
@@ -31,17 +33,26 @@ class Executable:
     """Each form of the program is lowered when it is first needed."""
 
     def __init__(
-        self, entry: Entry, plan: Plan, options: Options, inputs: Inputs, output_device: torch.device | None
+        self,
+        entry: Entry,
+        plan: Plan,
+        options: Options,
+        inputs: Inputs,
+        output_device: torch.device | None,
+        streamed: Streamed,
     ) -> None:
         assert entry.program is not None
         program, self._redo = simplified(entry.program), entry.redo
-        places = partition(program, plan, options.devices, options.keep_together)
+        outlines = {name: streamed.outline(tensor) for name, tensor in program.tensors.items()}
+        places = partition(dataclasses.replace(program, tensors=outlines), plan, options.devices, options.keep_together)
         constants = {
             str(node.target): program.tensors[str(node.target)].to(places[next(iter(node.users))].device.location)
             for node in program.graph.find_nodes(op="get_attr")
             if node.target in program.constants
         }
         self.program = dataclasses.replace(program, tensors={**program.tensors, **constants})
+        #: The program as the lowering sees it, with each streamed weight on its device.
+        self._placed = dataclasses.replace(program, tensors=outlines | constants)
         stage_costs = evaluate(plan.solution.problem, plan.solution.stages).stage_costs
         self.target = Target(places, [tensor.device for tensor in inputs.tensors], output_device, stage_costs)
         self._tensors = [self.program.tensors[str(node.target)] for node in program.graph.find_nodes(op="get_attr")]
@@ -58,33 +69,36 @@ class Executable:
         _ = (train and form.interleaved) or form.lowered
         return batch
 
-    def __call__(self, batch: Batch, inputs: Inputs) -> Any:
+    def __call__(self, batch: Batch, inputs: Inputs, loader: Loader | None) -> Any:
         if self._redo is not None:
             self._redo(*inputs.tensors)
         module, bypassed = self._form(batch).lowered
         # Autocast's casts are nodes of the graph.
         with private.without_autocast():
-            leaves = module.forward(batch, *inputs.tensors, *self._tensors)
+            leaves = module.forward(batch, *inputs.tensors, *self._weights(loader))
         for index, copies in bypassed.items():
             protect(leaves[index], [leaves[copy] for copy in copies])
         return self.program.results.build(leaves, inputs.carriers)
 
-    def train(self, batch: Batch, inputs: Inputs) -> torch.Tensor:
+    def train(self, batch: Batch, inputs: Inputs, loader: Loader | None) -> torch.Tensor:
         """Run a program that returns a loss, forward and backward."""
         with private.without_autocast():
             if (interleaved := self._form(batch).interleaved) is not None:
                 if self._redo is not None:
                     self._redo(*inputs.tensors)
-                return interleaved.forward(batch, *inputs.tensors, *self._tensors)
-            loss = self(batch, inputs)
+                return interleaved.forward(batch, *inputs.tensors, *self._weights(loader))
+            loss = self(batch, inputs, loader)
             loss.backward()
             return loss.detach()
+
+    def _weights(self, loader: Loader | None) -> Iterable[torch.Tensor]:
+        return self._tensors if loader is None else map(loader.on_device, self._tensors)
 
     def _form(self, batch: Batch) -> _Form:
         key = is_divided, along_tokens = len(batch.rows) > 1, batch.along_tokens
         if key not in self._forms:
             batching = self._divider.batching(along_tokens=along_tokens) if is_divided else Batching()
-            self._forms[key] = _Form(self.program, self.target, batching)
+            self._forms[key] = _Form(self._placed, self.target, batching)
         return self._forms[key]
 
 

@@ -15,6 +15,9 @@ from fxsplit import torch_private as private
 from fxsplit.cleanups import with_cleanup
 from fxsplit.compiled.autocast import SharedAutocast
 from fxsplit.compiled.copies import Copies, overwrite, storage_of
+from fxsplit.offload.loader import Loader
+from fxsplit.offload.operands import with_unloaded
+from fxsplit.offload.unloaded import Unloaded
 from fxsplit.trees import tensors_in
 
 T = TypeVar("T")
@@ -42,11 +45,14 @@ class Colocate(TorchFunctionMode):
     Args:
         devices: Those of the model and its inputs. For the unsplit model they would all be the same one.
         autocast: Given if the model is on both an accelerator and the CPU.
+        loader: Given if some weights are streamed.
     """
 
-    def __init__(self, devices: Collection[torch.device], autocast: SharedAutocast | None = None) -> None:
+    def __init__(
+        self, devices: Collection[torch.device], autocast: SharedAutocast | None = None, loader: Loader | None = None
+    ) -> None:
         super().__init__()
-        self.devices, self.autocast = devices, autocast
+        self.devices, self.autocast, self.loader = devices, autocast, loader
         #: The device of the layer or weight that was used last.
         self.latest: torch.device | None = None
         self._copies = Copies()
@@ -122,6 +128,8 @@ class Colocate(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = _name(func), kwargs or {}
+        if self.loader is not None:
+            args, kwargs = with_unloaded(self.loader, func, args, kwargs)
         if name == "__get__" and func != _GET_DATA:
             return func(*args)
         tensors = _tensors((*args, *kwargs.values()) if kwargs else args)
@@ -210,7 +218,7 @@ class Colocate(TorchFunctionMode):
         # Indexing may return a view, through which the model may write.
         if name == "__getitem__" or _names_a_write(name):
             return tensors[0].device
-        if weights := [tensor for tensor in tensors if isinstance(tensor, nn.Parameter)]:
+        if weights := [tensor for tensor in tensors if isinstance(tensor, nn.Parameter | Unloaded)]:
             self.latest = max(weights, key=Tensor.numel).device
         devices = [tensor.device for tensor in tensors if tensor.dim() or not tensor.is_cpu]
         return (

@@ -17,6 +17,7 @@ from fxsplit.compiled.returned import results_to
 from fxsplit.compiled.saving import Saved
 from fxsplit.errors import warn
 from fxsplit.torch_private import CALL, CALL_OVERRIDE, CONVERT
+from fxsplit.weights.origins import check_file_of
 
 #: The attribute of a compiled model that holds its ``Split``. Pickled models store this name.
 STATE = "_fxsplit"
@@ -78,6 +79,7 @@ class Convert(Saved, part="convert"):
         refused: list[torch.device] = []
 
         def in_place(tensor: torch.Tensor) -> torch.Tensor:
+            check_file_of(tensor)
             empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
             sample = function(empty)
             # A tensor on another machine has a device that no tensor here can have.

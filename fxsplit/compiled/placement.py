@@ -15,17 +15,21 @@ from torch.optim import Optimizer
 from cost_models.memory import Memory
 from fxsplit import integrations
 from fxsplit.capture.tracing import named_tensors
+from fxsplit.cleanups import with_cleanup
 from fxsplit.devices import CPU, Device
 from fxsplit.errors import DoesNotFitError
 from fxsplit.interrupts import signals_deferred
+from fxsplit.offload.shelves import Shelf, Shelves
 from fxsplit.options import Options
 from fxsplit.paths import nearest
 from fxsplit.plans import Plan
 from fxsplit.remote.placement import States, relocate
 from fxsplit.trees import tensors_in
+from fxsplit.weights.origins import check_file_of, guard_state_dicts, is_in_file
 
 #: A device for each parameter and buffer, by path.
 Homes = Mapping[str, Device]
+_NO_SHELVES = Shelves()
 
 
 def planned_homes(model: nn.Module, plan: Plan, devices: Sequence[Device]) -> Homes:
@@ -53,8 +57,33 @@ def provisional_homes(model: nn.Module, options: Options) -> Homes:
     return {name: homes[path] for name, path in owner.items()}
 
 
-def move(model: nn.Module, targets: Mapping[str, torch.device]) -> None:
-    """Move tensors with their gradients and optimizer state: all of them, or after an error or Ctrl-C none."""
+def move(model: nn.Module, targets: Mapping[str, torch.device], shelves: Shelves = _NO_SHELVES) -> None:
+    """Put each tensor on the device that is to use it, or on the host if it has a shelf there.
+
+    Gradients and optimizer state follow. After an error or Ctrl-C, all are on the devices where they were.
+    """
+    tensors = dict(named_tensors(model))
+    for tensor in tensors.values():
+        check_file_of(tensor)
+    # Weights that return to their files make room for those that arrive.
+    _shelve(model, shelves, [each for each, shelf in shelves.chosen.items() if shelf is Shelf.FILE and each.is_cpu])
+    _move_tensors(model, {name: CPU if tensors[name] in shelves.chosen else targets[name] for name in targets}, shelves)
+    _shelve(model, shelves, [each for each in tensors.values() if each in shelves.chosen or is_in_file(each)])
+    for name, tensor in tensors.items():
+        if integrations.has_4_bits(tensor) and tensor.is_cpu:
+            integrations.move_companions(model, tensor, targets[name])
+
+
+def _shelve(model: nn.Module, shelves: Shelves, weights: Sequence[torch.Tensor]) -> None:
+    def put() -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            for weight in weights:
+                shelves.put(weight)
+
+    with_cleanup(put, lambda: guard_state_dicts(model))
+
+
+def _move_tensors(model: nn.Module, targets: Mapping[str, torch.device], shelves: Shelves) -> None:
     # What functional_call puts in a parameter's place belongs to its caller.
     lent = {tensor for tensor in model.parameters() if not isinstance(tensor, nn.Parameter)}
     moving = {
@@ -72,9 +101,9 @@ def move(model: nn.Module, targets: Mapping[str, torch.device]) -> None:
     origins = {tensor: tensor.device for tensor in local}
     with signals_deferred() as deliver, torch.inference_mode(False), torch.no_grad():
         try:
-            _move_all(model, local, states, deliver)
+            _move_all(model, local, states, shelves, deliver)
         except BaseException as error:
-            _move_all(model, origins, states, lambda: None)
+            _move_all(model, origins, states, _NO_SHELVES, lambda: None)
             if isinstance(error, torch.OutOfMemoryError):
                 raise DoesNotFitError(
                     f"Moving the weights ran out of memory. They are where they were. {error}"
@@ -95,7 +124,8 @@ def held_memory(model: nn.Module, optimizers: Sequence[Optimizer]) -> defaultdic
     states = _optimizer_states(tensors, optimizers)
     optimizer = [each for own in states.values() for state, _ in own for each in tensors_in(dict(state))]
     held = defaultdict[torch.device, Memory](Memory)
-    for kind, group in (("weights", tensors), ("gradients", gradients), ("optimizer", optimizer)):
+    in_memory = [tensor for tensor in tensors if not is_in_file(tensor)]
+    for kind, group in (("weights", in_memory), ("gradients", gradients), ("optimizer", optimizer)):
         for device, size_bytes in _bytes_by_device((each, each.device) for each in group).items():
             held[device] += Memory(**{kind: size_bytes})
     return held
@@ -142,15 +172,21 @@ def _itinerary(moving: Mapping[torch.Tensor, torch.device]) -> Iterator[tuple[to
 
 
 def _move_all(
-    model: nn.Module, targets: Mapping[torch.Tensor, torch.device], states: States, may_stop: Callable[[], None]
+    model: nn.Module,
+    targets: Mapping[torch.Tensor, torch.device],
+    states: States,
+    shelves: Shelves,
+    may_stop: Callable[[], None],
 ) -> None:
     owners = {tensor: module for module in model.modules() for tensor in module.parameters(recurse=False)}
     # A move that was interrupted may have left a tensor's gradient or state behind.
     arrived = [(tensor, target) for tensor, target in targets.items() if tensor.device == target]
     for tensor, device in (*arrived, *_itinerary({each: to for each, to in targets.items() if each.device != to})):
         may_stop()
+        if tensor in shelves.chosen:
+            shelves.put(tensor)
         _move(tensor, device, states.get(tensor, []))
-        integrations.move_companions(owners.get(tensor, model), tensor)
+        integrations.move_companions(owners.get(tensor, model), tensor, device)
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()

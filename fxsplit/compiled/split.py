@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -41,10 +41,12 @@ from fxsplit.compiled.saving import Saved
 from fxsplit.devices import trace_device
 from fxsplit.errors import FxsplitError, warn
 from fxsplit.measure.optimizers import OptimizerCost
+from fxsplit.offload.loader import Loader
 from fxsplit.options import Options, Settings, parse_options
 from fxsplit.plans import LastCall, Plan
 from fxsplit.remote.refusals import check_may_run_eagerly
 from fxsplit.runtime.batch import Batch
+from fxsplit.weights.origins import Origin, check_file_of
 
 T = TypeVar("T")
 Function = Callable[..., Any]
@@ -66,13 +68,18 @@ class Split(Saved, part="split"):
     """Options are read at first use, so that a decorated class works where its devices are missing."""
 
     def __init__(
-        self, model: nn.Module, settings: Settings, plan: Plan | None = None, replaced: Function | None = None
+        self,
+        model: nn.Module,
+        settings: Settings,
+        plan: Plan | None = None,
+        replaced: Function | None = None,
+        origins: Mapping[torch.Tensor, Origin] | None = None,
     ) -> None:
         self.model, self.settings = model, settings
         self.patcher = Patcher(model, self, replaced)
         self.last_call: LastCall | None = None
         self.last_graph: tuple[Executable, Entry] | None = None
-        self._first_plan = plan
+        self._first_plan, self.origins = plan, origins or {}
         #: Held while a call is prepared. Calls run without it.
         self._lock = threading.RLock()
         self._generation = Generation()
@@ -80,7 +87,7 @@ class Split(Saved, part="split"):
 
     @cached_property
     def options(self) -> Options:
-        return parse_options(self.model, self.settings)
+        return dataclasses.replace(parse_options(self.model, self.settings), origins=self.origins)
 
     @cached_property
     def deployment(self) -> Deployment:
@@ -88,7 +95,7 @@ class Split(Saved, part="split"):
 
     @cached_property
     def _dispatcher(self) -> Dispatcher:
-        return Dispatcher(self.options, self._trace)
+        return Dispatcher(self.options, self._trace, self.deployment.streamed)
 
     @property
     def plan(self) -> Plan | None:
@@ -103,6 +110,8 @@ class Split(Saved, part="split"):
 
     def to_saved(self) -> tuple[Any, ...]:
         """Graphs and guards are rebuilt after loading."""
+        for parameter in self.model.parameters() if self.origins else ():
+            check_file_of(parameter)
         settings: dict[str, Any] = dict(self.settings)
         if isinstance(optimizer := settings.get("optimizer"), OptimizerCost):
             settings["optimizer"] = dataclasses.asdict(optimizer)
@@ -149,7 +158,8 @@ class Split(Saved, part="split"):
         def run(prepared: Prepared) -> Any:
             route, outcome = prepared.route, prepared.outcome
             if isinstance(route, GraphCall):
-                result = route.run()
+                kind = request.is_train_step, route.batch.microbatches
+                result = _loading(self.deployment.loader(outcome.plan, request.module, kind), route.run)
                 self.last_call = LastCall("graph", route.batch.microbatches, along_tokens=route.batch.along_tokens)
             elif outcome.postponed is None:
                 result = run_python(request, route, outcome.plan)
@@ -249,7 +259,7 @@ class Split(Saved, part="split"):
     def _follow_placement(self) -> None:
         regions = self.deployment.map().regions if self.plan else {}
         self.patcher.route({module for module, each in regions.items() if each.device is not None and not each.spans})
-        self._dispatcher, self.last_graph = Dispatcher(self.options, self._trace), None
+        self._dispatcher, self.last_graph = Dispatcher(self.options, self._trace, self.deployment.streamed), None
 
     def _trace(self, function: Function, inputs: Inputs, earlier: Sequence[Shapes]) -> Capture:
         return capture(self.model, function, inputs, trace_device(self.options.devices), earlier=earlier)
@@ -275,14 +285,16 @@ class Split(Saved, part="split"):
         graphs: dict[nn.Module, Batch] = {}
         wants_graph = self._is_pipelined(plan) or self._is_worth_a_graph(module, plan)
         may_graph = wants_graph and not (fallback.is_fault or fallback.saves_memory)
-        try_graph = functools.partial(self._try_inner_graph, plan, graphs)
+        loader = self.deployment.loader(plan, module, "eager")
+        try_graph = functools.partial(self._try_inner_graph, plan, graphs, loader)
         call = EagerCall(
             self,
             self.deployment.map(),
             try_graph if may_graph and not private.transforms_active() else None,
             inputs.device,
+            loader,
         )
-        result = call.run(module, request.function, inputs.args, inputs.kwargs)
+        result = _loading(loader, lambda _: call.run(module, request.function, inputs.args, inputs.kwargs))
         if module is self.model:
             self._note_eager_call(fallback, plan, graphs)
         return result
@@ -291,6 +303,7 @@ class Split(Saved, part="split"):
         self,
         plan: Plan | None,
         graphs: dict[nn.Module, Batch],
+        loader: Loader | None,
         module: nn.Module,
         function: Function,
         args: tuple[Any, ...],
@@ -309,7 +322,7 @@ class Split(Saved, part="split"):
             check_may_run_eagerly(self.model, module, self.options, route.reason)
             return None
         graphs[module] = route.batch
-        return (route.run(),)
+        return (route.run(loader),)
 
     def _note_eager_call(self, fallback: Fallback, plan: Plan | None, graphs: dict[nn.Module, Batch]) -> None:
         paths = tuple(path for path, module in self.model.named_modules() if module in graphs) if graphs else ()
@@ -329,6 +342,10 @@ class Split(Saved, part="split"):
 
 _UNPLANNED = Fallback("has no plan")
 _SMALL_PART = Fallback("is a part that gains nothing from a graph")
+
+
+def _loading(loader: Loader | None, call: Callable[[Loader | None], T]) -> T:
+    return call(None) if loader is None else loader.run(functools.partial(call, loader))
 
 
 def _ops(found: Entry | Fallback) -> int | None:

@@ -6,15 +6,23 @@ from fxsplit.integrations.caches import is_carrier
 from fxsplit.integrations.generation import Lengths, can_generate, generation_patches, lengths_of, prompt_device
 from fxsplit.integrations.huggingface import (
     announce,
-    check_not_offloaded,
     is_collecting,
     prepare_call,
+    remove_hooks,
     take_over,
     tracing,
     withdraw,
 )
+from fxsplit.integrations.offloaded import check_not_offloaded, offloaded_tensors, stop_offloading
 from fxsplit.integrations.pretrained import initialize, load_state
-from fxsplit.integrations.quantized import OpaqueLayer, is_packed, move_companions, opaque_layer, stored_bytes
+from fxsplit.integrations.quantized import (
+    OpaqueLayer,
+    has_4_bits,
+    is_packed,
+    move_companions,
+    opaque_layer,
+    stored_bytes,
+)
 from fxsplit.integrations.torch_layers import finish_call
 
 __all__ = [
@@ -26,6 +34,7 @@ __all__ = [
     "check_not_offloaded",
     "finish_call",
     "generation_patches",
+    "has_4_bits",
     "initialize",
     "is_carrier",
     "is_collecting",
@@ -33,9 +42,12 @@ __all__ = [
     "lengths_of",
     "load_state",
     "move_companions",
+    "offloaded_tensors",
     "opaque_layer",
     "prepare_call",
     "prompt_device",
+    "remove_hooks",
+    "stop_offloading",
     "stored_bytes",
     "take_over",
     "tracing",

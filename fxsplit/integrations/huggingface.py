@@ -13,8 +13,8 @@ import torch
 from torch import nn
 from torch.fx import Node
 
-from fxsplit.errors import FxsplitError
 from fxsplit.integrations.hub_kernels import resume_kernels, suspend_kernels
+from fxsplit.integrations.offloaded import check_not_offloaded
 from fxsplit.torch_private import patched
 
 aten = torch.ops.aten
@@ -37,23 +37,18 @@ def withdraw(model: nn.Module) -> None:
     resume_kernels(model)
 
 
-def check_not_offloaded(model: nn.Module) -> None:
-    for path, module in _hooked(model):
-        if any(getattr(hook, "offload", False) for hook in getattr(module._hf_hook, "hooks", [module._hf_hook])):
-            raise FxsplitError(
-                f"{path or 'The model'} is offloaded by accelerate's device_map, so its weights are not in memory. "
-                "Load the model without device_map, or build it on the meta device and pass weights=."
-            )
-
-
 def take_over(model: nn.Module) -> None:
     """Remove the hooks of accelerate's ``device_map``, and the kernels that were chosen for one device."""
     check_not_offloaded(model)
+    remove_hooks(model)
+    suspend_kernels(model)
+
+
+def remove_hooks(model: nn.Module) -> None:
     for _, module in _hooked(model):
         sys.modules["accelerate"].hooks.remove_hook_from_module(module)
         if vars(module).get("forward") == type(module).forward.__get__(module):
             del module.forward
-    suspend_kernels(model)
 
 
 def _hooked(model: nn.Module) -> list[tuple[str, Any]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,7 +28,15 @@ class OpaqueLayer:
     mixes_samples: bool = False
 
     def __call__(self, input: torch.Tensor, *tensors: torch.Tensor) -> torch.Tensor:
-        return self.module.forward(input)
+        own = dict(self.module.named_parameters())
+        if all(mine.device == given.device for mine, given in zip(own.values(), tensors, strict=False)):
+            return self.module.forward(input)
+        # A streamed weight is on the host, and the node has been given one that stands for it.
+        layer = copy.copy(self.module)
+        vars(layer)["_parameters"] = vars(layer)["_parameters"] | dict(zip(own, tensors, strict=True))
+        for mine, given in zip(own.values(), tensors, strict=True):
+            vars(given).update(vars(mine))
+        return layer.forward(input)
 
     def tensors(self) -> list[torch.Tensor]:
         return list(self.module.parameters())
@@ -55,13 +64,13 @@ def opaque_layer(module: nn.Module) -> OpaqueLayer | None:
 
 def is_packed(tensor: torch.Tensor) -> bool:
     """Whether ``tensor`` is a quantized weight, which means nothing without its scales."""
-    return _has_4_bits(tensor) or _has_8_bits(tensor)
+    return has_4_bits(tensor) or _has_8_bits(tensor)
 
 
-def move_companions(owner: nn.Module, tensor: Any) -> None:
-    """Send what belongs to a packed weight of ``owner``, such as its scales, to the weight's device."""
-    if _has_4_bits(tensor):
-        tensor.quant_state.to(tensor.device)
+def move_companions(owner: nn.Module, tensor: Any, device: torch.device) -> None:
+    """Send what belongs to a packed weight of ``owner``, such as its scales, to the device that uses the weight."""
+    if has_4_bits(tensor):
+        tensor.quant_state.to(device)
     elif _has_8_bits(tensor):
         # The layer's first call takes these from the weight into its state. ``CB`` is the weight's own memory.
         for holder in (tensor, getattr(owner, "state", None)):
@@ -73,12 +82,12 @@ def move_companions(owner: nn.Module, tensor: Any) -> None:
 
 def stored_bytes(tensor: Any) -> int:
     """The size of ``tensor``, with its scales if it is packed."""
-    if _has_4_bits(tensor):
+    if has_4_bits(tensor):
         return tensor.nbytes + tensor.quant_state.absmax.nbytes
     return tensor.numel() * tensor.element_size() + (len(tensor) * torch.float32.itemsize if _has_8_bits(tensor) else 0)
 
 
-def _has_4_bits(tensor: torch.Tensor) -> bool:
+def has_4_bits(tensor: torch.Tensor) -> bool:
     return getattr(tensor, "quant_state", None) is not None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Sequence
 
@@ -9,7 +10,7 @@ import torch
 
 from cost_models.catalogue import Catalogue, CatalogueError
 from cost_models.link import SHARED_MEMORY, Link
-from fxsplit.devices import Device, made_current
+from fxsplit.devices import HOST, Device, made_current
 from fxsplit.errors import FxsplitError
 from fxsplit.interrupts import signals_deferred
 from fxsplit.remote.probes import link_between
@@ -29,7 +30,18 @@ def probe_links(
     return tuple(tuple(_link(a, b, catalogue, link) for b in devices) for a in devices)
 
 
-def _link(source: Device, target: Device, catalogue: Catalogue | None, name: str | None) -> Link:
+def probe_host_links(devices: Sequence[Device], catalogue: Catalogue | None) -> tuple[Link | None, ...]:
+    """From the host's pinned memory to each device that weights can be streamed to."""
+
+    def link_to(device: Device) -> Link:
+        if catalogue and device.card:
+            return catalogue.link(None, device.card, device.card)
+        return _link(HOST, device, None, None, pinned=True)
+
+    return tuple(link_to(device) if device.takes_loads else None for device in devices)
+
+
+def _link(source: Device, target: Device, catalogue: Catalogue | None, name: str | None, pinned: bool = False) -> Link:
     if source is not target and catalogue and source.card and target.card:
         try:
             return catalogue.link(name, source.card, target.card)
@@ -40,22 +52,24 @@ def _link(source: Device, target: Device, catalogue: Catalogue | None, name: str
     if source.remote or target.remote:
         return link_between(source, target)
     limit_bytes = min(_MAX_BYTES, source.free_bytes() // 4, target.free_bytes() // 4)
-    small = large = _SMALL_BYTES, _copy_s(source, target, _SMALL_BYTES)
+    small = large = _SMALL_BYTES, _copy_s(source, target, _SMALL_BYTES, pinned)
     while large is small or (large[1] - small[1] < _ENOUGH_S and 8 * large[0] <= limit_bytes):
-        large = 8 * large[0], _copy_s(source, target, 8 * large[0])
+        large = 8 * large[0], _copy_s(source, target, 8 * large[0], pinned)
     return Link.through(small, large)
 
 
-def _copy_s(source: Device, target: Device, size_bytes: int) -> float:
+def _copy_s(source: Device, target: Device, size_bytes: int, pinned: bool) -> float:
     pattern = torch.arange(1, size_bytes // 4 + 1, dtype=torch.int32, device="cpu")
     timed = source if source.is_accelerator else target
     best_s = float("inf")
     with signals_deferred(), made_current(target.location if target.is_accelerator else source.location):
         tensor = pattern.to(source.location)
+        with contextlib.suppress(RuntimeError):  # The system may pin nothing.
+            tensor = tensor.pin_memory() if pinned else tensor
         for _ in range(3):
             torch.accelerator.synchronize(timed.location)
             began = time.perf_counter()
-            copy = send(tensor, target.location).open()
+            copy = tensor.to(target.location, non_blocking=True) if pinned else send(tensor, target.location).open()
             done = torch.accelerator.current_stream().record_event() if target.is_accelerator else None
             # Polling sees the end sooner than a wait, which may sleep.
             while done is not None and not done.query():

@@ -90,10 +90,14 @@ def work_of_s(problem: Problem, site: int) -> float:
 
 def _outcome(problem: Problem, stages: Sequence[Stage], moved: Iterable[int]) -> Outcome | None:
     try:
-        evaluation = evaluate(problem, [stage for stage in stages if stage.sites])
+        evaluation = evaluate(problem, [_resident_if_moved(stage) for stage in stages if stage.sites])
     except FxsplitError:
         return None
     return Outcome(evaluation.step_time_s, evaluation.fits, [problem.sites[site].name for site in moved])
+
+
+def _resident_if_moved(stage: Stage) -> Stage:
+    return replace(stage, streamed=tuple(site for site in stage.streamed if site in stage.sites))
 
 
 def _through_first_arithmetic(problem: Problem, sites: tuple[int, ...]) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 from fxsplit.solve.crossings import Crossing
 from fxsplit.solve.evaluate import Evaluation, evaluate
 from fxsplit.solve.planner import bound_s, solve
-from fxsplit.solve.problem import Cost, Device, Goal, Problem, SiteCosts, Solution, Stage, Value
+from fxsplit.solve.problem import Cost, Device, Goal, Host, Problem, SiteCosts, Solution, Stage, Streamable, Value
 
 __all__ = [
     "Cost",
@@ -11,10 +11,12 @@ __all__ = [
     "Device",
     "Evaluation",
     "Goal",
+    "Host",
     "Problem",
     "SiteCosts",
     "Solution",
     "Stage",
+    "Streamable",
     "Value",
     "bound_s",
     "evaluate",

@@ -13,6 +13,7 @@ from cost_models.schedule import StageCost, Transfer, make_schedule
 from fxsplit.errors import FxsplitError
 from fxsplit.solve.crossings import Crossing, find_crossings
 from fxsplit.solve.holdings import simulate_memory
+from fxsplit.solve.loading import Loading, with_loads
 from fxsplit.solve.problem import Cost, Problem, Stage
 
 
@@ -27,6 +28,7 @@ class Evaluation:
         stage_time_s: How long each stage keeps its device busy in a step.
         stage_costs: For one micro-batch. The runtime makes the same schedule from them.
         schedule: The pipelined part of the step, which both the time and the memory come from.
+        loading: What streaming adds. The other figures include it.
     """
 
     step_time_s: float
@@ -38,6 +40,7 @@ class Evaluation:
     stage_costs: tuple[StageCost, ...]
     crossings: tuple[Crossing, ...]
     schedule: Schedule
+    loading: Loading
 
 
 def evaluate(problem: Problem, stages: Sequence[Stage], timed_as: Sequence[StageCost] = ()) -> Evaluation:
@@ -47,7 +50,7 @@ def evaluate(problem: Problem, stages: Sequence[Stage], timed_as: Sequence[Stage
     in the order that the plan's times give, so that is the order to check its memory in.
     """
     stage_of = _stage_of_each_site(problem, stages)
-    costs = [_costs(problem, stage) for stage in stages]
+    costs, loading = with_loads(problem, stages, [_costs(problem, stage) for stage in stages])
     crossings = tuple(find_crossings(problem, stages, stage_of))
     stage_costs = _stage_costs(problem, stages, costs, stage_of, crossings)
     if timed_as:
@@ -58,9 +61,8 @@ def evaluate(problem: Problem, stages: Sequence[Stage], timed_as: Sequence[Stage
     serial_s = [sum(cost.serial_s for cost in each) for each in costs]
     return Evaluation(
         step_time_s=sum(serial_s) + _with_copies_s(problem, crossings, schedule.end_s),
-        fits=all(
-            held.peak_bytes <= at.capacity_bytes for held, at in zip(memory.devices, problem.devices, strict=True)
-        ),
+        fits=all(held.peak_bytes <= at.capacity_bytes for held, at in zip(memory.devices, problem.devices, strict=True))
+        and loading.host_spare_bytes(problem, memory.devices) >= 0,
         memory=memory.devices,
         memory_over_time=memory.over_time,
         stage_memory=memory.stages,
@@ -71,6 +73,7 @@ def evaluate(problem: Problem, stages: Sequence[Stage], timed_as: Sequence[Stage
         stage_costs=stage_costs,
         crossings=crossings,
         schedule=schedule,
+        loading=loading,
     )
 
 

@@ -41,13 +41,18 @@ class Fastest:
 
     def search(self) -> Candidate | None:
         """None if nothing that fits was found."""
-        self._compare_counts()
-        self._sweep_the_best_counts()
+        self.sweep()
         single = preferred(self.singles)
         start = preferred(each for count in self.counts for each in count.found if not single or len(each.stages) > 1)
         if start is None or (single and start.time_s > single.time_s * (1 + REACH)):
             return single
         return preferred([*self.singles, self.finish(self._in_given_order(start))])
+
+    def sweep(self) -> Candidate | None:
+        """The best that the sweeps find without the integer programme."""
+        self._compare_counts()
+        self._sweep_the_best_counts()
+        return self._best()
 
     def finish(self, start: Candidate) -> Candidate:
         """Let the integer programme decide the cuts and the devices, and bound what is left to gain."""

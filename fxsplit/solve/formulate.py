@@ -87,6 +87,16 @@ class Formulator:
         return allowed
 
     @cached_property
+    def room_bytes(self) -> Array:
+        """``[device]``: the capacity, less the model's results. The limits of ``for_time`` are shares of it."""
+        problem, room_bytes = self.problem, self.capacity_bytes.copy()
+        if problem.home is not None:
+            pipelined = problem.microbatches > 1
+            returned_bytes = sum(v.size_bytes * (1 + (pipelined and v.split)) for v in problem.values if v.returned)
+            room_bytes[problem.home] = max(room_bytes[problem.home] - returned_bytes, 1e-3)
+        return room_bytes
+
+    @cached_property
     def _costs(self) -> list[list[Cost]]:
         """Where a site may not run, another device's cost stands in, which keeps the estimates finite."""
         stand_ins = (
@@ -137,12 +147,8 @@ class Formulator:
         They are a linear overestimate of what ``evaluate`` simulates: a stage holds as many micro-batches as the
         schedule ever lets it, of its activations, of what it receives and of its results' gradients.
         """
-        problem, capacity_bytes = self.problem, self.capacity_bytes.copy()
-        pipelined = problem.microbatches > 1
-        if reserve_outputs and problem.home is not None:
-            returned_bytes = sum(v.size_bytes * (1 + (pipelined and v.split)) for v in problem.values if v.returned)
-            capacity_bytes[problem.home] = max(capacity_bytes[problem.home] - returned_bytes, 1e-3)
-        capacity_bytes = capacity_bytes[self.device_of]
+        problem, pipelined = self.problem, self.problem.microbatches > 1
+        capacity_bytes = (self.room_bytes if reserve_outputs else self.capacity_bytes)[self.device_of]
         held = [
             [_sizes(cost.recomputing if recompute else cost.memory) for recompute in self.modes for cost in costs]
             for costs in self._costs

@@ -31,18 +31,21 @@ OPTIONS = {
     "mip_detect_symmetry": False,
     "mip_allow_restart": False,
     "mip_heuristic_run_feasibility_jump": False,
-    "mip_heuristic_run_rens": False,
     "mip_heuristic_run_rins": False,
     "mip_heuristic_run_root_reduced_cost": False,
 }
 
 
 class Effort(NamedTuple):
-    """When to stop: at this relative gap, or after so many branches or seconds."""
+    """When to stop: at this relative gap, or after so many branches or seconds.
+
+    ``from_scratch`` says that no good solution is known yet, so that HiGHS should search for one.
+    """
 
     gap: float
     branches: int
     time_s: float
+    from_scratch: bool = False
 
 
 class Outcome(NamedTuple):
@@ -55,16 +58,22 @@ class Outcome(NamedTuple):
 def solve_ilp(graph: Graph, objective: Objective, freedom: Freedom, target: float, effort: Effort) -> Outcome:
     """Minimise the objective within ``freedom``, among the assignments whose value is below ``target``."""
     ilp = Formulation(graph, freedom, TARGET / float(target))
+    values, bound = optimise(ilp, objective, effort)
+    return Outcome(None if values is None else ilp.assignment(values), bound)
+
+
+def optimise(ilp: Formulation, objective: Objective, effort: Effort) -> tuple[dict[str, float] | None, float]:
+    """State the constraints and solve. Returns each variable's value, if the target was reached, and the bound."""
     _follow_the_edges(ilp)
     _fill_every_stage(ilp)
     _give_each_stage_one_place(ilp)
-    _limit_each_devices_stages(ilp, freedom.most_stages)
+    _limit_each_devices_stages(ilp, ilp.freedom.most_stages)
     _obey_the_pins(ilp)
     _keep_ties_on_one_device(ilp)
     _fit_the_limits(ilp, objective.limits)
     objective.formulate(ilp)
-    _minimise(ilp, freedom.usual, freedom.price)
-    return Outcome(None, target) if ilp.is_contradictory else _run_highs(ilp, target, effort)
+    _minimise(ilp, ilp.freedom.usual, ilp.freedom.price)
+    return (None, TARGET / ilp.scale) if ilp.is_contradictory else _run_highs(ilp, effort)
 
 
 def _follow_the_edges(ilp: Formulation) -> None:
@@ -128,16 +137,17 @@ def _minimise(ilp: Formulation, usual: tuple[int, ...], price: float) -> None:
     ilp.problem.setObjective(total)
 
 
-def _run_highs(ilp: Formulation, target: float, effort: Effort) -> Outcome:
-    solver = pulp.HiGHS(msg=False, gapRel=effort.gap, timeLimit=effort.time_s, mip_max_nodes=effort.branches, **OPTIONS)
+def _run_highs(ilp: Formulation, effort: Effort) -> tuple[dict[str, float] | None, float]:
+    target, options = TARGET / ilp.scale, OPTIONS | {"mip_heuristic_run_rens": effort.from_scratch}
+    solver = pulp.HiGHS(msg=False, gapRel=effort.gap, timeLimit=effort.time_s, mip_max_nodes=effort.branches, **options)
     with contextlib.suppress(KeyError):  # PuLP 3 has no name for the status "out of branches"
         ilp.problem.solve(solver)
     # PuLP 3 also calls a timeout optimal, so ask HiGHS itself.
     highs = ilp.problem.solverModel
     status, info = highs.getModelStatus(), highs.getInfo()
     if status == highspy.HighsModelStatus.kInfeasible:
-        return Outcome(None, target)
+        return None, target
     bound = min(max(info.mip_dual_bound if ilp.has_integers else info.objective_function_value, 0) / ilp.scale, target)
     if info.primal_solution_status != highspy.kSolutionStatusFeasible:
-        return Outcome(None, bound)
-    return Outcome(ilp.assignment(highs.getSolution().col_value), bound)
+        return None, bound
+    return dict(zip((each.name for each in ilp.problem.variables()), highs.getSolution().col_value, strict=True)), bound

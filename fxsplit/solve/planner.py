@@ -13,7 +13,9 @@ from fxsplit.solve.candidates import Candidate, best_count
 from fxsplit.solve.deadline import Deadline
 from fxsplit.solve.fastest import Fastest
 from fxsplit.solve.formulate import Formulator
+from fxsplit.solve.offloading import Offloader, least_time_s
 from fxsplit.solve.problem import Goal, Problem, Solution, Stage
+from fxsplit.solve.search import TIE
 from fxsplit.solve.shortfall import does_not_fit, without_optimizer_state
 
 #: Memory is balanced again if the chosen count makes the fullest device this many times fuller.
@@ -37,6 +39,8 @@ def solve(problems: Sequence[Problem], goal: Goal) -> Solution:
     alone = [_alone(problems[0], device, goal) for device in range(len(problems[0].devices))]
     singles = [] if problems[0].in_order and len(alone) > 1 else list(filter(None, alone))
     best = _plan(problems, goal, singles, deadline)
+    if goal.offload and (not best.fits or (goal.objective == "time" and len(singles) < len(alone))):
+        best = _or_offloaded(best, problems, goal, deadline)
     if not best.fits:
         raise does_not_fit(best.problem, best.stages, best.evaluation, list(_remedies(problems[-1], goal, deadline)))
     alone_s = tuple(candidate.time_s if candidate else None for candidate in alone)
@@ -76,6 +80,16 @@ def _plan(problems: Sequence[Problem], goal: Goal, singles: list[Candidate], dea
     return fastest.finish(leanest) if leanest.fits else leanest
 
 
+def _or_offloaded(resident: Candidate, problems: Sequence[Problem], goal: Goal, deadline: Deadline) -> Candidate:
+    """A plan that streams, unless ``resident`` fits and is about as fast. If neither fits, the one that is closer."""
+    if resident.fits and least_time_s(problems) * (1 + TIE) >= resident.time_s:
+        return resident
+    streaming = Offloader(problems, goal, deadline, _leanest).search()
+    if resident.fits:
+        return streaming if streaming.fits and streaming.time_s * (1 + TIE) < resident.time_s else resident
+    return streaming if streaming.fits or streaming.peak_share < resident.peak_share else resident
+
+
 def _leanest(problems: Sequence[Problem], goal: Goal, deadline: Deadline) -> Candidate:
     """The lowest peak share of memory. If that does not fit, the same for the smallest micro-batches, recomputed."""
     attempts = [(problems[0], goal.recompute is True)]
@@ -107,6 +121,8 @@ def _remedies(problem: Problem, goal: Goal, deadline: Deadline) -> Iterator[str]
     """The options under which the same model does fit, each checked by planning again."""
 
     def fits(problem: Problem, goal: Goal) -> bool:
+        if goal.offload:
+            return Offloader([problem], goal, deadline, _leanest).leanest().fits
         if goal.stages is None:
             return _leanest([problem], goal, deadline).fits
         return best_count([problem], goal.stages, goal).fits
@@ -117,3 +133,5 @@ def _remedies(problem: Problem, goal: Goal, deadline: Deadline) -> Iterator[str]
         yield 'with recompute="auto"'
     if problem.training and fits(without_optimizer_state(problem), goal):
         yield "with optimizer=torch.optim.SGD"
+    elif problem.training and fits(without_optimizer_state(problem, or_gradients=True), goal):
+        yield "with the weights frozen, as LoRA has them"

@@ -41,6 +41,45 @@ class Cost:
 
 
 @dataclass(frozen=True)
+class Streamable:
+    """A site's weights that may stay on the host, and be loaded to its device for each use.
+
+    Attributes:
+        freed: What the device then no longer holds. Its ``activations`` are autocast's copies of the weights.
+        host_bytes: What the host holds instead: the weights, their gradients and the optimizer's state.
+        stored_bytes: The part of that which may stay in a checkpoint's files.
+        gradient_bytes: What backward sends to the host.
+        backward_loads: How often backward loads the weights, unless the stage recomputes.
+    """
+
+    freed: Memory
+    host_bytes: int
+    stored_bytes: int = 0
+    gradient_bytes: int = 0
+    backward_loads: int = 0
+
+    @property
+    def size_bytes(self) -> int:
+        return self.freed.weights
+
+
+@dataclass(frozen=True)
+class Host:
+    """Where streamed weights live.
+
+    Attributes:
+        links: To each device; None for one that cannot be streamed to.
+        workers: The devices that use the host's own memory.
+        load_s: The Python thread's time for one load.
+    """
+
+    capacity_bytes: int
+    links: tuple[Link | None, ...]
+    workers: tuple[int, ...] = ()
+    load_s: float = 0.0
+
+
+@dataclass(frozen=True)
 class SiteCosts:
     """What a site costs. A site is the smallest thing that is placed: a leaf module's call and the ops after it.
 
@@ -55,6 +94,7 @@ class SiteCosts:
     costs: tuple[Cost | None, ...]
     flops: int = 0
     source: str = ""
+    streamable: Streamable | None = None
 
 
 @dataclass(frozen=True)
@@ -94,6 +134,7 @@ class Problem:
         transfer_s: Its time to start one copy.
         in_order: Whether device k runs stage k and no other, as the ranks of a mesh do. Their ``"1f1b"`` is the
             textbook one, in which stage k of n keeps n - k micro-batches.
+        host: Given if weights may be streamed.
     """
 
     sites: tuple[SiteCosts, ...]
@@ -107,6 +148,7 @@ class Problem:
     task_s: float = 0.0
     transfer_s: float = 0.0
     in_order: bool = False
+    host: Host | None = None
 
     @property
     def training(self) -> bool:
@@ -118,11 +160,18 @@ class Problem:
 
 @dataclass(frozen=True)
 class Stage:
-    """Sites that run together. A stage uses values only from itself and from earlier stages."""
+    """Sites that run together. A stage uses values only from itself and from earlier stages.
+
+    Attributes:
+        streamed: Those of its sites whose weights stay on the host.
+        buffer_bytes: How much of them its device holds at once. A device's stages share one buffer.
+    """
 
     device: int
     sites: tuple[int, ...]
     recompute: bool = False
+    streamed: tuple[int, ...] = ()
+    buffer_bytes: int = 0
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(upgraded(state))
@@ -135,12 +184,14 @@ class Goal:
     Attributes:
         recompute: ``"auto"`` recomputes only in stages that would not fit otherwise.
         stages: Cuts made by hand. They are kept, even across a tie.
+        offload: Whether to choose weights to stream. Otherwise only those that ``stages`` name are.
     """
 
     objective: Literal["time", "memory"] = "time"
     recompute: bool | Literal["auto"] = "auto"
     stages: tuple[Stage, ...] | None = None
     time_limit_s: float = 20.0
+    offload: bool = False
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from cost_models.memory import Memory
 from fxsplit.errors import DoesNotFitError
 from fxsplit.solve.evaluate import Evaluation
-from fxsplit.solve.problem import Cost, Problem, Stage
+from fxsplit.solve.problem import Problem, SiteCosts, Stage
 
 PARTS = {
     "weights": "the weights",
@@ -18,7 +18,7 @@ PARTS = {
     "activations": "the activations",
     "cache": "the KV cache",
     "transient": "one op's temporaries",
-    "copies": "the copies from other devices",
+    "copies": "the copies from other devices or the host",
 }
 
 
@@ -29,6 +29,8 @@ def does_not_fit(
     over = [
         held.peak_bytes - device.capacity_bytes for held, device in zip(closest.memory, problem.devices, strict=True)
     ]
+    if max(over) <= 0:
+        return _host_is_too_small(problem, closest)
     short = range(len(over)) if sum(over) > 0 else [over.index(max(over))]
     needed_bytes = sum(closest.memory[device].peak_bytes for device in short)
     available_bytes = sum(problem.devices[device].capacity_bytes for device in short)
@@ -51,13 +53,35 @@ def does_not_fit(
     return DoesNotFitError(" ".join(lines), needed_bytes, available_bytes)
 
 
-def without_optimizer_state(problem: Problem) -> Problem:
-    def plain(cost: Cost) -> Cost:
-        memory, recomputing = (replace(each, optimizer=0, update=0) for each in (cost.memory, cost.recomputing))
-        return replace(cost, memory=memory, recomputing=recomputing)
+def without_optimizer_state(problem: Problem, *, or_gradients: bool = False) -> Problem:
+    def less(memory: Memory) -> Memory:
+        return replace(memory, optimizer=0, update=0, gradients=0 if or_gradients else memory.gradients)
 
-    sites = (replace(site, costs=tuple(cost and plain(cost) for cost in site.costs)) for site in problem.sites)
-    return replace(problem, sites=tuple(sites))
+    def plain(site: SiteCosts) -> SiteCosts:
+        costs = (
+            each and replace(each, memory=less(each.memory), recomputing=less(each.recomputing)) for each in site.costs
+        )
+        if weights := site.streamable:
+            gradient_bytes = 0 if or_gradients else weights.gradient_bytes
+            host_bytes = weights.size_bytes + gradient_bytes
+            weights = replace(weights, freed=less(weights.freed), host_bytes=host_bytes, gradient_bytes=gradient_bytes)
+        return replace(site, costs=tuple(costs), streamable=weights)
+
+    return replace(problem, sites=tuple(map(plain, problem.sites)))
+
+
+def _host_is_too_small(problem: Problem, closest: Evaluation) -> DoesNotFitError:
+    assert problem.host is not None
+    available_bytes = problem.host.capacity_bytes
+    needed_bytes = available_bytes - closest.loading.host_spare_bytes(problem, closest.memory)
+    return DoesNotFitError(
+        f"{'Training' if problem.training else 'Inference'} would run out of memory. The streamed weights need "
+        f"{_size(needed_bytes)} on the host, which has {_size(available_bytes)} available. "
+        'Raise max_memory["cpu"], or build the model on the meta device and pass weights=: frozen weights can then '
+        "stay in their files, if the model has the files' dtype.",
+        needed_bytes,
+        available_bytes,
+    )
 
 
 def _largest_site(problem: Problem, stages: Sequence[Stage], device: int) -> str:

@@ -8,7 +8,7 @@ These are the only integers. What a stage costs is a product of the two, which `
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -46,7 +46,7 @@ class Formulation:
     """A variable that ``freedom`` leaves one value is a plain number. Times ``scale``, costs compare with ``value``."""
 
     def __init__(self, graph: Graph, freedom: Freedom, scale: float) -> None:
-        self.graph, self.places, self.scale = graph, freedom.places, scale
+        self.graph, self.freedom, self.places, self.scale = graph, freedom, freedom.places, scale
         self.stages = range(len(self.places))
         self.devices_of: list[list[int]] = [sorted(set(graph.device_of[each].tolist())) for each in self.places]
         self.devices = sorted(set().union(*self.devices_of))
@@ -145,9 +145,8 @@ class Formulation:
         else:
             self.problem.addConstraint(constraint)
 
-    def assignment(self, solution: Iterable[float]) -> Assignment:
-        """What the solver's values, in the order of the problem's variables, stand for."""
-        values = dict(zip((each.name for each in self.problem.variables()), solution, strict=True))
+    def assignment(self, values: Mapping[str, float]) -> Assignment:
+        """What the solver's values, by the names of the variables, stand for."""
         stage_of = np.array([window[-1] for window in self.windows])
         for (site, _), done in self._done.items():
             stage_of[site] -= round(values[done.name])

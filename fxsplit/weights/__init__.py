@@ -7,6 +7,7 @@ The loader that the model would usually get, ``from_pretrained``'s or ``load_sta
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -17,8 +18,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from fxsplit import torch_private as private
-from fxsplit.checkpoints import Checkpoint, Location
+from fxsplit.checkpoints import Checkpoint, Location, read_view
 from fxsplit.errors import FxsplitError, some_of
+from fxsplit.weights.origins import Origin
 from fxsplit.weights.recipes import Recipe
 from fxsplit.weights.rehearsal import Outcome, assign, members, rehearse
 
@@ -74,6 +76,24 @@ class Weights:
             values = checkpoint.make(recipe)
         # Always a copy, since a view of the file would change when the model is saved over it.
         return torch.empty_like(_tensor(self.model, name), device=device).copy_(values)
+
+    def origins(self) -> dict[Tensor, Origin]:
+        """For each tensor that a file holds just as the model needs it."""
+        found = {}
+        for name, (checkpoint, recipe) in self.stored.items():
+            tensor = _tensor(self.model, name)
+            if recipe.key is not None and (entry := checkpoint.tensors[recipe.key]).shape == tensor.shape:
+                read = functools.partial(read_view, os.path.abspath(entry.file), recipe.key)
+                if (origin := Origin.of(entry.file, entry.dtype, read)).can_hold(tensor):
+                    found[tensor] = origin
+        return found
+
+    def leave_in_files(self, origins: Mapping[Tensor, Origin]) -> None:
+        """Make these tensors views of their files."""
+        with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as undo:
+            for tensor, origin in origins.items():
+                _swap(tensor, origin.view(), undo)
+            undo.pop_all()
 
     def load(self, targets: Mapping[str, torch.device]) -> None:
         """Fill each tensor in ``targets`` that there are values for, on its device: all of them, or on failure none."""

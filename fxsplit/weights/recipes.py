@@ -5,7 +5,7 @@ The record is about storages, not tensors, so views need no entry and a write th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -149,7 +149,7 @@ class Recorder(private.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         operands = _tensors((args, kwargs))
-        written = _written(op, args, kwargs)
+        written = private.written_by(op, args, kwargs)
         try:
             if any(each.is_meta for each in operands) and not all(each.is_meta for each in written):
                 raise NotImplementedError("A tensor that has memory is to get its values from one that has none.")
@@ -217,12 +217,6 @@ class Recorder(private.TorchDispatchMode):
 
 def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
-def _written(op: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    arguments = private.schema(op).arguments
-    given = dict(zip((each.name for each in arguments), args, strict=False)) | kwargs
-    return _tensors([given.get(each.name) for each in arguments if each.alias_info and each.alias_info.is_write])
 
 
 def _on_cpu(tree: Any) -> Any:

@@ -1,0 +1,115 @@
+"""Adds to a problem what the planner needs to know for offloading."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import nn
+from torch.fx import Node
+
+from cost_models.memory import Memory
+from fxsplit import integrations, solve
+from fxsplit.capture.program import Program, alias_of, base_of, info, origin, writes
+from fxsplit.measure.optimizers import OptimizerCost
+
+#: What the runtime's Python takes for one load.
+LOAD_S = 2e-4
+
+_CASTS = (torch.ops.aten.to, torch.ops.aten._to_copy)
+
+
+def streamable_weights(model: nn.Module) -> set[torch.Tensor]:
+    """Matrices and filters. Biases and norms are too small to matter, and cuDNN and TorchScript need real memory."""
+    bound = (module for module in model.modules() if isinstance(module, nn.RNNBase | torch.jit.ScriptModule))
+    return {
+        each
+        for each in model.parameters()
+        if (type(each) is nn.Parameter or integrations.has_4_bits(each))
+        and each.dim() > 1
+        and each.numel()
+        and each.layout == torch.strided
+        and not (each.is_complex() or each.is_quantized)
+    } - {each for module in bound for each in module.parameters()}
+
+
+@dataclass(frozen=True)
+class Offer:
+    """The weights that may be streamed.
+
+    Attributes:
+        by_site: Those that each site holds.
+        stored: Those that may stay in their files if they are not trained.
+        program: The step that uses them, if it has been traced.
+    """
+
+    by_site: Sequence[Sequence[torch.Tensor]]
+    stored: Collection[torch.Tensor]
+    optimizer: OptimizerCost
+    program: Program | None = None
+
+    def added_to(self, problem: solve.Problem, host: solve.Host) -> solve.Problem:
+        nodes = self.program.graph.find_nodes(op="get_attr") if self.program else ()
+        node_of = {self.program.tensors[str(node.target)]: node for node in nodes if self.program}
+        tied = {site for tie in problem.ties for site in tie}
+        sites = []
+        for index, (site, weights) in enumerate(zip(problem.sites, self.by_site, strict=True)):
+            is_trained = any(cost.memory.gradients for cost in site.costs if cost)
+            # A gradient that is a sum of several parts is formed on the device.
+            is_summed = problem.microbatches > 1 or index in tied
+            used = [node_of[each] for each in weights if each in node_of]
+            streamable = self._streamable(weights, used, problem.training, is_trained, is_summed) if weights else None
+            sites.append(replace(site, streamable=streamable))
+        return replace(problem, sites=tuple(sites), host=host)
+
+    def _streamable(
+        self, weights: Sequence[torch.Tensor], nodes: Sequence[Node], training: bool, is_trained: bool, is_summed: bool
+    ) -> solve.Streamable:
+        trained = {each for each in weights if is_trained and each.requires_grad}
+        size_bytes, gradient_bytes = (sum(each.nbytes for each in group) for group in (weights, trained))
+        state_bytes = int(gradient_bytes * self.optimizer.state)
+        is_checkpointed = any(origin(user).checkpoint is not None for node in nodes for user in node.users)
+        cast_bytes = sum(info(cast).size_bytes for node in nodes for cast in _saved_casts(node))
+        return solve.Streamable(
+            freed=Memory(
+                weights=size_bytes,
+                gradients=0 if is_summed else gradient_bytes,
+                optimizer=state_bytes,
+                update=int(gradient_bytes * self.optimizer.update),
+                activations=cast_bytes if training and not is_checkpointed else 0,
+            ),
+            host_bytes=size_bytes + gradient_bytes + state_bytes,
+            stored_bytes=sum(each.nbytes for each in weights if each in self.stored and each not in trained),
+            gradient_bytes=gradient_bytes,
+            backward_loads=training * (1 + is_checkpointed),
+        )
+
+
+def offered(
+    model: nn.Module, program: Program | None, weights: Sequence[Mapping[str, torch.Tensor]]
+) -> list[list[torch.Tensor]]:
+    """For each site, those of its ``weights`` that can be streamed, and that the program does not change."""
+    changed = (base_of(target) for node in (program.ops if program else ()) for target in writes(node))
+    able = streamable_weights(model) - {
+        program.tensors[str(node.target)] for node in changed if program and node.op == "get_attr"
+    }
+    return [[each for each in held.values() if each in able] for held in weights]
+
+
+def _saved_casts(node: Node) -> Iterator[Node]:
+    """Copies of a weight in another dtype, which backward needs for the gradient of what they are multiplied with."""
+    for user in node.users:
+        if alias_of(user) is node:
+            yield from _saved_casts(user)
+        elif getattr(user.target, "overloadpacket", None) in _CASTS and _meets_a_gradient(user):
+            yield user
+
+
+def _meets_a_gradient(node: Node) -> bool:
+    return any(
+        _meets_a_gradient(user)
+        if alias_of(user) is node
+        else any(info(each).requires_grad for each in user.all_input_nodes[:1] if "tensor" in each.meta)
+        for user in node.users
+    )

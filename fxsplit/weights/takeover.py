@@ -1,0 +1,36 @@
+"""Gives a model that another library has offloaded its weights back, on the host or as views of their files."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor, nn
+
+from fxsplit import integrations
+from fxsplit import torch_private as private
+from fxsplit.weights.origins import Origin
+
+
+def take_back_weights(model: nn.Module) -> dict[Tensor, Origin]:
+    """Returns the origins of those that are in safetensors files. Nothing changes unless all can be read."""
+    origins: dict[Tensor, Origin] = {}
+    found: dict[Hashable, tuple[Tensor, Tensor]] = {}
+    offloaded = list(integrations.offloaded_tensors(model))
+    with torch.inference_mode(False), torch.no_grad():
+        for module, name, identity, read, file in offloaded:
+            if identity not in found:
+                tensor = getattr(module, name)
+                if file is not None:
+                    origins[tensor] = Origin.of(file, tensor.dtype, read)
+                found[identity] = tensor, read().detach() if file is None else origins[tensor].view()
+        for tensor, values in found.values():
+            if tensor.is_meta:
+                private.swap_contents(tensor, values.requires_grad_(tensor.requires_grad), type(tensor))
+    # accelerate makes a new parameter for each name at each call, so ties are lost.
+    for module, name, identity, _, _ in offloaded:
+        setattr(module, name, found[identity][0])
+    if offloaded:
+        integrations.stop_offloading(model)
+        integrations.remove_hooks(model)
+    return origins
