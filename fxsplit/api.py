@@ -26,6 +26,7 @@ from fxsplit.compiled.standalone import standalone
 from fxsplit.compiled.streaming import load_weights, streamed_by
 from fxsplit.devices import parse_devices
 from fxsplit.errors import FxsplitError, warn
+from fxsplit.integrations import Lengths
 from fxsplit.options import Options, Settings, check_names, load_catalogue, parse_options
 from fxsplit.plans import Plan
 from fxsplit.remote.weights import open_weights
@@ -98,7 +99,7 @@ def compile(
         if planned is not None:
             check_plan(planned, model, parsed)
         elif inputs is not None:
-            planner = _planner(model, inputs, parsed)
+            planner = planner_for(model, inputs, parsed)
             planned, traced = planner.plan(), planner.traced
         if planned is not None and parsed.mode == "graph" and planned.eager:
             raise FxsplitError(f'The model cannot run as a graph: {planned.eager}. Change that, or use mode="auto".')
@@ -150,7 +151,7 @@ def plan(
     inputs = example_inputs(model, example_args, example_kwargs)
     if inputs is None:
         raise FxsplitError("A plan is for inputs of a certain size. Pass example_args or example_kwargs.")
-    planner = _planner(model, inputs, parsed)
+    planner = planner_for(model, inputs, parsed)
     if (program := planner.program) is not None and program.error:
         warn(
             f"The model {program.doubts[-1]}, so the plan balances its weights, and its times and activations are "
@@ -249,9 +250,10 @@ def example_inputs(model: nn.Module, args: Any, kwargs: Any) -> Inputs | None:
     return Inputs.of(*integrations.prepare_call(model, args, dict(kwargs or {})), with_counters=True)
 
 
-def _planner(model: nn.Module, inputs: Inputs, options: Options) -> Planner:
+def planner_for(model: nn.Module, inputs: Inputs, options: Options, lengths: Lengths | None = None) -> Planner:
     split = split_of(model)
-    planner = Planner(model, options, Request(model, split.forward if split else model.forward, inputs))
+    request = Request(model, split.forward if split else model.forward, inputs, lengths=lengths)
+    planner = Planner(model, options, request)
     if (program := planner.program) is not None and program.rejected:
         shapes = ", ".join(f"{name} {list(shape)}" for name, shape in zip(inputs.names(), inputs.shapes, strict=True))
         raise FxsplitError(

@@ -27,6 +27,25 @@ class Weight:
     streamed: bool = False
 
 
+@dataclass(frozen=True)
+class Findings:
+    """What ``fxsplit explain`` found out besides the placement.
+
+    Attributes:
+        samples: How many a step takes.
+        tokens: Likewise, if the model takes tokens.
+        largest_batch: The most samples that fit on these devices, under another plan.
+        next_token_s: In generation, the time of each token after the first.
+        changes: What was done to the model, such as ``LoRA of rank 16``.
+    """
+
+    samples: int
+    tokens: int | None = None
+    largest_batch: int | None = None
+    next_token_s: float | None = None
+    changes: tuple[str, ...] = ()
+
+
 @with_config(ConfigDict(extra="forbid"))
 @dataclass(frozen=True, repr=False)
 class Plan:
@@ -51,6 +70,7 @@ class Plan:
     mixing: str | None = None
     eager: str | None = None
     tokens: TokenCosts | None = None
+    findings: Findings | None = None
 
     @property
     def is_along_tokens(self) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import typer
 
 from fxsplit.cli import explain, serve
-from fxsplit.errors import FxsplitError
+from fxsplit.errors import DoesNotFitError, FxsplitError
 
 app = typer.Typer(
     add_completion=False,
@@ -38,6 +38,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: typer.echo(f"Warning: {message}", err=True)
             app(argv, prog_name="fxsplit")
+    except DoesNotFitError as error:
+        typer.echo(error, err=True)
+        sys.exit(1)
     except FxsplitError as error:
         typer.echo(f"Error: {error}", err=True)
         sys.exit(1)

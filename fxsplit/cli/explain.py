@@ -1,9 +1,8 @@
 """``fxsplit explain``: its flags and its output."""
 
 import json
-import os
 import sys
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,6 +13,7 @@ import fxsplit
 from fxsplit.errors import FxsplitError
 
 _ABOUT_OUTPUT = ("target", "as_json", "html", "save")
+_MAX_CONFIG_BYTES = 16 << 20
 
 
 def explain(
@@ -38,6 +38,16 @@ def explain(
     batch: Annotated[int | None, Option(metavar="N", min=1, help="The batch size, in place of --input.")] = None,
     seq: Annotated[int | None, Option(metavar="N", min=1, help="The number of tokens in a sample.")] = None,
     inference: Annotated[bool, Option("--inference", help="Plan a forward pass, not a training step.")] = False,
+    generate: Annotated[
+        int | None,
+        Option(metavar="TOKENS", min=1, max=1 << 24, help="Plan generating this many after a prompt of --seq."),
+    ] = None,
+    lora: Annotated[
+        int | None, Option(metavar="RANK", min=1, max=4096, help="Train only adapters, with checkpointing.")
+    ] = None,
+    quantize: Annotated[
+        Literal["4bit", "8bit"] | None, Option(case_sensitive=False, help="Count the linear layers as quantized.")
+    ] = None,
     dtype: Annotated[str | None, Option(metavar="NAME", help="Cast the model, as to bfloat16.")] = None,
     objective: Annotated[
         Literal["time", "memory"], Option(case_sensitive=False, help="The shortest step, or the lowest peak.")
@@ -67,7 +77,7 @@ def explain(
         int | None, Option(metavar="N", min=1, help="Plan a torchrun job on N nodes, each with the cards in --devices.")
     ] = None,
     network: Annotated[
-        str | None, Option(metavar="NAME", help="Between nodes: 100gbe (the default), 10gbe, ...")
+        str | None, Option(metavar="NAME", help="Between nodes: 100gbe (the default), infiniband, ...")
     ] = None,
     mesh: Annotated[
         str | None, Option(metavar="SIZES", help="The job's mesh, as pp=2,dp=4,tp=2, or auto for the fastest.")
@@ -80,7 +90,7 @@ def explain(
         Path | None, Option(metavar="FILE", dir_okay=False, help="Save the plan, for fxsplit.compile(plan=FILE).")
     ] = None,
 ) -> None:
-    """Show whether a model fits, where it is cut, how fast it runs, and why.
+    """Show whether a model fits, how fast it runs, where it is cut, and why.
 
     \b
     MODEL is one of:
@@ -94,7 +104,8 @@ def explain(
       fxsplit explain net.py:build --input 64x3x224x224 -d rtx4090,rtx3090
       fxsplit explain google-bert/bert-base-uncased --batch 32 --seq 128 \\
           --devices "2x Titan Xp" --html report.html --save plan.json
-      fxsplit explain ./llama --inference -d "4x A100 80GB" --link nvlink
+      fxsplit explain ./llama --batch 1 --lora 16 --quantize 4bit -d 3090,4090
+      fxsplit explain ./llama --seq 2000 --generate 500 -d "4x A100 80GB" --link nvlink
       fxsplit explain ./llama --batch 32 -d "8x H100" --link nvlink --nodes 16
       fxsplit explain plan.json --json
     """
@@ -104,19 +115,20 @@ def explain(
     for path in filter(None, (html, save)):
         if not path.expanduser().parent.is_dir():
             raise FxsplitError(f"Cannot write {path}: there is no folder {path.parent}.")
-    if _is_saved_plan(target):
+    if _is_saved_plan(target := target.strip()):
         _refuse_planning_flags(context)
         plan: Any = Plan.load(target)
         report = Report(plan)
     else:
-        from fxsplit.cli.planning import Flags, plan_for
+        from fxsplit.cli.flags import Flags
+        from fxsplit.cli.planning import plan_for
 
         flags = Flags(**{name: value for name, value in context.params.items() if name not in _ABOUT_OUTPUT})
         if save and flags.is_for_a_job:
             raise FxsplitError("A job plans as it starts, so there is no plan to --save. Pass it the mesh instead.")
         # What the user's code prints must not end up in the JSON.
         with redirect_stdout(sys.stderr):
-            plan = plan_for(target.strip(), flags)
+            plan = plan_for(target, flags)
         report = fxsplit.explain(plan)
     if save:
         plan.save(save)
@@ -126,10 +138,13 @@ def explain(
 
 
 def _is_saved_plan(target: str) -> bool:
-    path = Path(target)
-    return (
-        path.name != "config.json" and path.suffix != ".py" and (path.suffix.lower() == ".json" or os.path.isfile(path))
-    )
+    """A config may have any name. Unlike a plan, it is small and gives the model's type."""
+    path = Path(target).expanduser()
+    if path.name == "config.json" or path.suffix == ".py":
+        return False
+    with suppress(OSError), path.open("rb") as file:
+        return b'"model_type"' not in file.read(_MAX_CONFIG_BYTES)
+    return path.suffix.lower() == ".json"
 
 
 def _refuse_planning_flags(context: typer.Context) -> None:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from fxsplit.cli.adapting import Quantization
 from fxsplit.cli.failures import failing_as
 from fxsplit.cli.inputs import InputSpec
 from fxsplit.errors import FxsplitError, warn
+from fxsplit.integrations import is_packed
 
 DEFAULT_BATCH = 8
 DEFAULT_SEQ = 512
@@ -27,10 +31,20 @@ _TASKS_LABELLED_BY_TOKEN = (
     "SPEECH_SEQ_2_SEQ",
 )
 _TASKS_LABELLED_BY_SAMPLE = ("SEQUENCE_CLASSIFICATION", "IMAGE_CLASSIFICATION", "AUDIO_CLASSIFICATION")
+_GENERATING_TASKS = ("SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "IMAGE_TEXT_TO_TEXT", "CAUSAL_LM")
+_TASKS_BY_ENDING = {
+    "CausalLM": ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT"),
+    "LMHeadModel": ("CAUSAL_LM", "MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM"),
+    "ConditionalGeneration": _GENERATING_TASKS,
+    "MaskedLM": ("MASKED_LM",),
+    "SequenceClassification": ("SEQUENCE_CLASSIFICATION",),
+    "TokenClassification": ("TOKEN_CLASSIFICATION",),
+    "ImageClassification": ("IMAGE_CLASSIFICATION",),
+}
 
 
-def builder(name: str) -> Callable[[], nn.Module]:
-    """Builds the config's first architecture, in the config's dtype. Code from the hub is never run."""
+def builder(name: str, dtype: torch.dtype | None, generates: bool) -> Callable[[], nn.Module]:
+    """Builds the model as ``from_pretrained`` would, by default in the config's dtype. No code from the hub is run."""
     path = os.path.expanduser(name)
     if os.path.isdir(path) and not os.path.isfile(os.path.join(path, "config.json")):
         raise FxsplitError(f"The folder {name} has no config.json, so it is not a Hugging Face model.")
@@ -40,20 +54,53 @@ def builder(name: str) -> Callable[[], nn.Module]:
         import transformers
     with failing_as(f"Reading the Hugging Face config of {name!r}", "For a model of your own, give file.py:name."):
         config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
-    architecture = (config.architectures or [None])[0]
-    if architecture and not hasattr(transformers, architecture):
-        raise FxsplitError(f"transformers has no {architecture}. Build the model in a file, and give file.py:name.")
-    if getattr(config, "quantization_config", None):
-        warn(f"{name} is quantized, but is planned as if it were not.")
+    kind = _model_class(config, generates)
 
     def build() -> nn.Module:
         with failing_as(f"Building {name}"):
-            model = (getattr(transformers, architecture) if architecture else transformers.AutoModel.from_config)(
-                config
-            )
-            return model.to(config.dtype) if isinstance(config.dtype, torch.dtype) else model
+            usual = torch.bfloat16 if getattr(config, "quantization_config", None) else torch.float32
+            own_dtype = dtype or config.dtype or config.get_text_config().dtype or usual
+            # Flash attention, which a config may ask for, needs a package and a GPU, and costs what the default does.
+            model = kind._from_config(copy.deepcopy(config), dtype=own_dtype, attn_implementation=None)
+            for pattern, kept in model._get_dtype_plan(own_dtype).items():
+                for path, parameter in model.named_parameters():
+                    if re.search(pattern.replace("*", ".*"), path):
+                        parameter.data = parameter.data.to(kept)
+            return model
 
     return build
+
+
+def _model_class(config: Any, generates: bool) -> Any:
+    """The config's first architecture. One that transformers lacks gives the task, as it does for an ``AutoModel``."""
+    import transformers
+    from transformers.models.auto import modeling_auto
+
+    architecture = str((config.architectures or [""])[0])
+    named = getattr(transformers, architecture, None) if architecture else None
+    if getattr(named, "config_class", None) is type(config) and (not generates or named.can_generate()):  # type: ignore[union-attr]
+        return named
+    ending = next((ending for ending in _TASKS_BY_ENDING if architecture.endswith(ending)), "")
+    tasks = _GENERATING_TASKS if generates else _TASKS_BY_ENDING.get(ending, ())
+    mappings = [getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING") for task in tasks] + [modeling_auto.MODEL_MAPPING]
+    found = next((mapping[type(config)] for mapping in mappings if type(config) in mapping), None)
+    if found is None:
+        raise FxsplitError("transformers has no model for this config. Build it in a file, and give file.py:name.")
+    kind = found[0] if isinstance(found, tuple | list) else found
+    if architecture and architecture != kind.__name__:
+        warn(f"The config names {architecture}, which is planned as {kind.__name__}.")
+    return kind
+
+
+def quantization_of(model: Any) -> Quantization | None:
+    """What the model's own config says, unless its layers are quantized already."""
+    configs = [model.config, model.config.get_text_config()]
+    settings = next(filter(None, (getattr(each, "quantization_config", None) for each in configs)), None)
+    if not isinstance(settings, Mapping) or any(map(is_packed, model.parameters())):
+        return None
+    if (quantization := Quantization.of(settings)) is None:
+        warn("The config's quantization does not give the width of a weight, so it is not counted. Try --quantize.")
+    return quantization
 
 
 def is_hub_model(model: nn.Module) -> bool:

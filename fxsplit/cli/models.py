@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from types import ModuleType
 
+import torch
 from torch import nn
 
 from fxsplit.cli import hub
@@ -18,20 +19,20 @@ from fxsplit.cli.failures import failing_as, suggestion
 from fxsplit.errors import FxsplitError
 
 
-def builder(target: str) -> Callable[[], nn.Module]:
+def builder(target: str, dtype: torch.dtype | None, generates: bool) -> Callable[[], nn.Module]:
     """Run the user's module, or read a Hugging Face config. The model itself is built by each call of the result."""
     source, _, name = (part.strip() for part in target.rpartition(":"))
     if target.endswith(".py"):
         source, name = target, ""
     elif not source or os.path.exists(target):
-        return hub.builder(target)
+        return hub.builder(target, dtype, generates)
     found: object = _import(source)
     for attribute in name.split("."):
         if not hasattr(found, attribute):
             fault = f"{source} has no {name!r}." if name else f"Name the model, as in {source}:NAME."
             raise FxsplitError(fault + suggestion(attribute, _candidates(found)))
         found = getattr(found, attribute)
-    return partial(_build, target, found)
+    return partial(_build, target, found, dtype)
 
 
 def _import(source: str) -> ModuleType:
@@ -72,7 +73,7 @@ def _candidates(owner: object) -> list[str]:
     ]
 
 
-def _build(target: str, found: object) -> nn.Module:
+def _build(target: str, found: object, dtype: torch.dtype | None) -> nn.Module:
     if callable(found) and not isinstance(found, nn.Module):
         with failing_as(f"Calling {target} without arguments"):
             found = found()
@@ -80,4 +81,4 @@ def _build(target: str, found: object) -> nn.Module:
         raise FxsplitError(
             f"{target} gives a {type(found).__name__}. Name a torch.nn.Module, or a function or class that builds one."
         )
-    return found
+    return nn.Module.to(found, dtype) if dtype else found

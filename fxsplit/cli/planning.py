@@ -1,157 +1,142 @@
-"""From the flags of ``fxsplit explain`` to a call of ``fxsplit.plan``."""
+"""From the flags of ``fxsplit explain`` to a plan with its findings, or to a refusal that says what would fit."""
 
 from __future__ import annotations
 
-import importlib
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
-import fxsplit
 from fxsplit.cli import hub, models
-from fxsplit.cli.failures import failing_as, suggestion
-from fxsplit.cli.inputs import InputSpec, arguments, dtype_called
+from fxsplit.cli.adapting import Quantization, add_lora, quantize
+from fxsplit.cli.batches import largest_batch
+from fxsplit.cli.flags import Flags, floating_dtype, in_terms_of_flags, options_of
+from fxsplit.cli.inputs import InputSpec
+from fxsplit.cli.question import Question
 from fxsplit.devices import parse_devices
-from fxsplit.errors import FxsplitError
+from fxsplit.errors import DoesNotFitError, FxsplitError, warn
+from fxsplit.integrations import can_generate, stored_bytes
 from fxsplit.options import load_catalogue
-from fxsplit.plans import Plan
+from fxsplit.plans import Findings, Plan
+from fxsplit.report import wording
+from fxsplit.report.quantities import size
 
 if TYPE_CHECKING:
     from fxsplit.distributed.mesh_plan import MeshPlan
 
+_OFFERED_RANK = 16
 
-@dataclass(frozen=True)
-class Flags:
-    """The flags that affect planning, as they were typed."""
-
-    devices: Sequence[str]
-    inputs: Sequence[str]
-    batch: int | None
-    seq: int | None
-    inference: bool
-    dtype: str | None
-    objective: str
-    max_memory: Sequence[str]
-    microbatches: str
-    split_at: Sequence[str]
-    pin: Sequence[str]
-    keep_together: Sequence[str]
-    optimizer: str
-    recompute: str
-    link: str | None
-    catalogue: str | None
-    nodes: int | None
-    network: str | None
-    mesh: str | None
-
-    @property
-    def is_for_a_job(self) -> bool:
-        return bool(self.nodes or self.network or self.mesh)
+Builder = Callable[[], nn.Module]
 
 
 def plan_for(target: str, flags: Flags) -> Plan | MeshPlan:
-    """Plan on ``meta``, where a model of any size costs nothing, unless building it needs real values."""
-    options = _job_options(flags) if flags.is_for_a_job else _options(flags)
-    specs = [InputSpec.parse(text) for text in flags.inputs or ()]
-    if specs and (flags.batch or flags.seq):
-        raise FxsplitError("Give either --input, or --batch and --seq, not both.")
-    build = models.builder(target)
+    # Mistakes in the flags are refused before the model is built.
+    options_of(flags), [InputSpec.parse(text) for text in flags.inputs or ()]
+    build = models.builder(target, floating_dtype(flags.dtype) if flags.dtype else None, bool(flags.generate))
+    question, findings = _question(build, flags)
+    if flags.is_for_a_job:
+        job = question.plan_for_a_job()
+        return replace(job, pipeline=replace(job.pipeline, findings=findings))
+    try:
+        plan = question.plan()
+    except DoesNotFitError as error:
+        with warnings.catch_warnings(action="ignore"):
+            raise _refusal(error, question, build, flags) from None
+    next_token_s = question.next_token_s(plan) if flags.generate else None
+    with warnings.catch_warnings(action="ignore"):
+        largest = largest_batch(question.leanest_plan, question.batch, plan)
+    return replace(plan, findings=replace(findings, largest_batch=largest, next_token_s=next_token_s))
+
+
+def _question(build: Builder, flags: Flags) -> tuple[Question, Findings]:
+    model, options, changes = _built(build), options_of(flags), []
+    if flags.generate and not (hub.is_hub_model(model) and can_generate(model)):
+        raise FxsplitError(f"--generate is for transformers models that generate, and {type(model).__name__} does not.")
+    is_training = not (flags.inference or flags.generate)
+    own = hub.quantization_of(model) if hub.is_hub_model(model) and not flags.quantize else None
+    if quantization := Quantization.named(flags.quantize) if flags.quantize else own:
+        quantize(model, quantization)
+        changes.append(str(quantization))
+        if is_training and not flags.lora:
+            warn(f"Quantized weights cannot be trained, so inference is planned. To train, add --lora {_OFFERED_RANK}.")
+            is_training = False
+    if flags.lora:
+        add_lora(model, flags.lora)
+        changes.append(f"LoRA of rank {flags.lora}")
+        if is_training and flags.recompute == "auto":
+            options |= _checkpointed(model)
+    inputs = _inputs(model.train(is_training), flags)
+    question = Question(model, tuple(inputs), options, flags.generate)
+    return question, Findings(question.batch, question.tokens, changes=tuple(changes))
+
+
+def _built(build: Builder) -> nn.Module:
+    """On ``meta``, where a model of any size costs nothing, unless building it needs real values."""
     try:
         with torch.device("meta"):
-            model = build()
+            return build()
     except FxsplitError:
-        model = build()
-    return _plan(model, specs, flags, options)
+        return build()
 
 
-def _plan(model: nn.Module, specs: list[InputSpec], flags: Flags, options: dict[str, Any]) -> Plan | MeshPlan:
-    with failing_as("Planning"):
-        if flags.dtype:
-            nn.Module.to(model, _floating_dtype(flags.dtype))
-        weights = [weight for weight in model.parameters() if weight.is_floating_point()]
-        device = "meta" if any(weight.is_meta for weight in weights) else "cpu"
-        floating = weights[0].dtype if weights else torch.get_default_dtype()
-        args, kwargs = arguments(_inputs(model, specs, flags), floating, device)
-        model.train(not flags.inference)
-        planner = importlib.import_module("fxsplit.distributed") if flags.is_for_a_job else fxsplit
-        with torch.set_grad_enabled(not flags.inference):
-            try:
-                return planner.plan(model, example_args=args, example_kwargs=kwargs, **options)
-            except FxsplitError as error:
-                if specs and re.search(r"\b(Long|long|int64)\b", str(error.__cause__)):
-                    raise FxsplitError(f"{error}\nFor integers, add the dtype, as in --input 8x128:int64.") from error
-                raise
+def _checkpointed(model: Any) -> dict[str, Any]:
+    """Turn on the model's own checkpointing, or else return the option that stands in for it."""
+    if not getattr(model, "supports_gradient_checkpointing", False):
+        return {"recompute": True}
+    # The method was renamed during transformers 5.
+    (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
+    return {}
 
 
-def _inputs(model: nn.Module, specs: list[InputSpec], flags: Flags) -> list[InputSpec]:
+def _inputs(model: nn.Module, flags: Flags) -> list[InputSpec]:
+    specs = [InputSpec.parse(text) for text in flags.inputs or ()]
     if hub.is_hub_model(model) and len(specs) == 1 and not specs[0].name:
-        return [replace(specs[0], name=str(model.main_input_name))]
-    if specs:
-        return specs
-    if hub.is_hub_model(model):
-        return hub.example_inputs(model, flags.batch, flags.seq, training=not flags.inference)
-    if flags.batch and flags.seq:
-        return [InputSpec(None, (flags.batch, flags.seq), torch.int64)]
-    raise FxsplitError("Say what the model takes: a shape, as --input 8x3x224x224, or tokens, as --batch 8 --seq 128.")
+        specs = [replace(specs[0], name=str(model.main_input_name))]
+    elif hub.is_hub_model(model) and not specs:
+        batch = flags.batch or (1 if flags.generate else None)
+        specs = hub.example_inputs(model, batch, flags.seq, training=model.training)
+    elif not specs and flags.batch and flags.seq:
+        specs = [InputSpec(None, (flags.batch, flags.seq), torch.int64)]
+    elif not specs:
+        raise FxsplitError(
+            "Say what the model takes: a shape, as --input 8x3x224x224, or tokens, as --batch 8 --seq 128."
+        )
+    if flags.generate and model.config.is_encoder_decoder:  # type: ignore[union-attr]
+        start = InputSpec("decoder_input_ids", (specs[0].shape[0], 1))
+        return [*(each for each in specs if each.name != start.name), start]
+    return specs
 
 
-def _options(flags: Flags) -> dict[str, Any]:
-    named = ",".join(flags.devices) if flags.devices else None
-    # A wrong name is refused now, not after the model has been built.
-    devices = parse_devices(named, load_catalogue(flags.catalogue))
-    if flags.link and not devices[0].card:
-        raise FxsplitError("--link is for cards from the catalogue. The links between real devices are measured.")
-    limits = flags.max_memory or ()
-    for_all = {device.name: limit for limit in limits if "=" not in limit for device in devices}
-    return {
-        "devices": named,
-        "objective": flags.objective,
-        "max_memory": for_all | _pairs("--max-memory", "DEVICE=SIZE", [each for each in limits if "=" in each]),
-        "microbatches": flags.microbatches,
-        "split_at": ",".join(flags.split_at) if flags.split_at else None,
-        "pin": _pairs("--pin", "MODULE=DEVICE", flags.pin or ()),
-        "keep_together": ",".join(flags.keep_together or ()),
-        "optimizer": _optimizer(flags.optimizer),
-        "recompute": {"auto": "auto", "on": True, "off": False}[flags.recompute],
-        "link": flags.link,
-        "catalogue": flags.catalogue,
-    }
+def _refusal(error: DoesNotFitError, question: Question, build: Builder, flags: Flags) -> DoesNotFitError:
+    largest = largest_batch(question.leanest_plan, question.batch, error)
+    # The error's own advice on the batch is rougher.
+    cause = re.sub(r"with a batch of about \d+% of this one or ", "or ", str(error)).replace("fit or with", "fit with")
+    lines = [f"It does not fit. {wording.largest_batch(largest)}".strip(), in_terms_of_flags(cause)]
+    if question.model.training and not flags.lora:
+        lines.append(_offer(build, replace(flags, lora=_OFFERED_RANK), f"--lora {_OFFERED_RANK}"))
+    elif not flags.quantize:
+        lines.append(_offer(build, flags, ""))
+    return DoesNotFitError("\n".join(filter(None, lines)), error.needed_bytes, error.available_bytes)
 
 
-def _job_options(flags: Flags) -> dict[str, Any]:
-    if flags.pin or flags.objective != "time" or any("=" in limit for limit in flags.max_memory or ()):
-        raise FxsplitError("A job of many ranks takes no --pin, no --objective, and one --max-memory for all ranks.")
-    options = {name: value for name, value in _options(flags).items() if name not in ("pin", "objective")}
-    job = {name: value for name in ("nodes", "network", "mesh") if (value := getattr(flags, name))}
-    return options | job | {"max_memory": flags.max_memory[-1] if flags.max_memory else None}
-
-
-def _pairs(flag: str, form: str, texts: Sequence[str]) -> dict[str, str]:
-    """Also reads ``a=x,b=y`` as two pairs, and ``a=x,y`` as one."""
-    items = [item for text in texts for item in re.split(r",(?=[^,=]+=)", text)]
-    pairs = {key.strip(): value.strip() for key, _, value in (item.partition("=") for item in items)}
-    if not all(key and value for key, value in pairs.items()):
-        raise FxsplitError(f"Write each {flag} as {form}.")
-    return pairs
-
-
-def _floating_dtype(name: str) -> torch.dtype:
-    if not (dtype := dtype_called(name)).is_floating_point:
-        raise FxsplitError(f"--dtype {name} is not a floating-point type. Try bfloat16.")
-    return dtype
-
-
-def _optimizer(name: str) -> type[torch.optim.Optimizer]:
-    known = {each.__name__.lower(): each for each in vars(torch.optim).values() if _is_optimizer(each)}
-    name = name.strip().lower().removeprefix("torch.optim.")
-    if name not in known:
-        raise FxsplitError(f"torch.optim has no optimizer called {name!r}.{suggestion(name, known)}")
-    return known[name]
-
-
-def _is_optimizer(candidate: object) -> bool:
-    return isinstance(candidate, type) and torch.optim.Optimizer in candidate.__mro__[1:]
+def _offer(build: Builder, flags: Flags, added: str) -> str:
+    """Whether it fits with the flags that were ``added`` to ``flags``, if need be with 4-bit weights."""
+    devices = parse_devices(options_of(flags)["devices"], load_catalogue(flags.catalogue))
+    free_bytes = sum(device.free_bytes() for device in devices)
+    attempts = [(added, flags)] * bool(added) + [(f"{added} --quantize 4bit".strip(), replace(flags, quantize="4bit"))]
+    for words, changed in attempts:
+        try:
+            question, _ = _question(build, changed)
+            weights_bytes = sum(map(stored_bytes, question.model.parameters()))
+            if weights_bytes < free_bytes:
+                question.leanest_plan(question.batch)
+                return f"With {words}, it fits."
+        except DoesNotFitError:
+            continue
+        except FxsplitError:
+            return ""
+    return f"It would not fit with {words} either, where the weights take {size(weights_bytes)}."

@@ -29,6 +29,7 @@ from fxsplit.compiled.placement import held_memory, live_optimizers
 from fxsplit.compiled.request import Request
 from fxsplit.devices import Device, trace_device
 from fxsplit.errors import DoesNotFitError, FxsplitError, warn
+from fxsplit.integrations import is_packed
 from fxsplit.measure.timing import timers_for
 from fxsplit.options import Options
 from fxsplit.plans import Plan
@@ -236,6 +237,8 @@ def check_plan(plan: Plan, model: nn.Module, options: Options) -> None:
         {name: tuple(each.shape) for name, each in named_tensors(model)},
         {name: each.shape for name, each in plan.weights.items()},
     )
+    # A plan from ``fxsplit explain --quantize`` has the shapes from before packing.
+    have |= {name: want[name] for name, each in named_tensors(model) if name in want and is_packed(each)}
     if name := next((name for name in have | want if have.get(name) != want.get(name)), None):
         theirs, ours = (f"of shape {list(shapes[name])}" if name in shapes else "missing" for shapes in (want, have))
         raise FxsplitError(

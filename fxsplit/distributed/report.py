@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from html import escape
 from typing import Any
 
 from fxsplit.distributed.choice import Choice
 from fxsplit.distributed.mesh_plan import MeshPlan
-from fxsplit.plans import LastCall
+from fxsplit.plans import Findings, LastCall
 from fxsplit.report import Report
 from fxsplit.report.quantities import count, duration, size
 from fxsplit.report.text import plain, render, table
@@ -18,7 +18,10 @@ _HEADERS = ("pp", "dp", "tp", "Weights", "Micro-batches", "Step", "Gradients", "
 
 class MeshReport(Report):
     def __init__(self, plan: MeshPlan, last_call: LastCall | None = None) -> None:
-        super().__init__(plan.pipeline, last_call)
+        pipeline, replicas = plan.pipeline, plan.mesh.dp
+        own = pipeline.findings or Findings(pipeline.batch_size)
+        findings = replace(own, samples=replicas * own.samples, tokens=own.tokens and replicas * own.tokens)
+        super().__init__(replace(pipeline, findings=findings), last_call)
         self._mesh_plan = plan
 
     def to_dict(self) -> dict[str, Any]:
@@ -30,8 +33,8 @@ class MeshReport(Report):
             "meshes": [self._figures(choice) for choice in plan.choices],
         }
 
-    def __repr__(self) -> str:
-        return f"{self._meshes()}\n\n{super().__repr__()}"
+    def _details(self) -> str:
+        return f"{self._meshes()}\n\n{super()._details()}"
 
     def _repr_html_(self) -> str:
         heading = "</style>"

@@ -17,6 +17,8 @@ from fxsplit.integrations.offloaded import check_not_offloaded, offloaded_tensor
 from fxsplit.integrations.pretrained import initialize, load_state
 from fxsplit.integrations.quantized import (
     OpaqueLayer,
+    WeightFormat,
+    assume_packed,
     has_4_bits,
     is_packed,
     move_companions,
@@ -29,7 +31,9 @@ __all__ = [
     "TRUSTED_PACKAGES",
     "Lengths",
     "OpaqueLayer",
+    "WeightFormat",
     "announce",
+    "assume_packed",
     "can_generate",
     "check_not_offloaded",
     "finish_call",

@@ -13,6 +13,14 @@ from torch import nn
 
 
 @dataclass(frozen=True)
+class WeightFormat:
+    """How a weight would be quantized, in a model that is only planned for. ``bits`` includes its scales."""
+
+    bits: float
+    mixes_samples: bool = False
+
+
+@dataclass(frozen=True)
 class OpaqueLayer:
     """A frozen layer that the graph calls as it is. It maps the last dimension, like ``nn.Linear``.
 
@@ -20,12 +28,14 @@ class OpaqueLayer:
 
     Attributes:
         mixes_samples: Set for LLM.int8(), which picks its 16-bit outlier columns from the whole batch.
+        packed_bytes: If set, all that a step of decoding reads, as it does not unpack the weight.
     """
 
     module: Any = field(compare=False)
     in_features: int
     out_features: int
     mixes_samples: bool = False
+    packed_bytes: int = 0
 
     def __call__(self, input: torch.Tensor, *tensors: torch.Tensor) -> torch.Tensor:
         own = dict(self.module.named_parameters())
@@ -47,12 +57,18 @@ class OpaqueLayer:
         is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
         dtype = torch.get_autocast_dtype(kind) if is_cast else input.dtype
         # The unpacked weight takes memory while the layer runs, but is not kept for backward.
-        unpacked = input.new_zeros(shape, dtype=dtype)
+        is_decoding = self.packed_bytes and input.shape[1:-1] == (1,) and not input.requires_grad
+        rows = -(-self.packed_bytes // (self.in_features * dtype.itemsize)) if is_decoding else self.out_features
+        unpacked = input.new_zeros((rows, self.in_features), dtype=dtype)
         return F.linear(input, unpacked[0].clone().expand(shape)).to(input.dtype)
 
 
 def opaque_layer(module: nn.Module) -> OpaqueLayer | None:
     """The node for a quantized layer, unless this call would give one of its parameters a gradient."""
+    weight = next((each for each in module.parameters(recurse=False) if _assumed(each) and each.dim() == 2), None)
+    if weight is not None and (format := _assumed(weight)):
+        out_features, in_features = weight.shape if isinstance(module, nn.Linear) else reversed(weight.shape)
+        return OpaqueLayer(module, in_features, out_features, format.mixes_samples, stored_bytes(weight))
     bitsandbytes = sys.modules.get("bitsandbytes")
     if bitsandbytes is None or not isinstance(module, bitsandbytes.nn.Linear4bit | bitsandbytes.nn.Linear8bitLt):
         return None
@@ -60,6 +76,11 @@ def opaque_layer(module: nn.Module) -> OpaqueLayer | None:
         return None
     has_outliers = getattr(getattr(module, "state", None), "threshold", 0.0) > 0
     return OpaqueLayer(module, module.in_features, module.out_features, has_outliers)
+
+
+def assume_packed(weight: nn.Parameter, format: WeightFormat) -> None:
+    """Have plans count a plain weight as a quantized one."""
+    vars(weight.requires_grad_(False))["_fxsplit_assumed_format"] = format
 
 
 def is_packed(tensor: torch.Tensor) -> bool:
@@ -82,9 +103,15 @@ def move_companions(owner: nn.Module, tensor: Any, device: torch.device) -> None
 
 def stored_bytes(tensor: Any) -> int:
     """The size of ``tensor``, with its scales if it is packed."""
+    if format := _assumed(tensor):
+        return int(tensor.numel() * format.bits / 8)
     if has_4_bits(tensor):
         return tensor.nbytes + tensor.quant_state.absmax.nbytes
     return tensor.numel() * tensor.element_size() + (len(tensor) * torch.float32.itemsize if _has_8_bits(tensor) else 0)
+
+
+def _assumed(tensor: torch.Tensor) -> WeightFormat | None:
+    return vars(tensor).get("_fxsplit_assumed_format")
 
 
 def has_4_bits(tensor: torch.Tensor) -> bool:

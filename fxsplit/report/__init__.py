@@ -10,10 +10,11 @@ from typing import Any
 from fxsplit.errors import FxsplitError
 from fxsplit.files import write_atomically
 from fxsplit.plans import LastCall, Plan
+from fxsplit.report import wording
 from fxsplit.report.page import as_html, as_page
 from fxsplit.report.reasons import reasons
 from fxsplit.report.summary import Summary, summarize
-from fxsplit.report.text import as_text
+from fxsplit.report.text import as_text, plain, render
 
 __all__ = ["Report"]
 
@@ -29,7 +30,7 @@ class Report:
         return asdict(self._summary) | {"reasons": list(self._reasons)}
 
     def __repr__(self) -> str:
-        return as_text(self._summary, self._reasons)
+        return f"{render([plain(wording.verdict(self._summary))])}\n\n{self._details()}"
 
     def _repr_html_(self) -> str:
         return as_html(self._plan.solution, self._summary, self._reasons)
@@ -40,6 +41,9 @@ class Report:
             write_atomically(path, as_page(self._summary, self._repr_html_()))
         except OSError as error:
             raise FxsplitError(f"Cannot save the report as {path}: {error.strerror}.") from None
+
+    def _details(self) -> str:
+        return as_text(self._summary, self._reasons)
 
     @cached_property
     def _summary(self) -> Summary:

@@ -15,6 +15,11 @@ def work(flops: float) -> str:
     return _scaled(flops, 1000, ("", "k", "M", "G", "T", "P", "E"))
 
 
+def rate(per_s: float) -> str:
+    rounded = float(f"{per_s:.3g}")
+    return f"{rounded:,.0f}" if rounded >= 100 else f"{rounded:g}"
+
+
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}" + ("" if number == 1 else "es" if noun.endswith("ch") else "s")
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 from cost_models.actions import ScheduleKind
 from cost_models.memory import Memory
-from fxsplit.plans import LastCall, Plan
+from fxsplit.plans import Findings, LastCall, Plan
 from fxsplit.report.alternatives import Outcome, even_split, moved_cut
 from fxsplit.report.module_names import outermost
 from fxsplit.solve import Evaluation, Solution, evaluate
@@ -76,9 +76,11 @@ class Summary:
     """``bubble`` is the share of a step for which the devices in use are idle, on average.
 
     ``divided`` is what the micro-batches are parts of; None if there is only one.
+    In generation the step is the prompt's, and ``tokens_per_s`` counts the later tokens of all sequences.
     """
 
     model: str
+    changes: list[str]
     inputs: list[str]
     training: bool
     schedule: ScheduleKind
@@ -91,6 +93,10 @@ class Summary:
     gap: float
     timed_out: bool
     fits: bool
+    samples_per_s: float | None
+    tokens_per_s: float | None
+    first_token_s: float | None
+    largest_batch: int | None
     speedup_over_one_device: float | None
     speedup_over_even_split: float | None
     even_split: Outcome | None
@@ -121,8 +127,12 @@ def summarize(plan: Plan, last_call: LastCall | None) -> Summary:
     step_s = evaluation.step_time_s
     alone_s = min(filter(None, solution.alone_s), default=None)
     even = even_split(problem, any(stage.recompute for stage in solution.stages))
+    # Without findings, a batch of 1 may be one that cannot be divided.
+    found = plan.findings or Findings(plan.batch_size if plan.batch_size > 1 else 0)
+    tokens, tokens_s = (found.samples, found.next_token_s) if found.next_token_s else (found.tokens, step_s)
     return Summary(
         model=plan.model,
+        changes=list(found.changes),
         inputs=list(plan.inputs),
         training=problem.training,
         schedule=problem.schedule,
@@ -135,6 +145,10 @@ def summarize(plan: Plan, last_call: LastCall | None) -> Summary:
         gap=solution.gap,
         timed_out=solution.timed_out,
         fits=evaluation.fits,
+        samples_per_s=found.samples / step_s if found.samples and step_s and not found.next_token_s else None,
+        tokens_per_s=tokens / tokens_s if tokens and tokens_s else None,
+        first_token_s=step_s if found.next_token_s else None,
+        largest_batch=found.largest_batch,
         speedup_over_one_device=alone_s / step_s if alone_s and step_s else None,
         speedup_over_even_split=even.step_time_s / step_s if even and even.fits and step_s else None,
         even_split=even,

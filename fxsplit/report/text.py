@@ -19,6 +19,7 @@ MAX_CUTS = 7
 
 
 def as_text(summary: Summary, reasons: Sequence[str]) -> str:
+    """All but the verdict."""
     return render(_blocks(summary, reasons))
 
 

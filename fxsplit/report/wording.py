@@ -6,13 +6,35 @@ from collections import Counter
 from pathlib import PureWindowsPath
 
 from fxsplit.report.alternatives import Outcome
-from fxsplit.report.quantities import count, duration, size
+from fxsplit.report.quantities import count, duration, rate, size
 from fxsplit.report.summary import CutSummary, Summary
 
 
+def verdict(summary: Summary) -> str:
+    """Whether it fits, how fast it runs, and how much more would fit."""
+    if not summary.fits:
+        return "It does not fit."
+    rates = {"tokens": summary.tokens_per_s, "samples": summary.samples_per_s}
+    if not any(rates.values()) and summary.step_time_s:
+        rates = {"batches": 1 / summary.step_time_s}
+    speed = " or ".join(f"{rate(each)} {noun}" for noun, each in rates.items() if each)
+    if summary.first_token_s:
+        words = f"It fits: {duration(summary.first_token_s)} to the first token, then {speed} per second."
+    else:
+        words = f"It fits, at {speed} per second." if speed else "It fits."
+    return f"{words} {largest_batch(summary.largest_batch)}".strip()
+
+
+def largest_batch(samples: int | None) -> str:
+    if samples is None:
+        return ""
+    return f"The largest batch that fits is {samples:,}." if samples else "Not even a batch of 1 fits."
+
+
 def heading(summary: Summary) -> str:
-    task = "training" if summary.training else "inference"
-    return f"{summary.model}, {task} on {count(len(summary.peak_bytes), 'device')}"
+    task = "training" if summary.training else "generation" if summary.first_token_s else "inference"
+    changes = f" with {' and '.join(summary.changes)}" if summary.changes else ""
+    return f"{summary.model}{changes}, {task} on {count(len(summary.peak_bytes), 'device')}"
 
 
 def basis(summary: Summary) -> str:

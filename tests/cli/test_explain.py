@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -98,6 +99,17 @@ def test_a_saved_plan_gives_the_same_report_and_takes_no_planning_flags(explain,
     assert "--devices cannot change a saved plan" in explain("plan.json", *TWO).err
 
 
+def test_the_verdict_comes_first_and_its_largest_batch_is_the_largest_that_fits(explain):
+    flags = (*TWO, "--max-memory", "400MiB")
+    verdict = " ".join(explain(*MLP, *flags).out.partition("\n\n")[0].split())
+    largest = re.fullmatch(r"It fits, at [\d,]+ samples per second. The largest batch that fits is (.*)\.", verdict)[1]
+    rows = int(largest.replace(",", ""))
+    assert explain("net.py:build", "-i", f"{rows}x2048", *flags).code == 0
+    refusal = explain("net.py:build", "-i", f"{int(1.05 * rows)}x2048", *flags).err
+    again = re.search(r"It does not fit. The largest batch that fits is ([\d,]+)", refusal)[1]
+    assert int(again.replace(",", "")) == pytest.approx(rows, rel=0.03)
+
+
 def test_inference_in_another_dtype_holds_only_smaller_weights(explain):
     report = explain(*MLP, *TWO, "--inference", "--dtype", "BF16", "--json").report
     assert (held(report, "weights"), held(report, "gradients")) == (WEIGHT_BYTES // 2, 0)
@@ -170,6 +182,7 @@ def test_a_module_in_a_package_takes_named_inputs(explain, tmp_path):
         ("net.py:build -i 8x2048 --max-memory lots", "lots"),
         ("net.py:build -i 8x2048 --max-memory 1MiB", "MiB"),
         ("net.py:build -i 8x2048 --html none/plan.html", "no folder none"),
+        ("net.py:build -i 8x2048 --generate 5", "transformers models that generate"),
         ("./none", "no file or folder ./none"),
         (".", "no config.json"),
     ],

@@ -1,4 +1,8 @@
+import json
+
 import pytest
+
+from fxsplit.cli.adapting import Quantization
 
 transformers = pytest.importorskip("transformers")
 
@@ -39,7 +43,6 @@ def test_one_shape_is_the_models_main_input(explain):
     [
         ("{", "config.json"),
         ('{"model_type": "toaster"}', "toaster"),
-        ('{"model_type": "bert", "architectures": ["MyBert"]}', "no MyBert"),
     ],
 )
 def test_a_config_that_cannot_be_built_is_named(explain, tmp_path, config, said):
@@ -47,3 +50,63 @@ def test_a_config_that_cannot_be_built_is_named(explain, tmp_path, config, said)
     result = explain("config.json", "-d", "t4")
     assert result.code == 1
     assert said in result.err
+
+
+#: One layer of Llama 2 7B, and the parameters of its linear layers and of all the rest.
+LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": 1, "torch_dtype": "float16"}
+LINEAR, OTHER = 4096 * (4 * 4096 + 3 * 11008), 4096 * (2 * 32000 + 3)
+
+
+@pytest.fixture
+def llama(explain, tmp_path):
+    def run(flags, **fields):
+        (tmp_path / "my llama.json").write_text(json.dumps(LLAMA | fields))
+        return explain("my llama.json", *flags.split())
+
+    return run
+
+
+def held(report, kind):
+    return sum(device["memory_bytes"][kind] for device in report["devices"])
+
+
+def test_qlora_trains_only_adapters_on_all_layers_but_the_head(llama):
+    report = llama("--batch 2 --seq 64 --lora 8 --quantize 4BIT -d 3090 --json").report
+    adapters = 4 * 8 * (4 * 2 * 4096 + 3 * (4096 + 11008))
+    assert held(report, "gradients") == adapters
+    assert held(report, "weights") == pytest.approx(LINEAR * 4.5 / 8 + 2 * OTHER + adapters, rel=1e-4)
+    assert report["tokens_per_s"] == 64 * report["samples_per_s"] == pytest.approx(128 / report["step_time_s"])
+
+
+def test_generation_reads_the_configs_own_quantization_and_an_old_architecture(llama):
+    fields = {"architectures": ["LLaMAForCausalLM"], "quantization_config": {"quant_method": "awq", "bits": 4}}
+    result = llama("--seq 1000 --generate 3000 -d t4 --json", **fields)
+    assert "planned as LlamaForCausalLM" in result.err
+    assert held(result.report, "cache") == pytest.approx(2 * 4000 * 4096 * 2, rel=1e-3)
+    assert result.report["first_token_s"] > 2 * 1000 * LINEAR / 65e12
+    # A token reads the packed layer and the head, and on average a cache of 2,500 tokens.
+    least_s = (LINEAR / 2 + 2 * 4096 * 32000 + 2 * 2500 * 4096 * 2) / 300e9
+    assert least_s < 1 / result.report["tokens_per_s"] < 2 * least_s
+
+
+def test_a_refusal_for_full_training_offers_lora(llama):
+    result = llama("--batch 1 --seq 64 -d 3090 --max-memory 2GiB")
+    assert (result.code, result.out) == (1, "")
+    assert result.err.startswith("It does not fit. Not even a batch of 1 fits.")
+    assert "With --lora 16, it fits." in result.err
+
+
+@pytest.mark.parametrize(
+    ("settings", "bits"),
+    [
+        ({"quant_method": "bitsandbytes", "load_in_4bit": False, "load_in_8bit": True}, 8),
+        ({"quant_method": "gptq", "bits": 3, "group_size": -1}, 3),
+        ({"quant_method": "awq", "w_bit": 4, "group_size": 128}, 4.16),
+        ({"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}, 8),
+        ({"config_groups": {"0": {"input_activations": {"num_bits": 8}, "weights": {"num_bits": 4}}}}, 4),
+        ({"quant_method": "quanto", "activations": "int8", "weights": "int2"}, 2),
+        ({"quant_method": "mxfp4"}, 4.25),
+    ],
+)
+def test_a_configs_quantization_gives_the_width_of_a_weight(settings, bits):
+    assert Quantization.of(settings).bits == pytest.approx(bits, abs=0.01)
