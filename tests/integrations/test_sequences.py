@@ -1,0 +1,77 @@
+"""Language models on one sequence, which is pipelined along its tokens."""
+
+import pytest
+import torch
+import transformers as T
+
+import fxsplit
+from tests import simdev, zoo
+from tests.integrations.models import adapted, quantized_llama
+from tests.support import TWO, assert_close, assert_same_step, report, split
+
+SIZE = zoo.SMALL | {"num_hidden_layers": 2, "num_key_value_heads": 2, "initializer_range": 0.2}
+CUT = ["model.layers.1"]
+
+
+def labelled(length, rows=1):
+    ids = zoo.tokens(rows, length)
+    return {"input_ids": ids, "labels": ids.masked_fill(torch.arange(length) < 3, -100)}
+
+
+def division(model):
+    return report(model)["microbatches"], report(model)["divided"]
+
+
+def test_a_batch_with_too_few_samples_is_divided_along_its_tokens():
+    windowed = T.MistralForCausalLM(T.MistralConfig(**SIZE, sliding_window=5, use_cache=False))
+    model, reference = split(windowed, split_at=CUT, microbatches=4)
+    for rows, length, divided in [(2, 23, "tokens"), (3, 18, "tokens"), (4, 19, "samples")]:
+        padded = (torch.arange(length) >= 7 * torch.arange(rows)[:, None] % 9).long()
+        assert_same_step(model, reference, **labelled(length, rows), attention_mask=padded)
+        assert division(model) == (4, divided)
+
+
+def test_packed_sequences_stay_apart_in_checkpointed_qlora():
+    base = quantized_llama()
+    base.gradient_checkpointing_enable()
+    model, reference = split(adapted(base), microbatches=3)
+    positions = torch.cat([torch.arange(9), torch.arange(4), torch.arange(12)])[None]
+    assert_same_step(model, reference, **labelled(25), position_ids=positions)
+    assert division(model) == (3, "tokens")
+    assert "3 runs of tokens" in str(fxsplit.explain(model))
+
+
+def test_a_pipelined_prompt_fills_the_ordinary_cache():
+    model, reference = split(T.LlamaForCausalLM(T.LlamaConfig(**SIZE)).eval(), split_at=CUT, microbatches=3)
+    caches = [T.DynamicCache(), T.DynamicCache()]
+    for length in (17, 11, 1):
+        ids = zoo.tokens(1, length)
+        with torch.no_grad():
+            got, want = (each(ids, past_key_values=at) for each, at in zip((model, reference), caches, strict=True))
+        assert_close(got.logits, want.logits)
+        assert length < 17 or division(model) == (3, "tokens")
+        for ours, theirs in zip(*(cache.layers for cache in caches), strict=True):
+            assert_close(ours.keys, theirs.keys)
+            assert_close(ours.values, theirs.values)
+
+
+def test_each_length_gets_as_many_parts_as_it_pays_for(tmp_path):
+    for device in TWO:
+        simdev.set_device(device, slowdown=300)
+    model, reference = split(T.LlamaForCausalLM(T.LlamaConfig(**SIZE, use_cache=False)), split_at=CUT)
+    assert_same_step(model, reference, **labelled(128))
+    assert report(model)["divided"] == "tokens"
+    fxsplit.plan(reference, example_kwargs=labelled(128), devices=TWO, split_at=CUT).save(tmp_path / "plan.json")
+    assert report(fxsplit.Plan.load(tmp_path / "plan.json"))["divided"] == "tokens"
+    assert_same_step(model, reference, **labelled(3))
+    assert division(model) == (1, None)
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_expert_layers_stay_inside_the_pipeline(rows):
+    experts = T.MixtralForCausalLM(T.MixtralConfig(**SIZE, num_local_experts=4, use_cache=False))
+    # A warning would say that an op mixes samples.
+    model, reference = split(experts, split_at=CUT, microbatches=3)
+    assert_same_step(model, reference, **labelled(14, rows), output_router_logits=True)
+    assert division(model) == (3, "tokens" if rows == 1 else "samples")
+    assert report(model)["bottleneck"]["kind"] != "whole_batch"
