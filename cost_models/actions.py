@@ -24,13 +24,21 @@ class Forward:
 
 @dataclass(frozen=True, slots=True)
 class Backward:
-    """Compute the gradients of a stage's inputs and weights for one micro-batch."""
+    """Compute the gradients of a stage's inputs and weights for one micro-batch, less any that are put off."""
 
     stage: int
     microbatch: int
 
 
-Action = Forward | Backward
+@dataclass(frozen=True, slots=True)
+class WeightGradients:
+    """Compute the weights' gradients that the device's last action, a ``Backward``, put off. No stage needs them."""
+
+    stage: int
+    microbatch: int
+
+
+Action = Forward | Backward | WeightGradients
 
 
 class Slot(NamedTuple):

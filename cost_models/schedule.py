@@ -15,7 +15,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from cost_models.actions import Action, Backward, Forward, Schedule, ScheduleKind, Slot
+from cost_models.actions import Action, Backward, Forward, Schedule, ScheduleKind, Slot, WeightGradients
 
 
 class Transfer(NamedTuple):
@@ -31,7 +31,8 @@ class StageCost:
     """One stage's times for one micro-batch.
 
     ``host_s`` is what the one Python thread spends issuing its forward and its backward. It is
-    divided between them as their device time is.
+    divided between them as their device time is. ``put_off_s`` is the part of ``backward_s``
+    that is an action of its own, after the inputs' gradients have been sent.
     """
 
     device: int
@@ -39,6 +40,7 @@ class StageCost:
     backward_s: float
     host_s: float = 0.0
     receives: tuple[Transfer, ...] = ()
+    put_off_s: float = 0.0
 
     def reading(self, sources: Iterable[int]) -> StageCost:
         """The same times for a stage that reads from ``sources``. A copy that was not foreseen takes no time."""
@@ -83,7 +85,10 @@ def _in_flight(stages: Sequence[StageCost], spare: bool) -> list[int]:
 
 @dataclass(frozen=True)
 class _Job:
-    """One kind of action of one stage. It ``feeds`` later jobs, each by a copy of so many seconds."""
+    """One kind of action of one stage. It ``feeds`` later jobs, each by a copy of so many seconds.
+
+    The last ``put_off_s`` of ``time_s`` are for the weights' gradients, and the copies start before them.
+    """
 
     stage: int
     action: type[Action]
@@ -91,6 +96,7 @@ class _Job:
     time_s: float
     host_s: float
     feeds: list[tuple[int, float]] = field(default_factory=list)
+    put_off_s: float = 0.0
 
 
 def _forward_host_s(stage: StageCost) -> float:
@@ -115,7 +121,7 @@ def _backward_jobs(stages: Sequence[StageCost], offset: int = 0) -> list[_Job]:
     for index, stage in reversed(list(enumerate(stages))):
         feeds = [(last - source, backward_s) for source, _, backward_s in stage.receives]
         host_s = stage.host_s - _forward_host_s(stage)
-        jobs.append(_Job(index, Backward, stage.device, stage.backward_s, host_s, feeds))
+        jobs.append(_Job(index, Backward, stage.device, stage.backward_s, host_s, feeds, stage.put_off_s))
     return jobs
 
 
@@ -136,12 +142,11 @@ class _Run:
 
     def issue(self, index: int) -> None:
         job, part = self.jobs[index], self.issued[index]
-        start_s = max(self.ready_s[index][part], self.device_s[job.device], self.host_s)
-        self.host_s += job.host_s
-        self.device_s[job.device] = end_s = max(start_s + job.time_s, self.host_s)
-        self.end_s = max(self.end_s, end_s)
+        later = job.put_off_s and job.put_off_s / job.time_s
+        end_s = self._run(job.action(job.stage, part), job, 1 - later, self.ready_s[index][part])
+        if later:
+            self._run(WeightGradients(job.stage, part), job, later, end_s)
         self.issued[index] += 1
-        self.slots.append(Slot(job.action(job.stage, part), start_s, end_s))
         for target, copy_s in job.feeds:
             arrival_s = end_s
             if copy_s:
@@ -149,6 +154,15 @@ class _Run:
                 self.link_s[link] = arrival_s = max(end_s, self.link_s.get(link, 0.0)) + copy_s
             self.ready_s[target][part] = max(self.ready_s[target][part], arrival_s)
             self.missing[target][part] -= 1
+
+    def _run(self, action: Action, job: _Job, share: float, ready_s: float) -> float:
+        """Book an action that is a ``share`` of ``job``, and return when it ends."""
+        start_s = max(ready_s, self.device_s[job.device], self.host_s)
+        self.host_s += share * job.host_s
+        self.device_s[job.device] = end_s = max(start_s + share * job.time_s, self.host_s)
+        self.end_s = max(self.end_s, end_s)
+        self.slots.append(Slot(action, start_s, end_s))
+        return end_s
 
     def in_order(self, order: Iterable[int]) -> _Run:
         for index in order:
@@ -183,7 +197,7 @@ def _fastest_pass(jobs: list[_Job], microbatches: int, begin_s: float, host_s: f
     if len({job.device for job in jobs}) == len(jobs):
         return eager
     by_stage = [index for index in range(len(jobs)) for _ in range(microbatches)]
-    slots = _Run([replace(job, host_s=0.0) for job in jobs], microbatches).in_order(by_stage).slots
+    slots = _Run([replace(job, host_s=0.0, put_off_s=0.0) for job in jobs], microbatches).in_order(by_stage).slots
     by_start = sorted(range(len(slots)), key=lambda at: slots[at].start_s)
     looped = _Run(jobs, microbatches, begin_s, host_s).in_order(by_stage[at] for at in by_start)
     return looped if looped.end_s < eager.end_s else eager

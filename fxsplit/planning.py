@@ -263,7 +263,8 @@ def _counts(batching: Batching, options: Options) -> list[int]:
     if options.microbatches is not None:
         return [min(options.microbatches, max(rows, batching.tokens.example if batching.tokens else 1))]
     most = min(rows, _MAX_AUTOMATIC_MICROBATCHES) if batching.share > 0.2 and len(options.devices) > 1 else 1
-    counts = {most, *(2**power for power in range(most.bit_length()))}
+    # With one micro-batch more than there are devices, each has work while a copy is under way.
+    counts = {most, min(most, len(options.devices) + 1), *(2**power for power in range(most.bit_length()))}
     if batching.tokens and len(options.devices) > 1:
         parts = min(_PARTS_PER_DEVICE * len(options.devices), batching.tokens.example // _SHORTEST_PART)
         # With a few samples for each device, there is little left to gain.

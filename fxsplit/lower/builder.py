@@ -51,6 +51,10 @@ class Builder(abc.ABC):
         """What to call for a random op. By default it is the op, which draws from its device's generator."""
         return op
 
+    def computing(self, node: Node, op: Any) -> Any:
+        """What to call for any op. By default it is the op."""
+        return op
+
     def size(self, value: Any) -> Any:
         """The node for a formula. Any other value is returned as it is."""
         if not isinstance(value, sympy.Basic):
@@ -123,7 +127,8 @@ class Builder(abc.ABC):
         place, autocast = self.places[node], origin(node).autocast
         location, is_layer = place.device.location, isinstance(op, OpaqueLayer)
         fallback = None if is_layer or alias_of(node) is not None or writes(node) else place.fallback
-        if is_layer or op.namespace != "aten" or fallback:
+        is_custom, op = is_layer or op.namespace != "aten", self.computing(node, op)
+        if is_custom or fallback:
             op = self.module_node(f"layer_{node.name}", op) if is_layer else op
             op = self.graph.call_function(placed, (op, location, fallback))
         if self._is_fused_attention(node):

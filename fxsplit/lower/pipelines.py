@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -11,12 +11,13 @@ import torch
 from torch.fx import Node
 
 from cost_models.schedule import StageCost, Transfer
-from fxsplit.capture.program import infos
+from fxsplit.capture.program import info, infos
 from fxsplit.lower.builder import boundary
 from fxsplit.lower.partition import Place
 from fxsplit.lower.stage import by_name, lower_stage
 from fxsplit.lower.verify import verify_wiring
 from fxsplit.passes.samples import Division, Layout
+from fxsplit.passes.weight_work import trained_weight
 from fxsplit.remote.stage import RemoteStage
 from fxsplit.runtime.pipeline import Pipeline
 from fxsplit.runtime.wiring import Result, WiredStage, Wiring
@@ -31,18 +32,21 @@ def lower_pipeline(
     divisions: Mapping[Node, Division],
     planned: Sequence[StageCost],
     joined_on: Callable[[Node], torch.device],
+    casts: Collection[Node] = (),
 ) -> tuple[Pipeline, list[Wanted]]:
     """The pipeline for ``nodes``, which are in order of their stages, and its inputs.
 
     Args:
         planned: The costs of the plan's stages.
         joined_on: Says where a result's micro-batches are joined.
+        casts: The casts of weights that are left to the pipeline. It takes their operands in their place.
     """
     runs = {index: list(run) for index, run in groupby(nodes, lambda node: places[node].stage)}
     devices = [places[run[0]].device for run in runs.values()]
+    watched = _watched_layers(nodes, places, divisions)
     # Stages with threads of their own reach a generator in no fixed order, so they draw from seeds.
     graphs = [
-        lower_stage(run, places, divisions, draw_key=by_name if device.threads else None)
+        lower_stage(run, places, divisions, draw_key=by_name if device.threads else None, watched=watched)
         for run, device in zip(runs.values(), devices, strict=True)
     ]
     wanted: list[list[Wanted]] = [
@@ -72,9 +76,25 @@ def lower_pipeline(
             for node in boundary(nodes)[1]
         ),
         costs=_costs(stages, list(runs), planned),
+        casts={number[node, how]: info(node).dtype for node, how in inputs if node in casts},
+        watched=frozenset(number[weight, places[layer].device.location] for layer, weight in watched.items()),
     )
     verify_wiring(wiring)
-    return Pipeline(wiring), inputs
+    return Pipeline(wiring), [(node.all_input_nodes[0] if node in casts else node, how) for node, how in inputs]
+
+
+def _watched_layers(
+    nodes: Sequence[Node], places: Mapping[Node, Place], divisions: Mapping[Node, Division]
+) -> dict[Node, Node]:
+    """The layers whose weights' gradients the pipeline computes, with those weights."""
+    found = {}
+    for node in nodes:
+        place, weight = places[node], trained_weight(node, divisions)
+        # Two CPU workers could add to one gradient at the same moment.
+        is_own = weight and all(places[user].device == place.device for user in weight.users if user in divisions)
+        if weight and is_own and place.region is None and not place.device.remote:
+            found[node] = weight
+    return found
 
 
 def _components(nodes: Sequence[Node]) -> dict[Node, int]:

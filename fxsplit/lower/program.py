@@ -20,6 +20,7 @@ from fxsplit.lower.partition import Place
 from fxsplit.lower.pipelines import lower_pipeline
 from fxsplit.lower.stage import add_ops, by_name, lower_stage
 from fxsplit.passes.batching import Batching
+from fxsplit.passes.weight_work import is_weight_cast
 from fxsplit.remote.stage import RemoteStage
 from fxsplit.runtime.draws import new_seed
 from fxsplit.runtime.masks import cut_where_causal
@@ -105,6 +106,8 @@ class _ProgramBuilder(Builder):
         self.copies.update({node: self.graph.placeholder(f"in_{node.name}") for node in arguments})
         self.locations = {node: place.device.location for node, place in target.places.items()} | dict(arguments)
         self._sent: dict[tuple[Node, torch.device], Node] = {}
+        casts = (node for node in program.ops if is_weight_cast(program, node, batching.divisions))
+        self._casts = {node for node in casts if not target.places[next(iter(node.users))].device.remote}
 
     def operand(self, node: Node, location: torch.device) -> Node:
         if self.locations[node] == location or "tensor" not in node.meta:
@@ -119,7 +122,7 @@ class _ProgramBuilder(Builder):
 
     def add_phases(self, nodes: Sequence[Node]) -> None:
         phase = self._batching.phase
-        for number, run in groupby(sorted(nodes, key=phase), phase):
+        for number, run in groupby(sorted((node for node in nodes if node not in self._casts), key=phase), phase):
             if number % 2:
                 pipelined = list(run)
                 batch, (pipeline, inputs) = self._checked_batch(pipelined), self.pipeline(pipelined)
@@ -131,8 +134,9 @@ class _ProgramBuilder(Builder):
 
     def pipeline(self, nodes: Sequence[Node]) -> tuple[Pipeline, list[Node]]:
         """The pipeline for ``nodes``, and the tensors to call it with."""
+        divisions, costs = self._batching.divisions, self._target.stage_costs
         pipeline, wanted = lower_pipeline(
-            self._by_stage(nodes), self.places, self._batching.divisions, self._target.stage_costs, self._joined_on
+            self._by_stage(nodes), self.places, divisions, costs, self._joined_on, self._casts
         )
         self.locations |= {result.node: result.device for result in pipeline.wiring.results}
         # Micro-batches of an input travel one by one. What they all share is sent first, once.

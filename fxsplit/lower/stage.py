@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -12,11 +12,12 @@ import sympy
 import torch
 from torch.fx import Node
 
-from fxsplit.capture.program import writes
+from fxsplit.capture.program import op_name, writes
 from fxsplit.lower.builder import Builder, boundary, may_draw
 from fxsplit.lower.partition import Place
 from fxsplit.lower.verify import verify_stage
 from fxsplit.passes.samples import Carry, Division
+from fxsplit.runtime import weight_gradients
 from fxsplit.runtime.draws import seeded
 from fxsplit.runtime.recompute import recompute
 from fxsplit.runtime.stage import StageGraph
@@ -36,6 +37,7 @@ def lower_stage(
     *,
     outputs: Sequence[Node] | None = None,
     draw_key: DrawKey | None = None,
+    watched: Collection[Node] = (),
 ) -> StageGraph:
     """The graph for ``nodes``, which are in running order and on one device.
 
@@ -43,6 +45,7 @@ def lower_stage(
         divisions: How the nodes run on a micro-batch. Empty if they run on the whole batch.
         outputs: What to return, instead of what later ops use. Any that is not among ``nodes`` is passed through.
         draw_key: Makes random ops draw from the stage's seed, instead of from their device's generator.
+        watched: The layers that leave their weights' gradients to the pipeline.
     """
     needed, used = boundary(nodes)
     outputs = used if outputs is None else outputs
@@ -53,7 +56,7 @@ def lower_stage(
     divided = {node: divisions[node] for node in nodes if node in divisions}
     carried = tuple(each for division in divided.values() for each in division.carried)
     own_key = draw_key if any(map(may_draw, nodes)) else None
-    builder = _StageBuilder(places, divisions, [*buffers, *operands], carried, own_key)
+    builder = _StageBuilder(places, divisions, [*buffers, *operands], carried, own_key, watched)
     add_ops(builder, nodes, draw_key, builder.seed)
     stage = StageGraph(
         graph=builder.finish((*(builder.copies[node] for node in outputs), *builder.states.values())),
@@ -110,12 +113,13 @@ class _StageBuilder(Builder):
         inputs: Sequence[Node],
         carried: Sequence[Carry],
         draw_key: DrawKey | None,
+        watched: Collection[Node],
     ) -> None:
         super().__init__(places, divisions)
         self.copies.update({node: self.graph.placeholder(f"in_{node.name}") for node in inputs})
         self.states.update({each: self.graph.placeholder(f"earlier_{index}") for index, each in enumerate(carried)})
         self.formulas: list[sympy.Basic] = []
-        self._draw_key = draw_key
+        self._draw_key, self._watched = draw_key, watched
         self._last_argument = next(reversed(self.graph.nodes), None)
         self.seed = self.graph.placeholder("seed") if draw_key else None
 
@@ -128,6 +132,9 @@ class _StageBuilder(Builder):
         with self.graph.inserting_after(last) if last else self.graph.inserting_before():
             self._last_argument = self.graph.placeholder(f"formula_{len(self.formulas)}")
         return self._last_argument
+
+    def computing(self, node: Node, op: Any) -> Any:
+        return getattr(weight_gradients, op_name(node)) if node in self._watched else op
 
     def drawing(self, node: Node, op: Any) -> Any:
         if self._draw_key is None:

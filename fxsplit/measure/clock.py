@@ -19,6 +19,7 @@ from fxsplit.devices import Device
 _ENOUGH_S = 2e-3
 _MAX_SIDE = 4096
 _MAX_BACKLOG = 64
+_MAX_REPEATS = 6
 #: An idle GPU lowers its clocks. They count as back up once it has worked for this long without getting faster.
 _STEADY_S = 0.05
 _MAX_WARM_UP_S = 1.0
@@ -89,6 +90,15 @@ class Clock:
             if (is_long or run > 0) if self.is_exact else (is_long and run > 0):
                 break
         return Reading(tuple(max(each, 1e-9) for each in best.device_s), best.host_s)
+
+    def issue_time(self, steps: Steps, reading: Reading) -> float:
+        """The host's time for ``steps`` amid other work. Just after a wait, as in ``reading``, it is slow."""
+        if not self._asynchronous:
+            return 0.0
+        repeats = min(_MAX_REPEATS, math.ceil(10 * _ENOUGH_S / sum(reading.device_s)))
+        times_s = timeit.repeat(lambda: [step() for step in steps], number=1, repeat=repeats)
+        torch.accelerator.synchronize(self._location)
+        return min(reading.host_s, *times_s)
 
     def host_time(self, step: Callable[[], object]) -> float:
         return min(timeit.repeat(step, number=1, repeat=3))

@@ -68,12 +68,13 @@ def _time(case: Case, clock: Clock, device: Device) -> Timing:
     differentiable = [index for index, result in enumerate(results) if result.grad_fn is not None]
     if not differentiable:
         reading = clock.time([forward])
-        return Timing(reading.device_s[0], 0.0, reading.host_s)
+        return Timing(reading.device_s[0], 0.0, clock.issue_time([forward], reading))
     wanted = [operand for operand in operands if operand.requires_grad]
     gradients = [torch.ones_like(results[index]) for index in differentiable]
     reading, idle = clock.time([forward, backward]), clock.host_time(overhead)
     # A stage starts autograd once, not once for each op.
     forward_s, backward_s = reading.device_s
     if device.is_accelerator:
-        return Timing(forward_s, backward_s, max(reading.host_s - idle, reading.host_s / 4))
+        host_s = clock.issue_time([forward, backward], reading)
+        return Timing(forward_s, backward_s, max(host_s - idle, host_s / 4))
     return Timing(forward_s, max(backward_s - idle, backward_s / 4))

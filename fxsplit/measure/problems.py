@@ -14,7 +14,7 @@ from cost_models.link import Link
 from cost_models.memory import Memory
 from cost_models.tokens import TokenCosts
 from fxsplit import solve
-from fxsplit.capture.program import Program, base_of, info, origin, writes
+from fxsplit.capture.program import Program, base_of, info, op_name, origin, writes
 from fxsplit.devices import Device
 from fxsplit.integrations import stored_bytes
 from fxsplit.measure.activations import Activations, account
@@ -26,10 +26,13 @@ from fxsplit.measure.profile import DeviceProfile
 from fxsplit.passes.batching import Batching
 from fxsplit.passes.regions import checkpoint_regions, recompute_regions
 from fxsplit.passes.sites import Site
+from fxsplit.passes.weight_work import is_weight_cast, trained_weight
 
 #: What the runtime's Python takes to start a task, and a copy on side streams.
 _TASK_S = 1e-4
 _TRANSFER_S = 5e-5
+#: For each site, what it takes before a call's first op: to check the guards, and to pass the weights in.
+_CHECKS_S = 2e-5
 
 
 @dataclass(frozen=True)
@@ -130,16 +133,32 @@ def _costs(step: Step, profile: DeviceProfile, counts: Sequence[int]) -> dict[in
 
 
 def _times(step: Step, site: Site, timings: Mapping[Node, Timing], count: int) -> solve.Cost:
-    forward_s = backward_s = serial_s = host_s = 0.0
+    forward_s = backward_s = host_s = put_off_s = 0.0
+    divisions, serial_s = step.batching.divisions, _CHECKS_S if site.nodes else 0.0
+    linears = [node for node in site.nodes if op_name(node) == "linear" and trained_weight(node, divisions)]
     for node in site.nodes:
         timing = timings.get(node, Timing())
         again_s = timing.forward_s if step.program.training and origin(node).checkpoint is not None else 0.0
         if count == 1 or step.batching.is_main(node):
             forward_s, backward_s = forward_s + timing.forward_s, backward_s + timing.backward_s + again_s
             host_s += timing.host_s * (1.5 if again_s else 1.0)
+            if step.batching.is_main(node) and node in linears:
+                put_off_s += timing.backward_s / (1 + info(node.all_input_nodes[0]).requires_grad)
+        elif is_weight_cast(step.program, node, divisions):
+            # Its stage does it once, while the others work.
+            forward_s, backward_s = forward_s + timing.forward_s / count, backward_s + timing.backward_s / count
+            host_s += timing.host_s / count
         else:
             serial_s += max(timing.forward_s + timing.backward_s + again_s, timing.host_s)
-    return solve.Cost(forward_s, backward_s, serial_s, host_s)
+    put_off_bytes = sum(map(_put_off_bytes, linears))
+    return solve.Cost(forward_s, backward_s, serial_s, host_s, put_off_s=put_off_s, put_off_bytes=put_off_bytes)
+
+
+def _put_off_bytes(linear: Node) -> int:
+    """A weight's gradient is the product of the result's gradient and the input, which layers may share."""
+    input = linear.all_input_nodes[0]
+    first = next(user for user in input.users if user.target is linear.target)
+    return info(linear).size_bytes + info(input).size_bytes * (first is linear)
 
 
 def untimed(program: Program, devices: Sequence[Device], count: int) -> list[DeviceProfile]:

@@ -23,9 +23,10 @@ from fxsplit.measure.cache import Timing
 from fxsplit.measure.cases import Case, case_of
 from fxsplit.measure.footprint import Footprint, footprint
 from fxsplit.measure.probes import NO_KERNEL
-from fxsplit.measure.timing import Timer, estimate, timers_for
+from fxsplit.measure.timing import LAUNCH_HOST_S, Timer, estimate, timers_for
 from fxsplit.passes.batching import Batching
 from fxsplit.passes.samples import Division
+from fxsplit.passes.weight_work import trained_weight
 
 #: What Python takes to carry one tensor to the next part of a sequence, in each direction.
 _CARRY_HOST_S = 5e-5
@@ -141,8 +142,10 @@ def _profile(
                 timing = Timing(mean * timing.forward_s, mean * timing.backward_s, timing.host_s)
             if node in own.causal:
                 timing = _with_carrying(timing, program, own.divisions[node], count, move_s)
-            sums_s = _sums_s(program, own, node, count, move_s)
-            timings[count][node] = timing._replace(backward_s=timing.backward_s + sums_s)
+            sums = list(_sums(program, own, node, count))
+            sums_s = sum(often * move_s(size_bytes) for often, size_bytes in sums)
+            host_s = timing.host_s and timing.host_s + LAUNCH_HOST_S * sum(often for often, _ in sums)
+            timings[count][node] = Timing(timing.forward_s, timing.backward_s + sums_s, host_s)
     lacking = frozenset(
         node for each in cases.values() for node, case in each.items() if measured.get(case) == NO_KERNEL
     )
@@ -188,19 +191,19 @@ def token_costs(batching: Batching, profiles: Sequence[DeviceProfile]) -> TokenC
     )
 
 
-def _sums_s(program: Program, batching: Batching, node: Node, count: int, move_s: Callable[[int], float]) -> float:
-    """Autograd's own additions: of the gradients from a tensor's several users, and from several micro-batches."""
-    if not program.training:
-        return 0.0
+def _sums(program: Program, batching: Batching, node: Node, count: int) -> Iterator[tuple[float, int]]:
+    """The additions of gradients from a tensor's several users, and from several micro-batches.
+
+    Each is the share of the micro-batches that need it, and the bytes that it moves.
+    """
     division = batching.divisions[node] if batching.is_main(node) else None
-    total_s = 0.0
-    for operand in node.all_input_nodes:
+    for operand in node.all_input_nodes if program.training else ():
         if "tensor" not in operand.meta or not info(operand).requires_grad:
             continue
         shared = division is None or operand not in division.operands
-        add_s = move_s(3 * info(operand).size_bytes // (1 if shared else count))
+        size_bytes = info(operand).size_bytes // (1 if shared else count)
         if node is not next(iter(operand.users)):
-            total_s += add_s
+            yield 1.0, 3 * size_bytes
         if shared and division is not None:
-            total_s += add_s * (count - 1) / count
-    return total_s
+            # A product that goes straight into the sum only reads that besides.
+            yield (count - 1) / count, size_bytes * (1 if operand is trained_weight(node, batching.divisions) else 3)

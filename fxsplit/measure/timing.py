@@ -18,8 +18,8 @@ from fxsplit.remote.probes import RemoteTimer
 
 #: An op that would take longer is scaled up from a smaller batch.
 _MAX_OP_S = 0.3
-#: What Python takes to launch one kernel, assumed for devices that are not here.
-_LAUNCH_HOST_S = 8e-6
+#: What Python takes to launch one kernel, assumed for work that was not measured.
+LAUNCH_HOST_S = 8e-6
 
 
 class Timer(Protocol):
@@ -41,7 +41,7 @@ def timers_for(devices: Sequence[Device]) -> list[Timer]:
 
 
 def estimate(timer: Timer, work: Footprint, *, asynchronous: bool) -> Timing:
-    host_s = _LAUNCH_HOST_S * (len(work.forward) + len(work.backward)) if asynchronous else 0.0
+    host_s = LAUNCH_HOST_S * (len(work.forward) + len(work.backward)) if asynchronous else 0.0
     return Timing(timer.kernels_s(work.forward), timer.kernels_s(work.backward), host_s)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, groupby
@@ -64,7 +65,10 @@ def timeline(solution: Solution) -> list[Box]:
     scale = 100 / (evaluation.step_time_s or 1.0)
     boxes = []
     for action, start_s, end_s in evaluation.schedule.slots:
-        device, kind = solution.stages[action.stage].device, type(action).__name__.lower()
+        device, kind = (
+            solution.stages[action.stage].device,
+            "-".join(re.findall("[A-Z][a-z]*", type(action).__name__)).lower(),
+        )
         tooltip = f"Stage {action.stage}, micro-batch {action.microbatch}, {kind}: {duration(end_s - start_s)}"
         width = scale * (end_s - start_s)
         boxes.append(Box(rows.index(device), scale * start_s, width, tooltip, str(action.microbatch), device, kind))

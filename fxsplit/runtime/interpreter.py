@@ -9,11 +9,12 @@ from typing import Any, assert_never
 
 import torch
 
-from cost_models.actions import Action, Backward, Forward
+from cost_models.actions import Action, Backward, Forward, WeightGradients
 from fxsplit.devices import made_current
 from fxsplit.runtime.batch import Batch
 from fxsplit.runtime.carrying import Carried
 from fxsplit.runtime.draws import drawing_from, new_seed, random_state
+from fxsplit.runtime.shared import SharedInputs
 from fxsplit.runtime.tapes import Gradients, Tape, anchor
 from fxsplit.runtime.transfers import send, transfer
 from fxsplit.runtime.wiring import CALLER, Wiring
@@ -22,11 +23,7 @@ from fxsplit.torch_private import without_autocast
 
 
 class Interpreter:
-    """The state of one call of a pipeline: values on their way between stages, and a tape for each forward action.
-
-    Attributes:
-        shared: Stand-ins for the inputs that all micro-batches read whole. Their gradients add up in ``.grad``.
-    """
+    """The state of one call of a pipeline: values on their way between stages, and a tape for each forward action."""
 
     def __init__(self, wiring: Wiring, batch: Batch, inputs: Sequence[torch.Tensor], *, training: bool) -> None:
         self._wiring, self._batch, self._training = wiring, batch, training
@@ -37,11 +34,8 @@ class Interpreter:
         self._anchor = anchor()
         self._homes = dict(enumerate(tensor.device for tensor in inputs))
         self._homes |= {value: stage.device.location for stage in wiring.stages for value in stage.outputs}
-        self.shared = {
-            value: tensor.detach().requires_grad_(training and tensor.requires_grad)
-            for value, (tensor, layout) in enumerate(zip(inputs, wiring.inputs, strict=True))
-            if layout is None
-        }
+        self.shared = SharedInputs(wiring, inputs, training=training)
+        self._backward_counts = [0] * len(wiring.stages)
         self._seed = new_seed() if any(stage.takes_seed for stage in wiring.stages) else 0
         accelerators = {stage.device.location for stage in wiring.stages if stage.device.is_accelerator}
         self._random_states = {device: random_state(device) for device in accelerators} if training else {}
@@ -73,12 +67,18 @@ class Interpreter:
                     self._forward(stage, microbatch)
                 case Backward(stage, microbatch):
                     self._backward(stage, microbatch, retain_graph=retain_graph, keep_tape=keep_tapes)
+                case WeightGradients(stage):
+                    self._finish_backward(stage)
                 case _:
                     assert_never(action)
 
         tasks = [(self._wiring.stages[action.stage].device, functools.partial(perform, action)) for action in actions]
-        with without_autocast():
-            run_tasks(tasks, self._board)
+        try:
+            with without_autocast():
+                run_tasks(tasks, self._board)
+        finally:
+            for pending in self.shared.pending:
+                pending.discard()
 
     def results(self) -> list[tuple[torch.Tensor, bool]]:
         """Each result on the whole batch, and whether it has a gradient."""
@@ -92,8 +92,7 @@ class Interpreter:
         gradients: list[torch.Tensor | None] = []
         for value, layout in enumerate(self._wiring.inputs):
             if layout is None:
-                gradients.append(self.shared[value].grad)
-                self.shared[value].grad = None
+                gradients.append(self.shared.take_gradient(value))
             else:
                 parts: list[Any] = [self._take_gradient(value, microbatch) for microbatch in self._microbatches]
                 gradients.append(None if parts[0] is None else self._batch.join(parts, layout))
@@ -103,6 +102,7 @@ class Interpreter:
         """The results again, from the same random draws, in one autograd graph that can be differentiated twice."""
         values: dict[tuple[int, int], torch.Tensor] = {}
         for value, (tensor, layout) in enumerate(zip(inputs, self._wiring.inputs, strict=True)):
+            tensor = tensor.to(self._wiring.casts.get(value, tensor.dtype))
             parts = self._batch.split(tensor, layout) if layout else [tensor] * len(self._microbatches)
             values |= {(value, microbatch): part for microbatch, part in enumerate(parts)}
         states = [[torch.empty(0, device="cpu")] * stage.carried for stage in self._wiring.stages]
@@ -127,7 +127,9 @@ class Interpreter:
         stage, carried, tape = self._wiring.stages[index], self._carried[index], Tape()
         with torch.set_grad_enabled(self._training):
             operands = [
-                self.shared[value] if value in self.shared else self._receive(value, microbatch, index, tape)
+                self.shared.operand(value, index)
+                if value in self.shared
+                else self._receive(value, microbatch, index, tape)
                 for value in stage.inputs
             ]
             outputs = self._run_stage(index, microbatch, [*operands, *carried.take(tape, self._anchor)])
@@ -142,11 +144,21 @@ class Interpreter:
         stage, carried = self._wiring.stages[index], self._carried[index]
         tape = self._tapes[index, microbatch] if keep_tape else self._tapes.pop((index, microbatch))
         gradients = [self._take_gradient(value, microbatch) for value in stage.outputs]
+        self.shared.pending[index].is_putting_off = puts_off = self._wiring.costs[index].put_off_s > 0
         tape.backward([*gradients, *carried.take_gradients()], retain_graph=retain_graph)
         carried.keep_gradients(tape)
         for value in stage.inputs:
             if value not in self.shared:
                 self._post_gradient(value, microbatch, index, tape.gradients.pop(value, None))
+        if not puts_off:
+            self._finish_backward(index)
+
+    @torch.no_grad()
+    def _finish_backward(self, index: int) -> None:
+        self.shared.pending[index].multiply()
+        self._backward_counts[index] += 1
+        if self._backward_counts[index] % len(self._microbatches) == 0:
+            self.shared.finish_gradients(index)
 
     def _run_stage(self, index: int, microbatch: int, operands: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         return self._wiring.stages[index].run(operands, self._batch, microbatch, hash((self._seed, index, microbatch)))

@@ -65,7 +65,7 @@ def interleave(
     def step(gradients: Gradients) -> Gradients:
         interpreter = Interpreter(wiring, batch, inputs, training=True)
         with restored_on_error(_locations(wiring, inputs)):
-            with accumulating_in_place(interpreter.shared, leaves):
+            with accumulating_in_place(interpreter.shared.stand_ins, leaves):
                 interpreter.feed(inputs)
                 interpreter.feed_gradients(gradients)
                 interpreter.run(pipeline.schedule(batch, "1f1b").actions)
@@ -149,7 +149,7 @@ class _Flush(torch.autograd.Function):
         with restored_on_error(ctx.locations):
             if torch.is_grad_enabled() or any(each is not None and private.is_vmapped(each) for each in gradients):
                 return None, None, None, None, *_unpipelined(interpreter, ctx.schedule, ctx.saved_tensors, gradients)
-            with accumulating_in_place(interpreter.shared, ctx.parameters):
+            with accumulating_in_place(interpreter.shared.stand_ins, ctx.parameters):
                 interpreter.feed_gradients(gradients)
                 interpreter.run(ctx.schedule.backward_pass, retain_graph=retain_graph, keep_tapes=bool(ctx.waiting))
             return None, None, None, None, *interpreter.input_gradients()

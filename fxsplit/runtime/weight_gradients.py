@@ -1,61 +1,122 @@
-"""The gradients of linear layers' weights, computed apart from autograd.
+"""The gradients of the weights of linear layers and embeddings, computed apart from autograd.
 
-Autograd would make a new matrix for each micro-batch, and then add it to ``.grad``. Here the product goes straight into
-``.grad``. And since no other stage waits for it, it can be put off until the input's gradient has been sent.
+Autograd would make a new matrix for each micro-batch, and then add it to ``.grad``. Here a linear layer's product goes
+straight into ``.grad``, and an embedding makes one matrix for several micro-batches. No other stage needs these, so
+they can be put off until the input's gradient has been sent (Qi et al. 2024, "Zero Bubble Pipeline Parallelism").
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from fxsplit import torch_private as private
-
-_RECEIVER = "_fxsplit_products"
-
-
-class Product(NamedTuple):
-    """One micro-batch's part of a weight's gradient, still to be multiplied out."""
-
-    weight: torch.Tensor
-    input: torch.Tensor
-    gradient: torch.Tensor
-
-    def accumulate(self) -> None:
-        weight, (outputs, inputs) = self.weight, self.weight.shape
-        left, right = self.gradient.reshape(-1, outputs).t(), self.input.reshape(-1, inputs)
-        if (total := weight.grad) is None:
-            weight.grad = torch.mm(left, right)
-        else:
-            total.addmm_(left, right)
+#: The attribute of a watched weight.
+_PENDING = "_fxsplit_pending"
+#: An embedding collects rows of gradients until they take this share of the bytes that its table does.
+_ROWS_SHARE = 0.25
 
 
-def divert(weight: torch.Tensor, receiver: Callable[[Product], None]) -> None:
-    """Have ``linear`` give ``receiver`` the products for ``weight``, which is a stand-in that lasts for one call."""
-    setattr(weight, _RECEIVER, receiver)
+class PendingGradients:
+    """The weights' gradients that backward has met on one device, and that are not yet in ``.grad``.
+
+    Attributes:
+        is_putting_off: Whether products wait for ``multiply``. Otherwise each is computed at once.
+    """
+
+    def __init__(self) -> None:
+        self.is_putting_off = False
+        self._products: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
+        self._rows: dict[tuple[torch.Tensor, int], list[tuple[torch.Tensor, torch.Tensor]]] = defaultdict(list)
+
+    def watch(self, weight: torch.Tensor) -> None:
+        """Take over the gradient of ``weight``, which is a stand-in for one call."""
+        setattr(weight, _PENDING, self)
+
+    def add_product(self, weight: torch.Tensor, input: torch.Tensor, gradient: torch.Tensor) -> None:
+        self._products.append((weight, input, gradient))
+        if not self.is_putting_off:
+            self.multiply()
+
+    def add_rows(self, weight: torch.Tensor, padding_index: int, indices: torch.Tensor, rows: torch.Tensor) -> None:
+        collected = self._rows[weight, padding_index]
+        collected.append((indices, rows))
+        if sum(each.nbytes for _, each in collected) > _ROWS_SHARE * weight.nbytes:
+            self._scatter(weight, padding_index)
+
+    def multiply(self) -> None:
+        while self._products:
+            weight, input, gradient = self._products.pop()
+            factors = gradient.t(), input.reshape(gradient.shape[0], weight.shape[1])
+            if (total := weight.grad) is None:
+                weight.grad = torch.mm(*factors)
+            else:
+                torch.addmm(total, *factors, out=total)
+
+    def scatter(self) -> None:
+        for key in list(self._rows):
+            self._scatter(*key)
+
+    def discard(self) -> None:
+        self._products.clear()
+        self._rows.clear()
+
+    def _scatter(self, weight: torch.Tensor, padding_index: int) -> None:
+        parts = zip(*self._rows.pop((weight, padding_index)), strict=True)
+        indices, rows = (torch.cat(each) if len(each) > 1 else each[0] for each in parts)
+        gradient = torch.ops.aten.embedding_dense_backward(rows, indices, len(weight), padding_index, False)
+        weight.grad = gradient if weight.grad is None else weight.grad.add_(gradient)
 
 
 def linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """``F.linear``. If ``weight`` has been diverted, its gradient is left to the receiver."""
-    receiver = getattr(weight, _RECEIVER, None)
-    if receiver is None or not input.requires_grad:
+    """ATen's op, for a weight that may be watched."""
+    pending = getattr(weight, _PENDING, None)
+    return F.linear(input, weight, bias) if pending is None else _Linear.apply(input, weight, bias, pending)
+
+
+def embedding(weight: torch.Tensor, indices: torch.Tensor, padding_index: int = -1) -> torch.Tensor:
+    """ATen's op, for a weight that may be watched."""
+    if (pending := getattr(weight, _PENDING, None)) is None:
+        return torch.embedding(weight, indices, padding_index)
+    return _Embedding.apply(weight, indices, padding_index, pending)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, pending: PendingGradients
+    ) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(input, weight)
+        ctx.pending = pending
         return F.linear(input, weight, bias)
-    result = F.linear(input, weight.detach(), bias)
-    saved = [input, private.version(input)]
 
-    def on_gradient(gradients: Sequence[torch.Tensor | None]) -> None:
-        if not saved:
-            return  # Autograd is about to say that this graph has been freed.
-        input, version = saved
-        if private.version(input) != version:
-            raise RuntimeError("The input of a linear layer is needed for its gradient, and was modified in place.")
-        if not private.backward_retains_graph():
-            saved.clear()
-        if gradients[0] is not None:
-            receiver(Product(weight, input, gradients[0]))
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        if gradient is None:
+            return None, None, None, None
+        (input, weight), (for_input, _, for_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
+        rows = gradient.reshape(-1, weight.shape[0])
+        ctx.pending.add_product(weight, input, rows)
+        of_input = torch.mm(rows, weight).view(input.shape) if for_input else None
+        return of_input, None, rows.sum(0) if for_bias else None, None
 
-    result.grad_fn.register_prehook(on_gradient)  # type: ignore[union-attr]
-    return result
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, weight: torch.Tensor, indices: torch.Tensor, padding_index: int, pending: PendingGradients
+    ) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(indices)
+        ctx.weight, ctx.padding_index, ctx.pending = weight, padding_index, pending
+        return torch.embedding(weight, indices, padding_index)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[None, ...]:
+        if gradient is not None:
+            rows = gradient.reshape(-1, ctx.weight.shape[1])
+            ctx.pending.add_rows(ctx.weight, ctx.padding_index, ctx.saved_tensors[0].flatten(), rows)
+        return None, None, None, None

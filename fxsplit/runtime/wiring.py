@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -80,12 +80,16 @@ class Wiring:
     Attributes:
         inputs: How each input is divided. None means that it is shared: every micro-batch reads all of it.
         costs: The stages' predicted times and their dependencies, from which the schedule is made.
+        casts: The shared inputs that their one stage reads in another dtype.
+        watched: The shared inputs whose gradients are computed apart from autograd.
     """
 
     stages: tuple[WiredStage, ...]
     inputs: tuple[Layout | None, ...]
     results: tuple[Result, ...]
     costs: tuple[StageCost, ...]
+    casts: Mapping[int, torch.dtype] = field(default_factory=dict)
+    watched: frozenset[int] = frozenset()
 
     @cached_property
     def readers(self) -> dict[int, dict[int, torch.device]]:

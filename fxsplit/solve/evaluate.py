@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cost_models.actions import Schedule
 from cost_models.memory import Memory
@@ -12,7 +13,7 @@ from cost_models.occupancy import Sample
 from cost_models.schedule import StageCost, Transfer, make_schedule
 from fxsplit.errors import FxsplitError
 from fxsplit.solve.crossings import Crossing, find_crossings
-from fxsplit.solve.holdings import simulate_memory
+from fxsplit.solve.holdings import can_afford_to_put_off, simulate_memory
 from fxsplit.solve.loading import Loading, with_loads
 from fxsplit.solve.problem import Cost, Problem, Stage
 
@@ -53,11 +54,43 @@ def evaluate(problem: Problem, stages: Sequence[Stage], timed_as: Sequence[Stage
     costs, loading = with_loads(problem, stages, [_costs(problem, stage) for stage in stages])
     crossings = tuple(find_crossings(problem, stages, stage_of))
     stage_costs = _stage_costs(problem, stages, costs, stage_of, crossings)
+    simulate = functools.partial(_simulate, problem, stages, costs, stage_of, crossings, loading)
     if timed_as:
         pairs = zip(timed_as, stage_costs, strict=True)
-        stage_costs = tuple(timed.reading(each.source for each in own.receives) for timed, own in pairs)
+        return simulate(tuple(timed.reading(each.source for each in own.receives) for timed, own in pairs))
+    putting_off = _with_gradients_put_off(problem, stages, costs, stage_costs)
+    evaluation = simulate(putting_off)
+    return evaluation if evaluation.fits or putting_off == stage_costs else simulate(stage_costs)
+
+
+def _with_gradients_put_off(
+    problem: Problem, stages: Sequence[Stage], costs: list[list[Cost]], stage_costs: tuple[StageCost, ...]
+) -> tuple[StageCost, ...]:
+    """A stage for which another device waits computes its weights' gradients last, if that takes little memory."""
+    if not problem.training or problem.microbatches == 1 or problem.in_order:
+        return stage_costs
+
+    def put_off_s(stage: Stage, own: list[Cost], cost: StageCost) -> float:
+        is_awaited = any(stages[each.source].device != stage.device for each in cost.receives)
+        time_s = min(sum(each.put_off_s for each in own), cost.backward_s) if is_awaited and not stage.recompute else 0
+        return time_s if time_s and can_afford_to_put_off(own, problem.microbatches) else 0.0
+
+    return tuple(replace(each[2], put_off_s=put_off_s(*each)) for each in zip(stages, costs, stage_costs, strict=True))
+
+
+def _simulate(
+    problem: Problem,
+    stages: Sequence[Stage],
+    costs: list[list[Cost]],
+    stage_of: dict[int, int],
+    crossings: tuple[Crossing, ...],
+    loading: Loading,
+    stage_costs: tuple[StageCost, ...],
+) -> Evaluation:
     schedule = make_schedule(stage_costs, problem.microbatches, problem.schedule, spare=not problem.in_order)
-    memory = simulate_memory(problem, stages, costs, stage_of, crossings, schedule)
+    memory = simulate_memory(
+        problem, stages, costs, stage_of, crossings, schedule, [each.put_off_s > 0 for each in stage_costs]
+    )
     serial_s = [sum(cost.serial_s for cost in each) for each in costs]
     return Evaluation(
         step_time_s=sum(serial_s) + _with_copies_s(problem, crossings, schedule.end_s),

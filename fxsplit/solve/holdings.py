@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain, repeat
 
 from cost_models.actions import Backward, Forward, Schedule
 from cost_models.memory import Memory
 from cost_models.occupancy import Buffer, Event, Occupancy, StageMemory, occupancy
 from fxsplit.solve.crossings import Crossing
 from fxsplit.solve.problem import Cost, Problem, Stage
+
+#: A stage may grow by this share, in order to put off its weights' gradients.
+_PUT_OFF_SHARE = 0.05
 
 
 def simulate_memory(
@@ -19,13 +23,15 @@ def simulate_memory(
     stage_of: Mapping[int, int],
     crossings: Sequence[Crossing],
     schedule: Schedule,
+    putting_off: Sequence[bool],
 ) -> Occupancy:
-    """``costs`` are those of each stage's sites, in running order."""
+    """``costs`` are those of each stage's sites, in running order. A stage may be ``putting_off`` weight gradients."""
     held, outside = [], [Memory()] * len(problem.devices)
     buffers = list(_waiting(problem, stages, stage_of))
     for index, (stage, each) in enumerate(zip(stages, costs, strict=True)):
         sites = [cost.recomputing if stage.recompute and problem.training else cost.memory for cost in each]
-        memory, kept_bytes = _of_stage(sites, problem.microbatches)
+        put_off_bytes = [cost.put_off_bytes for cost in each] if putting_off[index] else []
+        memory, kept_bytes = _of_stage(sites, problem.microbatches, put_off_bytes)
         held.append(memory)
         buffers.append(Buffer(index, kept_bytes, (Forward, index), _last_use(problem, [index])))
     for crossing in crossings:
@@ -49,15 +55,24 @@ def simulate_memory(
     return occupancy(schedule, placed, buffers, outside)
 
 
-def _of_stage(sites: Sequence[Memory], microbatches: int) -> tuple[Memory, float]:
+def can_afford_to_put_off(costs: Sequence[Cost], microbatches: int) -> bool:
+    """Whether a stage needs little more memory if it computes its weights' gradients last."""
+    sites = [cost.memory for cost in costs]
+    plain, kept_bytes = _of_stage(sites, microbatches, [])
+    more, _ = _of_stage(sites, microbatches, [cost.put_off_bytes for cost in costs])
+    return more.transient - plain.transient <= _PUT_OFF_SHARE * (plain.peak_bytes + microbatches * kept_bytes)
+
+
+def _of_stage(sites: Sequence[Memory], microbatches: int, put_off_bytes: Sequence[int]) -> tuple[Memory, float]:
     """What a stage has all through the step, and the activations that it keeps for each micro-batch.
 
     While a site runs on a micro-batch, forward or backward, the later sites hold nothing of it. So its temporaries
-    count only as far as they exceed those sites' activations.
+    count only as far as they exceed those sites' activations, less what has been put off and so is still held.
     """
-    kept_bytes, transient = 0.0, 0
-    for site in reversed(sites):
-        transient = max(transient, site.transient - int(kept_bytes))
+    kept_bytes, held_bytes, transient = 0.0, 0.0, 0
+    for site, size_bytes in zip(reversed(sites), chain(reversed(put_off_bytes), repeat(0)), strict=False):
+        transient = max(transient, site.transient - int(kept_bytes - held_bytes))
+        held_bytes += size_bytes / microbatches
         kept_bytes += (site.activations - site.undivided * (microbatches > 1)) / microbatches
     total = Memory.total(sites)
     return replace(

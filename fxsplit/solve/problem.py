@@ -30,6 +30,8 @@ class Cost:
         host_s: The Python thread's time to issue one micro-batch, forward and backward.
         memory: What the site holds.
         recomputing: What it holds instead if its stage runs forward again in backward.
+        put_off_s: The part of ``backward_s`` that only the weights' gradients need, and that can wait.
+        put_off_bytes: What that part reads, for the whole batch.
     """
 
     forward_s: float
@@ -38,6 +40,8 @@ class Cost:
     host_s: float = 0.0
     memory: Memory = Memory()
     recomputing: Memory = Memory()
+    put_off_s: float = 0.0
+    put_off_bytes: int = 0
 
 
 @dataclass(frozen=True)
