@@ -24,13 +24,13 @@ from fxsplit.compiled.request import Request
 from fxsplit.compiled.split import Split, split_of
 from fxsplit.compiled.standalone import standalone
 from fxsplit.compiled.streaming import load_weights, streamed_by
-from fxsplit.devices import parse_devices
+from fxsplit.device_names import parse_devices
 from fxsplit.errors import FxsplitError, warn
 from fxsplit.integrations import Lengths
 from fxsplit.options import Options, Settings, check_names, load_catalogue, parse_options
 from fxsplit.plans import Plan
-from fxsplit.remote.weights import open_weights
 from fxsplit.report import Report
+from fxsplit.weights import Source, Weights
 from fxsplit.weights.takeover import take_back_weights
 
 M = TypeVar("M", bound=nn.Module)
@@ -93,7 +93,7 @@ def compile(
     inputs = example_inputs(model, example_args, example_kwargs)
     planned, traced = parsed.plan, None
     origins = {**take_back_weights(model), **(earlier.origins if (earlier := split_of(model)) else {})}
-    with contextlib.nullcontext() if source is None else open_weights(model, source, parsed) as weights:
+    with contextlib.nullcontext() if source is None else _open_weights(model, source, parsed) as weights:
         given = weights.origins() if weights is not None and parsed.may_stream else {}
         parsed = dataclasses.replace(parsed, origins={**origins, **given})
         if planned is not None:
@@ -213,6 +213,11 @@ def restore(model: M, /, device: str | torch.device = "cpu") -> M:
     move(model, {name: target.location for name, _ in named_tensors(model)})
     with_cleanup(lambda: None, split.patcher.detach)
     return model
+
+
+def _open_weights(model: nn.Module, source: Source, options: Options) -> contextlib.AbstractContextManager[Weights]:
+    remote = next((device.remote for device in options.devices if device.remote), None)
+    return remote.open_weights(model, source, options.allowed) if remote else Weights.open(model, source)
 
 
 def _decorate(kind: Class, settings: Settings) -> Class:

@@ -11,8 +11,8 @@ from torch import nn
 
 from cost_models.link import Link
 from fxsplit import solve
+from fxsplit.backends.local import HOST
 from fxsplit.capture.program import Program
-from fxsplit.devices import HOST
 from fxsplit.errors import DoesNotFitError
 from fxsplit.measure.links import probe_host_links
 from fxsplit.measure.streamable import LOAD_S, Offer, offered, streamable_weights
@@ -76,7 +76,7 @@ class Offloading:
 
     def _choose(self, problems: Sequence[solve.Problem], goal: solve.Goal) -> tuple[solve.Solution, set[torch.Tensor]]:
         by_site = offered(self.model, self.program, self.weights)
-        links = probe_host_links(self.options.devices, self.options.catalogue)
+        links = probe_host_links(HOST, self.options.devices, self.options.catalogue)
         solution = solve.solve(self._with_host(problems, by_site, links), replace(goal, offload=True))
         return solution, {each for stage in solution.stages for site in stage.streamed for each in by_site[site]}
 

@@ -15,7 +15,9 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from torch import nn
 
 from cost_models.catalogue import Catalogue, CatalogueError
-from fxsplit.devices import HOST, Device, find, listed, parse_devices
+from fxsplit.backends.local import HOST
+from fxsplit.device_names import find, listed, parse_devices
+from fxsplit.devices import Device
 from fxsplit.errors import FxsplitError
 from fxsplit.measure.optimizers import OptimizerCost, optimizer_cost
 from fxsplit.paths import is_within

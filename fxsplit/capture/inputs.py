@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from fxsplit import devices
 from fxsplit.capture.carriers import Packing, unpack
 from fxsplit.capture.guards import VALUES
 from fxsplit.capture.sizes import Shapes
-from fxsplit.remote.tensor import PLAIN_TYPES
 from fxsplit.torch_private import FakeTensor, autocast_state
 from fxsplit.trees import flatten
 
@@ -101,7 +101,7 @@ class Inputs:
 
 def is_transparent(leaf: Any) -> bool:
     if isinstance(leaf, torch.Tensor):
-        is_plain = type(leaf) in (*PLAIN_TYPES, FakeTensor)
+        is_plain = type(leaf) is FakeTensor or devices.is_plain(leaf)
         has_attributes = type(leaf) in _LOCAL_TYPES and not all(
             isinstance(each, VALUES) for each in vars(leaf).values()
         )

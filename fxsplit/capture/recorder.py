@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
-from fxsplit import integrations
+from fxsplit import devices, integrations
 from fxsplit import torch_private as private
 from fxsplit.capture import guesses, losses, ops
 from fxsplit.capture.audit import Audit
@@ -23,7 +23,6 @@ from fxsplit.capture.frames import Listener
 from fxsplit.capture.libraries import Owner, frame_owner
 from fxsplit.capture.program import TensorInfo, bind, info
 from fxsplit.capture.sizes import example_of
-from fxsplit.remote.tensor import PLAIN_TYPES
 from fxsplit.torch_private import FakeTensor, OpOverload
 
 aten = torch.ops.aten
@@ -301,7 +300,7 @@ class Recorder:
             return tensor
         name = self._names.get(id(tensor), f"_tensor{len(self.tensors)}")
         self._listener.watch.value(tensor, name)
-        is_plain = type(tensor) in PLAIN_TYPES or integrations.is_packed(tensor)
+        is_plain = devices.is_plain(tensor) or integrations.is_packed(tensor)
         if not is_plain or tensor.layout != torch.strided:
             self._audit.doubt(f"uses {name}, a {type(tensor).__name__} with layout {tensor.layout}")
         with self._plain_dispatch():

@@ -11,7 +11,7 @@ import torch
 
 from fxsplit.cli.failures import suggestion
 from fxsplit.cli.inputs import dtype_called
-from fxsplit.devices import parse_devices
+from fxsplit.device_names import parse_devices
 from fxsplit.errors import FxsplitError
 from fxsplit.options import load_catalogue
 

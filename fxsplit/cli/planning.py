@@ -17,7 +17,7 @@ from fxsplit.cli.batches import largest_batch
 from fxsplit.cli.flags import Flags, floating_dtype, in_terms_of_flags, options_of
 from fxsplit.cli.inputs import InputSpec
 from fxsplit.cli.question import Question
-from fxsplit.devices import parse_devices
+from fxsplit.device_names import parse_devices
 from fxsplit.errors import DoesNotFitError, FxsplitError, warn
 from fxsplit.integrations import can_generate, stored_bytes
 from fxsplit.options import load_catalogue

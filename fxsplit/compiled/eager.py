@@ -23,8 +23,8 @@ from fxsplit.compiled.autocast import Setting, SharedAutocast
 from fxsplit.compiled.backward import Resume, resuming_in_backward
 from fxsplit.compiled.operands import Colocate
 from fxsplit.compiled.returned import results_to
+from fxsplit.devices import REMOTES
 from fxsplit.offload.loader import Loader, Streamed
-from fxsplit.remote.stream import stream_at
 from fxsplit.trees import reachable_tensors
 
 T = TypeVar("T")
@@ -93,7 +93,7 @@ class Map:
             and not any(isinstance(value, torch.Tensor) for value in vars(module).values())
         )
         devices = set(spread.values())
-        remote = any(map(stream_at, devices))
+        remote = not devices.isdisjoint(REMOTES)
         device = devices.pop() if len(devices) == 1 and not remote else None
         self.regions[module] = Region(device, len(spread) > 1, sealed, remote)
         return spread

@@ -14,16 +14,16 @@ from torch.optim import Optimizer
 
 from cost_models.memory import Memory
 from fxsplit import integrations
+from fxsplit.backends.local import present
 from fxsplit.capture.tracing import named_tensors
 from fxsplit.cleanups import with_cleanup
-from fxsplit.devices import CPU, Device
+from fxsplit.devices import CPU, REMOTES, Device, States
 from fxsplit.errors import DoesNotFitError
 from fxsplit.interrupts import signals_deferred
 from fxsplit.offload.shelves import Shelf, Shelves
 from fxsplit.options import Options
 from fxsplit.paths import nearest
 from fxsplit.plans import Plan
-from fxsplit.remote.placement import States, relocate
 from fxsplit.trees import tensors_in
 from fxsplit.weights.origins import check_file_of, guard_state_dicts, is_in_file
 
@@ -96,7 +96,9 @@ def _move_tensors(model: nn.Module, targets: Mapping[str, torch.device], shelves
     _check_room(moving)
     states = _optimizer_states(list(moving), live_optimizers())
     with torch.inference_mode(False), torch.no_grad():
-        relocate(model, moving, states)
+        ends = (*moving.values(), *(tensor.device for tensor in moving))
+        if remote := next(filter(None, map(REMOTES.get, ends)), None):
+            remote.relocate(model, moving, states)
     local = {tensor: target for tensor, target in moving.items() if tensor.device != target}
     origins = {tensor: tensor.device for tensor in local}
     with signals_deferred() as deliver, torch.inference_mode(False), torch.no_grad():
@@ -141,7 +143,7 @@ def _bytes_by_device(placed: Iterable[tuple[torch.Tensor, torch.device]]) -> Cou
 def _check_room(moving: Mapping[torch.Tensor, torch.device]) -> None:
     arriving = _bytes_by_device(moving.items()) - _bytes_by_device((each, each.device) for each in moving)
     for device, needed_bytes in arriving.items():
-        if device.type != "cpu" and needed_bytes > (free_bytes := Device(str(device), device).free_bytes()):
+        if device.type != "cpu" and needed_bytes > (free_bytes := present(device).free_bytes()):
             raise DoesNotFitError(
                 f"{device} would run out of memory. The weights that it gets need {needed_bytes / 2**20:.1f} MiB, and "
                 f"it has {free_bytes / 2**20:.1f} MiB free. Add a device, or use a smaller dtype.",

@@ -36,6 +36,7 @@ from fxsplit.compiled.fallback import Fallback
 from fxsplit.compiled.observer import is_observing
 from fxsplit.compiled.patcher import Patcher
 from fxsplit.compiled.recovery import Attempt, with_second_try
+from fxsplit.compiled.refusals import check_may_run_eagerly
 from fxsplit.compiled.request import Request
 from fxsplit.compiled.saving import Saved
 from fxsplit.devices import trace_device
@@ -44,7 +45,6 @@ from fxsplit.measure.optimizers import OptimizerCost
 from fxsplit.offload.loader import Loader
 from fxsplit.options import Options, Settings, parse_options
 from fxsplit.plans import LastCall, Plan
-from fxsplit.remote.refusals import check_may_run_eagerly
 from fxsplit.runtime.batch import Batch
 from fxsplit.weights.origins import Origin, check_file_of
 

@@ -18,7 +18,7 @@ from fxsplit import api
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.tracing import named_tensors
 from fxsplit.compiled.split import split_of
-from fxsplit.devices import parse_devices
+from fxsplit.device_names import parse_devices
 from fxsplit.distributed.mesh import AXES, Rank, Topology
 from fxsplit.distributed.mesh_options import MeshOptions, MeshSettings, parse_mesh_options
 from fxsplit.distributed.mesh_plan import MeshPlan

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypedDict
 from torch import nn
 
 from cost_models.catalogue import Catalogue
-from fxsplit.devices import listed
+from fxsplit.device_names import listed
 from fxsplit.distributed.mesh import Mesh, parse_mesh
 from fxsplit.errors import FxsplitError
 from fxsplit.options import Options, choice, module_path, parse_options

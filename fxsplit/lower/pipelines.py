@@ -18,7 +18,6 @@ from fxsplit.lower.stage import by_name, lower_stage
 from fxsplit.lower.verify import verify_wiring
 from fxsplit.passes.samples import Division, Layout
 from fxsplit.passes.weight_work import trained_weight
-from fxsplit.remote.stage import RemoteStage
 from fxsplit.runtime.pipeline import Pipeline
 from fxsplit.runtime.wiring import Result, WiredStage, Wiring
 
@@ -59,7 +58,7 @@ def lower_pipeline(
     stages = tuple(
         WiredStage(
             device=device,
-            run=RemoteStage(graph, places) if device.remote else graph.run,
+            run=device.backend.runner(graph, places),
             inputs=tuple(number[value] for value in values),
             outputs=tuple(number[made[node]] for node in graph.outputs),
             takes_seed=graph.takes_seed,

@@ -21,7 +21,6 @@ from fxsplit.lower.pipelines import lower_pipeline
 from fxsplit.lower.stage import add_ops, by_name, lower_stage
 from fxsplit.passes.batching import Batching
 from fxsplit.passes.weight_work import is_weight_cast
-from fxsplit.remote.stage import RemoteStage
 from fxsplit.runtime.draws import new_seed
 from fxsplit.runtime.masks import cut_where_causal
 from fxsplit.runtime.pipeline import Pipeline, interleave
@@ -172,7 +171,7 @@ class _ProgramBuilder(Builder):
             add_ops(self, nodes)
             return
         stage = lower_stage(nodes, self.places, {}, draw_key=by_name)
-        name = self.add_module(f"stage_{nodes[0].name}", RemoteStage(stage, self.places))
+        name = self.add_module(f"stage_{nodes[0].name}", device.backend.runner(stage, self.places))
         tensors = [self.operand(node, device.location) for node in stage.inputs]
         seed = self.graph.call_function(new_seed) if stage.takes_seed else 0
         self.unpack(self.graph.call_module(name, (tensors, self.batch, 0, seed)), stage.outputs)

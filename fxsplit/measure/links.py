@@ -10,10 +10,9 @@ import torch
 
 from cost_models.catalogue import Catalogue, CatalogueError
 from cost_models.link import SHARED_MEMORY, Link
-from fxsplit.devices import HOST, Device, made_current
+from fxsplit.devices import Device, made_current
 from fxsplit.errors import FxsplitError
 from fxsplit.interrupts import signals_deferred
-from fxsplit.remote.probes import link_between
 from fxsplit.runtime.transfers import send
 
 _SMALL_BYTES = 256
@@ -30,13 +29,13 @@ def probe_links(
     return tuple(tuple(_link(a, b, catalogue, link) for b in devices) for a in devices)
 
 
-def probe_host_links(devices: Sequence[Device], catalogue: Catalogue | None) -> tuple[Link | None, ...]:
+def probe_host_links(host: Device, devices: Sequence[Device], catalogue: Catalogue | None) -> tuple[Link | None, ...]:
     """From the host's pinned memory to each device that weights can be streamed to."""
 
     def link_to(device: Device) -> Link:
         if catalogue and device.card:
             return catalogue.link(None, device.card, device.card)
-        return _link(HOST, device, None, None, pinned=True)
+        return _link(host, device, None, None, pinned=True)
 
     return tuple(link_to(device) if device.takes_loads else None for device in devices)
 
@@ -49,8 +48,8 @@ def _link(source: Device, target: Device, catalogue: Catalogue | None, name: str
             raise FxsplitError(str(error)) from None
     if source.location == target.location:
         return SHARED_MEMORY
-    if source.remote or target.remote:
-        return link_between(source, target)
+    if remote := source.remote or target.remote:
+        return remote.link(source, target)
     limit_bytes = min(_MAX_BYTES, source.free_bytes() // 4, target.free_bytes() // 4)
     small = large = _SMALL_BYTES, _copy_s(source, target, _SMALL_BYTES, pinned)
     while large is small or (large[1] - small[1] < _ENOUGH_S and 8 * large[0] <= limit_bytes):

@@ -14,7 +14,6 @@ from fxsplit.measure.draws import draws, without_dropout
 from fxsplit.measure.footprint import Footprint, footprint
 from fxsplit.measure.probes import NO_KERNEL, probing, time_case
 from fxsplit.measure.values import can_make_up
-from fxsplit.remote.probes import RemoteTimer
 
 #: An op that would take longer is scaled up from a smaller batch.
 _MAX_OP_S = 0.3
@@ -36,7 +35,7 @@ def timers_for(devices: Sequence[Device]) -> list[Timer]:
     for index, device in enumerate(devices):
         # CPU workers are the same cores, and cards are the same figures.
         twins = (timer for other, timer in zip(devices[:index], timers, strict=True) if _same_hardware(device, other))
-        timers.append(next(twins, None) or (_Estimator(device) if device.card else _calibrate(device, timers)))
+        timers.append(next(twins, None) or device.backend.timer(device, timers))
     return timers
 
 
@@ -49,9 +48,8 @@ def _same_hardware(a: Device, b: Device) -> bool:
     return (a.location, a.threads, a.card) == (b.location, b.threads, b.card)
 
 
-def _calibrate(device: Device, earlier: Sequence[Timer]) -> Timer:
-    if device.remote:
-        return RemoteTimer(device.remote)
+def calibrated(device: Device, earlier: Sequence[Timer]) -> Timer:
+    """A timer that measures on a device of this machine."""
     clock = Clock(device)
     kind = Kind(device.label, probing(device, clock.calibrate), clock.is_exact)
     for timer in earlier:
@@ -62,7 +60,9 @@ def _calibrate(device: Device, earlier: Sequence[Timer]) -> Timer:
     return _Stopwatch(device, clock, load_kind(kind))
 
 
-class _Estimator:
+class Estimator:
+    """A timer that goes by a card's published figures."""
+
     def __init__(self, device: Device) -> None:
         assert device.card is not None
         self._device, self._card = device, device.card

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -12,14 +12,14 @@ from rich.progress import DownloadColumn, Progress
 from torch import Tensor, nn
 
 from fxsplit import torch_private as private
+from fxsplit.devices import States, is_plain
 from fxsplit.errors import FxsplitError
 from fxsplit.remote.stream import stream_at
-from fxsplit.remote.tensor import PLAIN_TYPES, RemoteParameter, RemoteTensor, check, download_all, upload
+from fxsplit.remote.tensor import RemoteParameter, RemoteTensor, check, download_all, upload
 
 _LOG_EVERY_S = 10
 
 T = TypeVar("T")
-States = Mapping[Tensor, Sequence[tuple[dict[str, Any], bool]]]
 
 
 def relocate(model: nn.Module, targets: Mapping[Tensor, torch.device], states: States) -> None:
@@ -28,7 +28,7 @@ def relocate(model: nn.Module, targets: Mapping[Tensor, torch.device], states: S
     leaving = {each: stream for each, target in targets.items() if (stream := stream_at(target))}
     if not (returning or leaving):
         return
-    if odd := next((type(each) for each in leaving if type(each) not in PLAIN_TYPES), None):
+    if odd := next((type(each) for each in leaving if not is_plain(each)), None):
         raise FxsplitError(f"A {odd.__name__} cannot be sent to another machine. Pin its layer to a device here.")
 
     # Nothing of the model changes until every copy has arrived.

@@ -11,10 +11,13 @@ from typing import Any
 
 from cost_models.compute import Kernel, Roofline
 from cost_models.link import Link
-from fxsplit.devices import Device, parse_devices
+from fxsplit.backends.local import present
+from fxsplit.devices import Device
 from fxsplit.measure.cache import Timing
 from fxsplit.measure.cases import Case
-from fxsplit.remote.stream import Stream
+from fxsplit.measure.links import probe_links
+from fxsplit.measure.timing import timers_for
+from fxsplit.remote.stream import Stream, stream_at
 
 _CASES_PER_CALL = 64
 #: The first is all that a slow link is asked to carry. The last is repeated, once TCP has opened its window.
@@ -48,9 +51,10 @@ class RemoteTimer:
 
 def link_between(source: Device, target: Device) -> Link:
     """For two different devices, of which at least one is remote."""
-    if source.remote and target.remote and source.remote.connection is target.remote.connection:
-        return source.remote.evaluate(_link_within_host, target.remote.address.device)
-    legs = [_links(end.remote)[direction] for direction, end in enumerate((target, source)) if end.remote]
+    start, end = stream_at(source.location), stream_at(target.location)
+    if start and end and start.connection is end.connection:
+        return start.evaluate(_link_within_host, end.address.device)
+    legs = [_links(stream)[direction] for direction, stream in enumerate((end, start)) if stream]
     return Link(sum(leg.latency_s for leg in legs), 1 / sum(1 / leg.bytes_per_s for leg in legs))
 
 
@@ -84,8 +88,6 @@ def _echo_s(stream: Stream, payload: bytes = b"", reply_bytes: int = 0) -> float
 
 
 def _timer(device: Device) -> object:
-    from fxsplit.measure.timing import timers_for
-
     return timers_for([device])[0]
 
 
@@ -105,6 +107,4 @@ def _with_launches(timing: Timing) -> Timing:
 
 
 def _link_within_host(device: Device, other: str) -> Link:
-    from fxsplit.measure.links import probe_links
-
-    return probe_links([device, *parse_devices(other)])[0][1]
+    return probe_links([device, present(other)])[0][1]

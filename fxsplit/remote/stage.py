@@ -16,7 +16,7 @@ from fxsplit.integrations import OpaqueLayer
 from fxsplit.lower.partition import Place
 from fxsplit.passes.samples import Carry
 from fxsplit.remote.commands import PortableGraph, dumps
-from fxsplit.remote.stream import Handle, Stream
+from fxsplit.remote.stream import Handle, Stream, stream_at
 from fxsplit.remote.tensor import Form, RemoteTensor, operand
 from fxsplit.runtime.batch import Batch
 from fxsplit.runtime.stage import StageGraph
@@ -32,15 +32,13 @@ class RemoteStage:
         returning: The inputs whose gradients are wanted off the host. Those of a shared input are first added up there.
     """
 
-    def __init__(self, stage: StageGraph, places: Mapping[Node, Place]) -> None:
-        stream = places[stage.nodes[0]].device.remote
-        assert stream is not None
+    def __init__(self, stage: StageGraph, places: Mapping[Node, Place], stream: Stream) -> None:
         self.stage, self.stream = stage, stream
         if opaque := next((node for node in stage.nodes if isinstance(node.target, OpaqueLayer)), None):
             raise FxsplitError(f"{describe(opaque)} is quantized, and cannot run on {stream.address}. Pin it here.")
 
         def is_off_host(node: Node) -> bool:
-            other = places[node].device.remote if node in places else None
+            other = stream_at(places[node].device.location) if node in places else None
             return node.op != "get_attr" and (other is None or other.connection is not stream.connection)
 
         def is_leaving(node: Node) -> bool:

@@ -36,8 +36,8 @@ def stream_at(location: torch.device) -> Stream | None:
     return _STREAMS.get(location)
 
 
-def open_stream(address: Address, neighbours: Sequence[Address]) -> Stream:
-    """``neighbours`` are all the remote devices of one model. Models share a host's process for as long as it lives."""
+def open_stream(address: Address, neighbours: Sequence[Address], actor: type) -> Stream:
+    """Start an ``actor`` for the device, unless it has one. Models share a host's process for as long as it lives."""
     names = tuple(sorted({each.device for each in neighbours if each.host == address.host}))
     route = address.host, os.environ.get("FXSPLIT_SSH_COMMAND")
     with _OPENING:
@@ -51,7 +51,7 @@ def open_stream(address: Address, neighbours: Sequence[Address]) -> Stream:
         location = next(itertools.chain((each for each in _LOCATIONS if each not in _STREAMS), dead), None)
         if location is None:
             raise FxsplitError(f"Cannot open {address}: a process can use {len(_LOCATIONS)} remote devices at once.")
-        _STREAMS[location] = Stream(connection, address, names, location)
+        _STREAMS[location] = Stream(connection, address, names, location, actor)
         return _STREAMS[location]
 
 
@@ -92,16 +92,11 @@ class Stream:
     """
 
     def __init__(
-        self, connection: Connection, address: Address, neighbours: tuple[str, ...], location: torch.device
+        self, connection: Connection, address: Address, neighbours: tuple[str, ...], location: torch.device, actor: type
     ) -> None:
-        # Both build on this module.
-        from fxsplit.remote.optimizers import watch_optimizers
-        from fxsplit.remote.worker import Worker
-
-        watch_optimizers()
         self.connection, self.address, self.neighbours, self.location = connection, address, neighbours, location
         self._scalars: weakref.WeakSet[Handle] = weakref.WeakSet()
-        self._actor = connection.start_actor(Worker)
+        self._actor = connection.start_actor(actor)
         self._keys = itertools.count()
         self._queued: list[Command] = []
         self._queued_bytes = 0

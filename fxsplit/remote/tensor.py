@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fxsplit import torch_private as private
 from fxsplit.capture.program import bind
+from fxsplit.devices import StandIn
 from fxsplit.errors import FxsplitError
 from fxsplit.remote.commands import Packed, Ref
 from fxsplit.remote.stream import Handle, Stream
@@ -35,7 +36,7 @@ class Form(NamedTuple):
         return cls(tuple(tensor.shape), tensor.dtype, tensor.stride())
 
 
-class RemoteTensor(Tensor):
+class RemoteTensor(StandIn):
     """Has a shape, a dtype and a place in autograd, but no memory. ``cpu()`` fetches its values."""
 
     handle: Handle
@@ -93,10 +94,6 @@ class RemoteTensor(Tensor):
 
 class RemoteParameter(RemoteTensor, nn.Parameter):
     """What a ``Parameter`` becomes, in place, while its values are on another machine."""
-
-
-#: The tensors that have no behaviour of their own.
-PLAIN_TYPES = (Tensor, nn.Parameter, RemoteTensor, RemoteParameter)
 
 
 def download(tensor: RemoteTensor) -> Callable[[], Tensor]:

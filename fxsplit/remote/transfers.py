@@ -25,33 +25,30 @@ class Delivery:
         return self.tensor
 
 
-def is_remote_copy(tensor: torch.Tensor, device: torch.device) -> bool:
-    return isinstance(tensor, RemoteTensor) or stream_at(device) is not None
-
-
-def send(tensor: torch.Tensor, device: torch.device) -> Delivery:
-    target = stream_at(device)
+def send(tensor: torch.Tensor, location: torch.device) -> Delivery:
+    target = stream_at(location)
     if target and not (isinstance(tensor, RemoteTensor) and tensor.handle.stream.connection is not target.connection):
         there = upload(tensor, target)
         return Delivery(lambda: there)
     assert isinstance(tensor, RemoteTensor)
     arrival = download(tensor)
-    return Delivery(lambda: upload(arrival(), target) if target else arrival().to(device))
+    return Delivery(lambda: upload(arrival(), target) if target else arrival().to(location))
 
 
-def transfer(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    return tensor if tensor.device == device else _Transfer.apply(tensor, device)
+def transfer(tensor: torch.Tensor, location: torch.device) -> torch.Tensor:
+    return tensor if tensor.device == location else _Transfer.apply(tensor, location)
 
 
 class _Transfer(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    def forward(ctx: Any, tensor: torch.Tensor, location: torch.device) -> torch.Tensor:
         ctx.set_materialize_grads(False)
         ctx.source = tensor.device
-        return send(tensor, device).open()
+        return send(tensor, location).open()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
         if gradient is None:
             return None, None
-        return transfer(gradient, ctx.source) if is_remote_copy(gradient, ctx.source) else gradient.to(ctx.source), None
+        is_remote = isinstance(gradient, RemoteTensor) or stream_at(ctx.source)
+        return transfer(gradient, ctx.source) if is_remote else gradient.to(ctx.source), None

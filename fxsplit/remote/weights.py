@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -15,8 +15,8 @@ from torch import nn
 
 from fxsplit.capture.tracing import named_tensors
 from fxsplit.checkpoints import Checkpoint, Location
+from fxsplit.devices import Device
 from fxsplit.errors import FxsplitError
-from fxsplit.options import Options
 from fxsplit.paths import is_within
 from fxsplit.remote import store
 from fxsplit.remote.placement import adopt, become, with_progress
@@ -29,16 +29,16 @@ from fxsplit.weights.recipes import Recipe
 _STRIDE_BYTES = 64 << 20
 
 
-def open_weights(model: nn.Module, source: Source, options: Options) -> AbstractContextManager[Weights]:
+def open_weights(
+    model: nn.Module, source: Source, allowed: Callable[[str], Sequence[Device]]
+) -> AbstractContextManager[Weights]:
     """Headers are read here, unless all that a checkpoint has to fill must go to other machines."""
-    if not any(device.remote for device in options.devices):
-        return Weights.open(model, source)
 
     def open_checkpoint(location: Location) -> Checkpoint:
         paths = [path for path, each in source.items() if each == location] if isinstance(source, Mapping) else [""]
         inside = {name: each for name, each in named_tensors(model) if any(is_within(name, path) for path in paths)}
         empty = [name for name, each in inside.items() if each.is_meta] or inside
-        streams = [device.remote for name in empty for device in options.allowed(name)]
+        streams = [stream_at(device.location) for name in empty for device in allowed(name)]
         stream = streams[0] if streams and all(streams) else None
         return _open_on(stream, os.fspath(location)) if stream else Checkpoint.open(location)
 

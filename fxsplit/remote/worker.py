@@ -16,7 +16,8 @@ from torch.fx import GraphModule
 from torch.fx.node import map_aggregate
 
 from fxsplit import torch_private as private
-from fxsplit.devices import Device, parse_devices
+from fxsplit.backends.local import present, used_together
+from fxsplit.devices import Device
 from fxsplit.errors import FxsplitError
 from fxsplit.remote import store
 from fxsplit.remote.commands import Command, Failure, Packed, PortableGraph, Ref, dumps
@@ -119,7 +120,7 @@ class Worker:
         # A new thread starts with whatever share an earlier client last took.
         torch.get_num_threads()
         torch.set_num_threads(_ALL_THREADS)
-        devices = parse_devices(list(names))
+        devices = used_together([present(name) for name in names])
         self._device = device = devices[index]
         self._sharing = sum(each.location == device.location for each in devices)
         if device.threads:

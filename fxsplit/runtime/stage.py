@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,9 @@ from torch.fx import GraphModule, Node
 
 from fxsplit.passes.samples import Carry, Layout
 from fxsplit.runtime.batch import Batch
+
+#: Runs a stage, given its input tensors, the call's batch, the index of a micro-batch and a seed.
+StageFunction = Callable[[Sequence[torch.Tensor], Batch, int, int], Sequence[torch.Tensor]]
 
 
 @dataclass(frozen=True, eq=False)

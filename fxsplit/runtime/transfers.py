@@ -8,14 +8,13 @@ from dataclasses import dataclass
 import torch
 
 from fxsplit import torch_private as private
-from fxsplit.devices import made_current
-from fxsplit.remote import transfers as remote
+from fxsplit.devices import REMOTES, Arriving, made_current
 
 
 def transfer(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
     """Copy ``tensor`` to ``device``, differentiably. This is the target of a graph's transfer nodes."""
     device = torch.device(device)
-    if remote.is_remote_copy(tensor, device):
+    if remote := REMOTES.get(device) or REMOTES.get(tensor.device):
         return remote.transfer(tensor, device)
     if private.is_transformed(tensor) and tensor.device != device:
         # Autograd cannot hand the gradient of such a tensor straight from one accelerator's stream to another's.
@@ -47,9 +46,9 @@ class Parcel:
         return self.tensor
 
 
-def send(tensor: torch.Tensor, device: torch.device) -> Parcel | remote.Delivery:
+def send(tensor: torch.Tensor, device: torch.device) -> Arriving:
     """Start copying ``tensor``, after the work that is queued on its device now. No gradient flows back."""
-    if remote.is_remote_copy(tensor, device):
+    if remote := REMOTES.get(device) or REMOTES.get(tensor.device):
         return remote.send(tensor, device)
     source = tensor.device
     if source == device or "mps" in (source.type, device.type):

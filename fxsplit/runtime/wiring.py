@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -15,9 +15,8 @@ from fxsplit.capture.program import info
 from fxsplit.devices import Device
 from fxsplit.passes.samples import Layout
 from fxsplit.runtime.batch import Batch
+from fxsplit.runtime.stage import StageFunction
 
-#: Runs a stage, given its input tensors, the call's batch, the index of a micro-batch and a seed.
-StageFunction = Callable[[Sequence[torch.Tensor], Batch, int, int], Sequence[torch.Tensor]]
 #: Stands for the pipeline's caller among the readers of a value. The others are stages' indices.
 CALLER = -1
 

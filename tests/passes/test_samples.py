@@ -6,9 +6,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from cost_models.schedule import StageCost
+from fxsplit.backends.local import HOST
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.tracing import capture
-from fxsplit.devices import CPU, Device
+from fxsplit.devices import CPU
 from fxsplit.lower.partition import Place
 from fxsplit.lower.program import Target, lower
 from fxsplit.passes.batching import find_batching
@@ -81,7 +82,7 @@ def run_divided(body, rows):
     model, x = Scaled(body), torch.randn(N, N, N, N)
     program = capture(model, model.forward, Inputs.of((x,), {}), CPU).program
     batching = find_batching(program)
-    target = Target(dict.fromkeys(program.ops, Place(0, Device("cpu", CPU))), [CPU], CPU, [StageCost(0, 1.0, 1.0)])
+    target = Target(dict.fromkeys(program.ops, Place(0, HOST)), [CPU], CPU, [StageCost(0, 1.0, 1.0)])
     (got,) = lower(program, target, batching)(Batch(rows=rows), x, *program.tensors.values())
     want = model(x)
     seed = torch.randn_like(want)

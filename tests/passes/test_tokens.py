@@ -12,9 +12,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from cost_models.schedule import StageCost
+from fxsplit.backends.local import HOST
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.tracing import capture
-from fxsplit.devices import CPU, Device
+from fxsplit.devices import CPU
 from fxsplit.lower.partition import Place
 from fxsplit.lower.program import Target, lower
 from fxsplit.passes.batching import find_batching, with_tokens
@@ -138,10 +139,7 @@ def run_in_parts(model, given, cuts, stage_starts=()):
     # The results of one op stay with it.
     for index, node in enumerate(program.ops):
         stages[index] = stages[index] if node.name.split("_")[0] != "getitem" else stages[index - 1]
-    places = {
-        node: Place(stage, Device("cpu", CPU), regions.get(node))
-        for node, stage in zip(program.ops, stages, strict=True)
-    }
+    places = {node: Place(stage, HOST, regions.get(node)) for node, stage in zip(program.ops, stages, strict=True)}
     batch = Batch(rows=tuple(end - start for start, end in itertools.pairwise([0, *sorted(cuts), N])))
     lowered = lower(program, Target(places, [CPU, CPU], CPU, [StageCost(0, 1.0, 1.0)]), tokens)
     (got,), want = lowered(batch, x, given, *program.tensors.values()), reference(x, given)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from torch import nn
 
+from fxsplit.devices import REMOTES
 from fxsplit.errors import FxsplitError
 from fxsplit.options import Options
 from fxsplit.paths import is_within
-from fxsplit.remote.tensor import RemoteTensor
 
 
 def check_may_run_eagerly(model: nn.Module, module: nn.Module, options: Options, reason: str) -> None:
@@ -15,18 +15,18 @@ def check_may_run_eagerly(model: nn.Module, module: nn.Module, options: Options,
     if not any(device.remote for device in options.devices):
         return
     tensors = (*module.parameters(), *module.buffers())
-    stream = next((each.handle.stream for each in tensors if isinstance(each, RemoteTensor)), None)
-    if stream is None:
+    remote = next((REMOTES[each.device] for each in tensors if each.device in REMOTES), None)
+    if remote is None:
         return
     if options.mode == "eager":
-        raise FxsplitError(f'{stream.address} runs only graphs, as it has none of your code. Leave out mode="eager".')
+        raise FxsplitError(f'{remote.address} runs only graphs, as it has none of your code. Leave out mode="eager".')
     path = next(path for path, each in model.named_modules() if each is module)
     is_pinned = any(is_within(path, pinned) for pinned in options.pin) and all(
         device.remote for device in options.allowed(path)
     )
-    is_all_there = all(isinstance(each, RemoteTensor) for each in tensors)
+    is_all_there = all(each.device in REMOTES for each in tensors)
     if (is_pinned and is_all_there) or next(module.children(), None) is None:
         raise FxsplitError(
-            f"{path or 'The model'} cannot run on {stream.address}: it {reason}, so it cannot be captured as a graph. "
+            f"{path or 'The model'} cannot run on {remote.address}: it {reason}, so it cannot be captured as a graph. "
             "Move that code out of it, or pin it to a device of this machine and only its inner layers to the host."
         )

@@ -1,0 +1,1 @@
+"""The backends of this process. That of other machines is ``fxsplit.remote``."""
