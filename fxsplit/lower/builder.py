@@ -129,7 +129,7 @@ class Builder(abc.ABC):
         fallback = None if is_layer or alias_of(node) is not None or writes(node) else place.fallback
         is_custom, op = is_layer or op.namespace != "aten", self.computing(node, op)
         if is_custom or fallback:
-            op = self.module_node(f"layer_{node.name}", op) if is_layer else op
+            op = self.module_node(f"layer_{node.name}", op) if not isinstance(op, OpOverload) else op
             op = self.graph.call_function(placed, (op, location, fallback))
         if self._is_fused_attention(node):
             op = self.graph.call_function(with_earlier_keys, (op,))

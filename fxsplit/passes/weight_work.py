@@ -30,7 +30,12 @@ def trained_weight(node: Node, divisions: Mapping[Node, Division]) -> Node | Non
 
     That keeps the layer's input alive, so a layer in a checkpoint does not count.
     """
-    if node.target not in _LAYERS or node not in divisions or origin(node).checkpoint is not None:
+    if (
+        node.target not in _LAYERS
+        or node not in divisions
+        or origin(node).checkpoint is not None
+        or origin(node).autocast
+    ):
         return None
     named = arguments(node)
     weight, bias = named["weight"], named.get("bias")
