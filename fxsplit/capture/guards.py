@@ -6,6 +6,7 @@ import copy
 import enum
 import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import chain
 from numbers import Number
 from typing import Any, Protocol
@@ -24,9 +25,15 @@ def same(now: Any, then: Any) -> bool:
         return False
     if isinstance(now, tuple):
         return len(now) == len(then) and all(map(same, now, then))
+    if type(now) is partial:
+        return same(_parts(now), _parts(then))
     if isinstance(now, float):
         return now.hex() == then.hex()  # Zero has two signs, and NaN is unequal to itself.
     return isinstance(now, VALUES) and bool(now == then)
+
+
+def _parts(function: partial[Any]) -> tuple[Any, ...]:
+    return function.func, function.args, tuple(function.keywords.items()), tuple(vars(function).items())
 
 
 class Guarded(Protocol):

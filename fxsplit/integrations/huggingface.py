@@ -59,12 +59,27 @@ def prepare_call(
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """In train mode, do not build a KV cache that nobody asked for: a graph could not return it."""
+    _drop_repeated_hooks(module)
     kind: type = type(module)
     if not (_builds_cache(kind) and module.training) or len(args) > 2:
         return args, kwargs
     if any(kwargs.get(name) is not None for name in _CACHE_ARGUMENTS):
         return args, kwargs
     return args, kwargs | {"use_cache": False}
+
+
+def _drop_repeated_hooks(module: nn.Module) -> None:
+    """Each ``gradient_checkpointing_enable`` adds one more hook that makes the embeddings require gradients.
+
+    DPO and GRPO call it at every step, so no graph would serve twice. The first hook is there for good, because
+    its handle has been dropped, and further ones do nothing.
+    """
+    for handle in vars(module).get("_require_grads_hooks") or ():
+        hooks = handle.hooks_dict_ref() or {}
+        if len(hooks) > 1 and handle.id in hooks:
+            alike = [key for key, hook in hooks.items() if getattr(hook, "__code__", None) is hooks[handle.id].__code__]
+            for key in alike[1:]:
+                del hooks[key]
 
 
 @functools.lru_cache(maxsize=1024)

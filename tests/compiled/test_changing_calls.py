@@ -52,3 +52,15 @@ def test_a_small_first_batch_does_not_decide_the_pipeline_of_large_ones():
     assert_same_step(model, reference, **zoo.labelled(1, 0)[1])
     assert_same_step(model, reference, **zoo.labelled(32, 0)[1])
     assert report(model)["microbatches"] > 1
+
+
+def test_switching_checkpointing_off_and_on_reuses_its_graph(monkeypatch):
+    model, reference = split(zoo.llama(), mode="graph")
+    ids = zoo.tokens(2, 6)
+    for step in range(4):
+        traces = count_traces(monkeypatch)
+        for each in (model, reference) * 2:
+            each.gradient_checkpointing_disable()
+            each.gradient_checkpointing_enable()
+        assert_same_step(model, reference, input_ids=ids, labels=ids)
+        assert step < 2 or not traces
