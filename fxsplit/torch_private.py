@@ -126,6 +126,14 @@ def written_by(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> l
     return [leaf for leaf in pytree.tree_leaves(written) if isinstance(leaf, torch.Tensor)]
 
 
+def new_generator(device: torch.device) -> torch.Generator:
+    """A generator that nothing else draws from. Not every backend can make one, but each can copy its default one."""
+    try:
+        return torch.Generator(device)
+    except NotImplementedError:
+        return torch._C._accelerator_getDefaultGenerator(device.index).clone_state()
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 

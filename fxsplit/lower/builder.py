@@ -17,6 +17,7 @@ from fxsplit.capture.program import alias_of, arguments, info, origin, writes
 from fxsplit.integrations import OpaqueLayer
 from fxsplit.lower.bindings import quickest
 from fxsplit.lower.partition import Place
+from fxsplit.passes.experts import is_grouped_product
 from fxsplit.passes.samples import START, Carry, Division, call_of
 from fxsplit.runtime.carrying import carry, with_earlier_keys
 from fxsplit.runtime.current import autocasting, placed
@@ -150,7 +151,7 @@ def may_draw(node: Node) -> bool:
     if not isinstance(node.target, OpOverload):
         return False
     if torch.Tag.nondeterministic_seeded not in node.target.tags:
-        return node.target.namespace != "aten"
+        return node.target.namespace != "aten" and not is_grouped_product(node)
     named = arguments(node)
     return named.get("dropout_p", named.get("dropout")) != 0
 

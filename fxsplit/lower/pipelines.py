@@ -12,10 +12,12 @@ from torch.fx import Node
 
 from cost_models.schedule import StageCost, Transfer
 from fxsplit.capture.program import info, infos
+from fxsplit.devices import Device
 from fxsplit.lower.builder import boundary
 from fxsplit.lower.partition import Place
 from fxsplit.lower.stage import by_name, lower_stage
 from fxsplit.lower.verify import verify_wiring
+from fxsplit.passes.experts import is_grouped_product
 from fxsplit.passes.samples import Division, Layout
 from fxsplit.passes.weight_work import trained_weight
 from fxsplit.runtime.pipeline import Pipeline
@@ -42,10 +44,10 @@ def lower_pipeline(
     """
     runs = {index: list(run) for index, run in groupby(nodes, lambda node: places[node].stage)}
     devices = [places[run[0]].device for run in runs.values()]
-    watched = _watched_layers(nodes, places, divisions)
+    watched, threaded = _watched_layers(nodes, places, divisions), _threaded(nodes, places)
     # Stages with threads of their own reach a generator in no fixed order, so they draw from seeds.
     graphs = [
-        lower_stage(run, places, divisions, draw_key=by_name if device.threads else None, watched=watched)
+        lower_stage(run, places, divisions, draw_key=by_name if device in threaded else None, watched=watched)
         for run, device in zip(runs.values(), devices, strict=True)
     ]
     wanted: list[list[Wanted]] = [
@@ -77,6 +79,7 @@ def lower_pipeline(
         costs=_costs(stages, list(runs), planned),
         casts={number[node, how]: info(node).dtype for node, how in inputs if node in casts},
         watched=frozenset(number[weight, places[layer].device.location] for layer, weight in watched.items()),
+        threaded=threaded,
     )
     verify_wiring(wiring)
     return Pipeline(wiring), [(node.all_input_nodes[0] if node in casts else node, how) for node, how in inputs]
@@ -94,6 +97,13 @@ def _watched_layers(
         if weight and is_own and place.region is None and not place.device.remote:
             found[node] = weight
     return found
+
+
+def _threaded(nodes: Sequence[Node], places: Mapping[Node, Place]) -> frozenset[Device]:
+    """On most cards, a grouped product makes the host wait for its offsets, while the other devices need work."""
+    devices = {places[node].device for node in nodes}
+    waited_for = {places[node].device for node in nodes if is_grouped_product(node) and len(devices) > 1}
+    return frozenset(each for each in devices if each.threads or (each.is_accelerator and each in waited_for))
 
 
 def _components(nodes: Sequence[Node]) -> dict[Node, int]:

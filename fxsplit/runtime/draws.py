@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from fxsplit.torch_private import new_generator
+
 #: Held by a thread that swaps or records a generator's state. All CPU workers share torch's one CPU generator.
 DRAWING = threading.RLock()
 
@@ -23,7 +25,7 @@ def seeded(op: Callable[..., Any], device: torch.device, seed: int, key: str) ->
     """``op`` as a function whose random numbers depend on ``seed`` and ``key`` alone, whenever and wherever it runs."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        generator = torch.Generator(device).manual_seed(zlib.crc32(f"{seed} {key}".encode()))
+        generator = new_generator(device).manual_seed(zlib.crc32(f"{seed} {key}".encode()))
         with DRAWING, drawing_from({device: generator.get_state()}):
             return op(*args, **kwargs)
 

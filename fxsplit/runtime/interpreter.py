@@ -75,7 +75,7 @@ class Interpreter:
         tasks = [(self._wiring.stages[action.stage].device, functools.partial(perform, action)) for action in actions]
         try:
             with without_autocast():
-                run_tasks(tasks, self._board)
+                run_tasks(tasks, self._board, self._wiring.threaded)
         finally:
             for pending in self.shared.pending:
                 pending.discard()

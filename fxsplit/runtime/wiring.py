@@ -81,6 +81,7 @@ class Wiring:
         costs: The stages' predicted times and their dependencies, from which the schedule is made.
         casts: The shared inputs that their one stage reads in another dtype.
         watched: The shared inputs whose gradients are computed apart from autograd.
+        threaded: The devices whose stages run on a thread of that device's own.
     """
 
     stages: tuple[WiredStage, ...]
@@ -89,6 +90,7 @@ class Wiring:
     costs: tuple[StageCost, ...]
     casts: Mapping[int, torch.dtype] = field(default_factory=dict)
     watched: frozenset[int] = frozenset()
+    threaded: frozenset[Device] = frozenset()
 
     @cached_property
     def readers(self) -> dict[int, dict[int, torch.device]]:

@@ -1,4 +1,7 @@
-"""The threads that run tasks. One thread can keep every accelerator busy, but each CPU worker needs its own."""
+"""The threads that run tasks.
+
+Each CPU worker has its own. The caller's can keep every accelerator busy, unless their ops make it wait for them.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import concurrent.futures
 import functools
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -60,18 +63,23 @@ class Board:
             self._changed.notify_all()
 
 
-def run_tasks(tasks: Iterable[Task], board: Board) -> None:
-    """Run each device's tasks in order, with that device current. An error or Ctrl-C first stops all threads."""
+def run_tasks(tasks: Iterable[Task], board: Board, threaded: Collection[Device]) -> None:
+    """Run each device's tasks in order, with that device current. An error or Ctrl-C first stops all threads.
+
+    The ``threaded`` devices run theirs on their own threads, and the others on this one.
+    """
     lanes: dict[Device | None, list[Task]] = {}
     for device, task in tasks:
-        lanes.setdefault(device if device.threads else None, []).append((device, task))
+        lanes.setdefault(device if device in threaded else None, []).append((device, task))
     own = lanes.pop(None, [])
     futures: list[concurrent.futures.Future[None]] = []
     inference = torch.is_inference_mode_enabled()
     try:
         with _SUBMITTING:
             for worker, lane in lanes.items():
-                futures.append(_thread_of(worker).submit(torch.inference_mode(inference)(_run_lane), lane, board))
+                run = torch.inference_mode(inference)(_run_lane)
+                stream = torch.accelerator.current_stream(worker.location) if worker.is_accelerator else None
+                futures.append(_thread_of(worker).submit(run, lane, board, stream))
         _run_lane(own, board)
         while concurrent.futures.wait(futures, _WAKE_S).not_done:
             pass
@@ -91,8 +99,11 @@ def run_on(device: Device, function: Callable[..., T], *args: Any) -> T:
         return function(*args)
 
 
-def _run_lane(tasks: Sequence[Task], board: Board) -> None:
+def _run_lane(tasks: Sequence[Task], board: Board, stream: torch.Stream | None = None) -> None:
+    """``stream`` is the caller's current one, which another thread does not inherit."""
     try:
+        if stream is not None:
+            torch.accelerator.set_stream(stream)
         for device, task in tasks:
             if not board.abandoned:
                 with made_current(device.location):
@@ -107,6 +118,8 @@ def _run_lane(tasks: Sequence[Task], board: Board) -> None:
 @functools.cache
 def _thread_of(device: Device) -> concurrent.futures.ThreadPoolExecutor:
     thread = concurrent.futures.ThreadPoolExecutor(1, f"fxsplit {device.name}")
+    if not device.threads:
+        return thread
     callers = torch.get_num_threads()
     # A thread takes up the process-wide count when it first asks for it, and keeps its own from then on.
     with signals_deferred():

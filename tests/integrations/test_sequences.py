@@ -1,10 +1,13 @@
 """Language models on one sequence, which is pipelined along its tokens."""
 
+import threading
+
 import pytest
 import torch
 import transformers as T
 
 import fxsplit
+from fxsplit.runtime.stage import StageGraph
 from tests import simdev, zoo
 from tests.integrations.models import adapted, quantized_llama
 from tests.support import TWO, assert_close, assert_same_step, report, split
@@ -75,3 +78,24 @@ def test_expert_layers_stay_inside_the_pipeline(rows):
     assert_same_step(model, reference, **labelled(14, rows), output_router_logits=True)
     assert division(model) == (3, "tokens" if rows == 1 else "samples")
     assert report(model)["bottleneck"]["kind"] != "whole_batch"
+
+
+def test_stages_with_experts_have_a_thread_each_on_the_callers_streams(monkeypatch):
+    seen, run = set(), StageGraph.run
+
+    def noting(*args):
+        seen.add((threading.current_thread().name, torch.accelerator.current_stream()))
+        return run(*args)
+
+    monkeypatch.setattr(StageGraph, "run", noting)
+    experts = T.MixtralForCausalLM(T.MixtralConfig(**SIZE, num_local_experts=4, attention_dropout=0.5))
+    model, _ = split(experts, split_at=CUT, microbatches=2, recompute=True)
+    batch, streams = labelled(6, 2), [torch.Stream(device) for device in TWO]
+    with streams[0], streams[1]:
+        losses = []
+        for _ in range(2):
+            torch.manual_seed(0)
+            losses.append(model(**batch).loss)
+            losses[-1].backward()
+    assert losses[0] == losses[1]
+    assert seen == {(f"fxsplit {device}_0", stream) for device, stream in zip(TWO, streams, strict=True)}
