@@ -24,10 +24,9 @@ from torch import nn
 from fxsplit import torch_private as private
 from fxsplit.capture import bytecode, natives
 from fxsplit.capture.audit import Audit, Callback
-from fxsplit.capture.guards import VALUES, same
+from fxsplit.capture.guards import MISSING, VALUES, same
 from fxsplit.capture.libraries import Owner, callers, frame_owner
 from fxsplit.capture.natives import Effect
-from fxsplit.capture.places import MISSING
 from fxsplit.capture.sizes import SYMBOLIC
 from fxsplit.capture.watch import Watch
 from fxsplit.capture.writes import stand_ins_in

@@ -7,10 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from fxsplit.capture.guards import same
-
-#: Stands for the value of an entry that does not exist.
-MISSING: Any = object()
+from fxsplit.capture.guards import MISSING, same
 
 
 @dataclass(frozen=True)
@@ -34,12 +31,15 @@ class Write:
 
 
 class Place:
-    """A guard checks ``containers()`` whole, and calls ``readers()``."""
+    """A guard checks ``containers()`` whole, looks up ``entries()``, and calls ``readers()``."""
 
     def writes(self) -> Iterator[Write]:
         return iter(())
 
     def containers(self) -> Iterator[Collection[Any]]:
+        return iter(())
+
+    def entries(self) -> Iterator[tuple[dict[str, Any], str]]:
         return iter(())
 
     def readers(self) -> Iterator[Callable[[], Any]]:
@@ -105,8 +105,8 @@ class Entries(Place):
                 store = partial(_put, self.namespace, name)
                 yield Write(self.prefix + name, store, entry.before, after, (after,), entry.is_read, entry.is_models)
 
-    def readers(self) -> Iterator[Callable[[], Any]]:
-        return (partial(self.namespace.get, name, MISSING) for name, entry in self._entries.items() if entry.is_read)
+    def entries(self) -> Iterator[tuple[dict[str, Any], str]]:
+        return ((self.namespace, name) for name, entry in self._entries.items() if entry.is_read)
 
     def forget_written(self) -> None:
         self._entries = {name: entry for name, entry in self._entries.items() if not entry.is_written}

@@ -33,10 +33,10 @@ from torch import nn
 from fxsplit import torch_private as private
 from fxsplit.capture import natives
 from fxsplit.capture.bytecode import Line
-from fxsplit.capture.guards import VALUES
+from fxsplit.capture.guards import MISSING, VALUES
 from fxsplit.capture.libraries import Owner, defined_in, owner_of
 from fxsplit.capture.memoizers import MEMOIZER, Memoized, memoized_by
-from fxsplit.capture.places import MISSING, Contents, Entries, Place, Slot
+from fxsplit.capture.places import Contents, Entries, Place, Slot
 from fxsplit.paths import is_within
 
 #: Past this many objects, checking them at each call would cost more than the graph saves.

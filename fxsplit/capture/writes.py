@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxsplit.capture.guards import VALUES
-from fxsplit.capture.places import MISSING, Write
+from fxsplit.capture.guards import MISSING, VALUES
+from fxsplit.capture.places import Write
 from fxsplit.capture.sizes import SYMBOLIC, evaluate, formula_of, read_sizes, source_of
 from fxsplit.capture.watch import MAX_OBJECTS, Watch
 from fxsplit.torch_private import FakeTensor

@@ -224,7 +224,8 @@ class Split(Saved, part="split"):
                     outcome = deployment.identify(outcome, request, _ops(found))
             if is_first_step:
                 generation.first_step, generation.plan, generation.fit = None, outcome.plan, outcome.fit
-        deployment.follow_changes(place_unplanned=True)
+        if self.plan is None:
+            deployment.follow_changes(place_unplanned=True)
         if isinstance(found, Fallback) or outcome.plan is None:
             return Prepared(found if isinstance(found, Fallback) else _UNPLANNED, outcome)
         if request.module is not self.model and not self._is_worth_a_graph(request.module, outcome.plan):
