@@ -25,7 +25,7 @@ from fxsplit.options import Options
 from fxsplit.passes.batching import Batching, find_batching, with_tokens
 from fxsplit.passes.linearity import can_interleave
 from fxsplit.passes.simplify import simplified
-from fxsplit.passes.sites import Site, find_sites
+from fxsplit.passes.sites import Site, find_sites, layers_of
 from fxsplit.paths import is_within, nearest
 from fxsplit.plans import Plan, Weight
 
@@ -143,10 +143,10 @@ def may_divide_tokens(plan: Plan, options: Options, *, is_train_step: bool) -> b
 
 def plan_by_weights(model: nn.Module, options: Options, situation: Situation, training: bool, reason: str) -> Plan:
     """A plan that needs no trace: layers in the order of their definition, with the weights' memory balanced."""
-    whole = [path for path, module in model.named_modules() if module in options.keep_together]
+    layers = layers_of(model, options.keep_together)
     weights: dict[str, dict[str, torch.Tensor]] = {path: {} for path, _ in model.named_modules()}
     for name, tensor in named_tensors(model):
-        weights[next((path for path in whole if is_within(name, path)), name.rpartition(".")[0])][name] = tensor
+        weights[layers[name]][name] = tensor
     paths = [path for path, held in weights.items() if held or path in (options.split_at or ())] or [""]
 
     def site(path: str) -> solve.SiteCosts:
@@ -187,7 +187,7 @@ def _reason(program: Program, options: Options) -> str | None:
 
 def step_of(model: nn.Module, program: Program, options: Options, situation: Situation) -> Step:
     program = program if _reason(program, options) else simplified(program)
-    sites, weights = _with_all_weights(model, program, find_sites(program, options.keep_together))
+    sites, weights = _with_all_weights(model, program, find_sites(program, options.keep_together), options)
     batching = find_batching(program, _outside_any_graph(program, options))
     interleaves = situation.one_f_one_b and not _reason(program, options) and can_interleave(program, batching)
     return Step(
@@ -221,7 +221,7 @@ def _outside_any_graph(program: Program, options: Options) -> set[Node]:
 
 
 def _with_all_weights(
-    model: nn.Module, program: Program, sites: Sequence[Site]
+    model: nn.Module, program: Program, sites: Sequence[Site], options: Options
 ) -> tuple[list[Site], list[dict[str, torch.Tensor]]]:
     """Give each weight to its first user. A layer that did not run gets a site after the one before it."""
     holder: dict[str, Site] = {}
@@ -230,10 +230,10 @@ def _with_all_weights(
             str(each.target): site for node in site.nodes for each in node.all_input_nodes if each.op == "get_attr"
         }
     followers: dict[Site, dict[str, Site]] = {site: {} for site in sites}
-    previous = sites[0]
+    previous, layers = sites[0], layers_of(model, options.keep_together)
     by_path = {site.path: site for site in reversed(sites)}
     for name, _ in model.named_parameters():
-        owner = name.rpartition(".")[0] or name
+        owner = layers[name] or name
         if name in holder:
             previous = holder[name]
         elif owner in by_path:

@@ -23,6 +23,7 @@ from fxsplit.compiled.decision import Action, State, decide, nearest_plan, repla
 from fxsplit.compiled.demand import Demand, Fit, Margin, ops_of_python
 from fxsplit.compiled.eager import Map
 from fxsplit.compiled.observer import Observer
+from fxsplit.compiled.optimizers import align_at_each_step
 from fxsplit.compiled.overrides import STATE
 from fxsplit.compiled.pending import PendingBackward
 from fxsplit.compiled.placement import held_memory, move, planned_homes, provisional_homes
@@ -147,6 +148,7 @@ class Deployment:
         move(model, targets, shelves_for(streamed, plan, model, options))
         self.plan, self._next_plan, self.streamed, self._map = plan, None, streamed, None
         self._homes = {id(tensor): homes[name].name for name, tensor in named_tensors(model)}
+        align_at_each_step(model)
         self._on_placed()
         tables = [vars(module)[table] for module in model.modules() for table in ("_parameters", "_modules")]
         # TorchScript keeps its members in C++, where they cannot be replaced.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
@@ -17,11 +16,13 @@ from fxsplit import integrations
 from fxsplit.backends.local import present
 from fxsplit.capture.tracing import named_tensors
 from fxsplit.cleanups import with_cleanup
+from fxsplit.compiled.optimizers import align_state, live_optimizers, optimizer_states
 from fxsplit.devices import CPU, REMOTES, Device, States
 from fxsplit.errors import DoesNotFitError
 from fxsplit.interrupts import signals_deferred
 from fxsplit.offload.shelves import Shelf, Shelves
 from fxsplit.options import Options
+from fxsplit.passes.sites import layers_of
 from fxsplit.paths import nearest
 from fxsplit.plans import Plan
 from fxsplit.trees import tensors_in
@@ -43,7 +44,7 @@ def planned_homes(model: nn.Module, plan: Plan, devices: Sequence[Device]) -> Ho
 
 def provisional_homes(model: nn.Module, options: Options) -> Homes:
     """Until there is a plan: whole layers in order, in proportion to each device's memory."""
-    owner = {name: name.rpartition(".")[0] for name, _ in named_tensors(model)}
+    owner = layers_of(model, options.keep_together)
     sizes = dict.fromkeys((path for path, _ in model.named_modules()), 0)
     for name, tensor in named_tensors(model):
         sizes[owner[name]] += integrations.stored_bytes(tensor)
@@ -94,7 +95,7 @@ def _move_tensors(model: nn.Module, targets: Mapping[str, torch.device], shelves
     if not moving:
         return
     _check_room(moving)
-    states = _optimizer_states(list(moving), live_optimizers())
+    states = optimizer_states(list(moving), live_optimizers())
     with torch.inference_mode(False), torch.no_grad():
         ends = (*moving.values(), *(tensor.device for tensor in moving))
         if remote := next(filter(None, map(REMOTES.get, ends)), None):
@@ -113,17 +114,11 @@ def _move_tensors(model: nn.Module, targets: Mapping[str, torch.device], shelves
             raise
 
 
-def live_optimizers() -> list[Optimizer]:
-    """Parameters do not know their optimizers, but every instance refers to its class. This searches all objects."""
-    found = gc.get_referrers(*_subclasses(Optimizer))
-    return [each for each in found if issubclass(type(each), Optimizer) and "param_groups" in vars(each)]
-
-
 def held_memory(model: nn.Module, optimizers: Sequence[Optimizer]) -> defaultdict[torch.device, Memory]:
     """What the model's tensors, their gradients and their optimizer state hold on each device."""
     tensors = [tensor for _, tensor in named_tensors(model)]
     gradients = [tensor.grad for tensor in model.parameters() if tensor.is_leaf and tensor.grad is not None]
-    states = _optimizer_states(tensors, optimizers)
+    states = optimizer_states(tensors, optimizers)
     optimizer = [each for own in states.values() for state, _ in own for each in tensors_in(dict(state))]
     held = defaultdict[torch.device, Memory](Memory)
     in_memory = [tensor for tensor in tensors if not is_in_file(tensor)]
@@ -202,26 +197,4 @@ def _move(tensor: torch.Tensor, device: torch.device, states: Sequence[tuple[dic
     if tensor.grad is not None:
         tensor.grad = tensor.grad.to(device)
     for state, counts_on_device in states:
-        for key, value in state.items():
-            if isinstance(value, torch.Tensor) and (key != "step" or counts_on_device):
-                state[key] = value.to(device)
-
-
-def _optimizer_states(tensors: Sequence[torch.Tensor], optimizers: Sequence[Optimizer]) -> States:
-    """Each tensor's state in each optimizer, and whether that optimizer counts its steps on the device."""
-    wanted = set(tensors)
-    states: dict[torch.Tensor, list[tuple[dict[str, Any], bool]]] = {}
-    for optimizer in optimizers:
-        for group in optimizer.param_groups:
-            for tensor in wanted.intersection(group["params"], optimizer.state):
-                states.setdefault(tensor, []).append(
-                    (optimizer.state[tensor], bool(group.get("fused") or group.get("capturable")))
-                )
-    return states
-
-
-def _subclasses(kind: type) -> Iterator[type]:
-    subclasses: list[type] = type.__subclasses__(kind)
-    for subclass in subclasses:
-        yield subclass
-        yield from _subclasses(subclass)
+        align_state(tensor, state, counts_on_device)

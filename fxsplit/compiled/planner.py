@@ -25,7 +25,8 @@ from fxsplit.cleanups import with_lock
 from fxsplit.compiled.claims import claims_besides, growing_bytes
 from fxsplit.compiled.demand import Margin
 from fxsplit.compiled.fallback import Fallback
-from fxsplit.compiled.placement import held_memory, live_optimizers
+from fxsplit.compiled.optimizers import live_optimizers
+from fxsplit.compiled.placement import held_memory
 from fxsplit.compiled.request import Request
 from fxsplit.devices import Device, trace_device
 from fxsplit.errors import DoesNotFitError, FxsplitError, warn

@@ -6,6 +6,7 @@ from fxsplit.integrations.caches import is_carrier
 from fxsplit.integrations.generation import Lengths, can_generate, generation_patches, lengths_of, prompt_device
 from fxsplit.integrations.huggingface import (
     announce,
+    is_adapted_layer,
     is_collecting,
     prepare_call,
     remove_hooks,
@@ -40,6 +41,7 @@ __all__ = [
     "generation_patches",
     "has_4_bits",
     "initialize",
+    "is_adapted_layer",
     "is_carrier",
     "is_collecting",
     "is_packed",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -15,9 +16,11 @@ from torch.fx import Node
 
 from fxsplit.integrations.hub_kernels import resume_kernels, suspend_kernels
 from fxsplit.integrations.offloaded import check_not_offloaded
+from fxsplit.integrations.pretrained import is_pretrained
 from fxsplit.torch_private import patched
 
 aten = torch.ops.aten
+_MARK = "_fxsplit"
 _CACHE_ARGUMENTS = ("use_cache", "cache", "past_key_values")
 
 
@@ -29,7 +32,24 @@ def announce(model: nn.Module) -> None:
     """
     tensors = (*model.named_parameters(), *model.named_buffers())
     layers = {name.rpartition(".")[0] or name: tensor.device for name, tensor in tensors}
-    vars(model)["hf_device_map"] = (layers or {"": torch.device("cpu")}) | {"_fxsplit": torch.device("cpu", 1)}
+    vars(model)["hf_device_map"] = (layers or {"": torch.device("cpu")}) | {_MARK: torch.device("cpu", 1)}
+    if any(map(is_pretrained, model.modules())):
+        _let_pipelines_take_a_device()
+
+
+@functools.cache
+def _let_pipelines_take_a_device() -> None:
+    """A transformers ``pipeline`` refuses ``device=`` for a model with a map. A split model takes inputs anywhere."""
+    kind = importlib.import_module("transformers.pipelines.base").Pipeline
+    initialize = kind.__init__
+
+    @functools.wraps(initialize)
+    def __init__(self: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+        if _MARK in (getattr(model, "hf_device_map", None) or ()):
+            kwargs.pop("device", None)
+        initialize(self, model, *args, **kwargs)
+
+    kind.__init__ = __init__
 
 
 def withdraw(model: nn.Module) -> None:
@@ -86,6 +106,12 @@ def _drop_repeated_hooks(module: nn.Module) -> None:
 def _builds_cache(kind: type[nn.Module]) -> bool:
     is_pretrained = any(base.__name__ == "PreTrainedModel" for base in kind.__mro__)
     return is_pretrained and "use_cache" in inspect.signature(kind.forward).parameters
+
+
+def is_adapted_layer(module: nn.Module) -> bool:
+    """Whether ``module`` is a layer with PEFT's adapters. Merging them needs all its tensors on one device."""
+    tuners = sys.modules.get("peft.tuners.tuners_utils")
+    return isinstance(module, getattr(tuners, "BaseTunerLayer", ()))
 
 
 def is_collecting() -> bool:

@@ -1,7 +1,7 @@
 """The places where a model can be cut, named by its modules and parameters and not by any one graph.
 
-A site begins with a call of a module that has no children, or with an op that reads a parameter
-outside any such call. Other ops follow their latest operand. Ops that follow nothing, such as masks,
+A site begins with a call of a layer, which is a module that has no children or one with adapters, or with an op that
+reads a parameter outside any such call. Other ops follow their latest operand. Ops that follow nothing, such as masks,
 join their first user, and so do the views of a tensor that many ops read.
 """
 
@@ -16,6 +16,8 @@ from torch.fx import Node
 from torch.jit import ScriptModule
 
 from fxsplit.capture.program import Call, Program, alias_of, base_of, origin
+from fxsplit.capture.tracing import named_tensors
+from fxsplit.integrations import is_adapted_layer
 from fxsplit.passes.blocks import Block, find_blocks
 from fxsplit.passes.experts import find_experts, is_grouped_product
 
@@ -74,6 +76,16 @@ def find_sites(program: Program, uncut: Collection[nn.Module] = ()) -> list[Site
     ]
 
 
+def layers_of(model: nn.Module, uncut: Collection[nn.Module]) -> dict[str, str]:
+    """For each parameter and buffer, the path of the outermost module around it that no cut enters, or of its owner."""
+    layers = {name: name.rpartition(".")[0] for name, _ in named_tensors(model)}
+    for path, module in reversed(list(model.named_modules())):
+        if module in uncut or is_adapted_layer(module):
+            inside = [*module.named_parameters(path), *module.named_buffers(path)]
+            layers |= {name: path for name, _ in inside if name in layers}
+    return layers
+
+
 def _is_shared_view(node: Node, waiting: Collection[Node]) -> bool:
     """One of many views of a tensor, such as a rotary table. Sending the tensor once beats sending each view."""
     base = alias_of(node)
@@ -90,7 +102,7 @@ def _atom(node: Node, uncut: Collection[nn.Module]) -> Call | None:
 
 
 def _is_indivisible(module: nn.Module) -> bool:
-    return isinstance(module, ScriptModule) or next(module.children(), None) is None
+    return isinstance(module, ScriptModule) or next(module.children(), None) is None or is_adapted_layer(module)
 
 
 def _start(block: Block, uncut: Collection[nn.Module], weights: Mapping[Node, str], uses: Counter[str]) -> Site | None:

@@ -1,0 +1,96 @@
+"""Finds the optimizers of a model's parameters, and keeps their state on the parameters' devices."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import weakref
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from fxsplit.devices import StandIn, States
+
+#: How deep inside a parameter's state a tensor is looked for.
+_MAX_DEPTH = 8
+#: The ids of each placed model's parameters. A weak reference to a tensor would keep torch from swapping it.
+_PLACED: weakref.WeakKeyDictionary[nn.Module, set[int]] = weakref.WeakKeyDictionary()
+
+
+def live_optimizers() -> list[Optimizer]:
+    """Parameters do not know their optimizers, but every instance refers to its class. This searches all objects."""
+    found = gc.get_referrers(*_subclasses(Optimizer))
+    return [each for each in found if issubclass(type(each), Optimizer) and "param_groups" in vars(each)]
+
+
+def optimizer_states(tensors: Sequence[Tensor], optimizers: Sequence[Optimizer]) -> States:
+    wanted = set(tensors)
+    states: dict[Tensor, list[tuple[dict[str, Any], bool]]] = {}
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            for tensor in wanted.intersection(group["params"], optimizer.state):
+                states.setdefault(tensor, []).append((optimizer.state[tensor], _counts_on_device(group)))
+    return states
+
+
+def align_state(parameter: Tensor, state: Any, counts_on_device: bool) -> Any:
+    """``state`` with all its tensors on the parameter's device. Dicts, lists and objects change in place."""
+    device = parameter.device
+
+    def aligned(value: Any, name: Any, depth: int) -> Any:
+        if isinstance(value, Tensor):
+            if value.device == device or isinstance(value, nn.Parameter):
+                return value
+            # Counters stay on the host, where reading them is free, and so does what bitsandbytes pages.
+            is_counter = not counts_on_device and (name == "step" or value.dim() == 0 < parameter.dim())
+            return value if value.is_cpu and (is_counter or hasattr(value, "is_paged")) else value.to(device)
+        if depth == _MAX_DEPTH or callable(value) or isinstance(value, Optimizer):
+            return value
+        if isinstance(value, tuple):
+            members = aligned(list(value), name, depth)
+            is_same = all(new is old for new, old in zip(members, value, strict=True))
+            return value if is_same else getattr(value, "_make", type(value))(members)
+        holder = value if isinstance(value, MutableMapping | list) else getattr(value, "__dict__", {})
+        for key, member in list(enumerate(holder) if isinstance(holder, list) else holder.items()):
+            if (moved := aligned(member, key, depth + 1)) is not member:
+                holder[key] = moved
+        return value
+
+    return aligned(state, None, 0)
+
+
+def align_at_each_step(model: nn.Module) -> None:
+    """Trainers such as Lightning move an optimizer's whole state to one device when they resume."""
+    _hook_optimizers()
+    _PLACED[model] = set(map(id, model.parameters()))
+
+
+@functools.cache
+def _hook_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+
+
+def _before_step(optimizer: Optimizer, *_: Any) -> None:
+    if torch.compiler.is_compiling():
+        return
+    state, placed = optimizer.state, set[int]().union(*_PLACED.values())
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            # A remote backend sends the state of its own parameters.
+            if id(parameter) in placed and parameter in state and not isinstance(parameter, StandIn):
+                state[parameter] = align_state(parameter, state[parameter], _counts_on_device(group))
+
+
+def _counts_on_device(group: Mapping[str, Any]) -> bool:
+    return bool(group.get("fused") or group.get("capturable"))
+
+
+def _subclasses(kind: type) -> Iterator[type]:
+    subclasses: list[type] = type.__subclasses__(kind)
+    for subclass in subclasses:
+        yield subclass
+        yield from _subclasses(subclass)
