@@ -25,6 +25,7 @@ from fxsplit.compiled.split import Split, split_of
 from fxsplit.compiled.standalone import standalone
 from fxsplit.compiled.streaming import load_weights, streamed_by
 from fxsplit.device_names import parse_devices
+from fxsplit.dynamo import unwrapped
 from fxsplit.errors import FxsplitError, warn
 from fxsplit.integrations import Lengths
 from fxsplit.options import Options, Settings, check_names, load_catalogue, parse_options
@@ -83,6 +84,9 @@ def compile(
         if options.get("weights") is not None:
             raise FxsplitError("A decorated class takes no weights. Pass them to fxsplit.compile with an instance.")
         return _decorate(model, options)
+    if (inner := unwrapped(model)) is not model:
+        compile(inner, example_args=example_args, example_kwargs=example_kwargs, **options)
+        return model
 
     # Whatever can fail comes before the first change to the model.
     parsed = parse_options(_checked(model), options)
@@ -147,6 +151,7 @@ def plan(
         link: What connects such devices, such as ``"nvlink"``. By default, PCIe.
         catalogue: A TOML file of more cards and links.
     """
+    model = unwrapped(model)
     parsed = parse_options(_checked(model), options, load_catalogue(catalogue), link)
     inputs = example_inputs(model, example_args, example_kwargs)
     if inputs is None:

@@ -18,6 +18,7 @@ from cost_models.catalogue import Catalogue, CatalogueError
 from fxsplit.backends.local import HOST
 from fxsplit.device_names import find, listed, parse_devices
 from fxsplit.devices import Device
+from fxsplit.dynamo import WRAPPED
 from fxsplit.errors import FxsplitError
 from fxsplit.measure.optimizers import OptimizerCost, optimizer_cost
 from fxsplit.paths import is_within
@@ -234,7 +235,7 @@ def _kept(model: nn.Module, item: Any) -> list[nn.Module]:
 def module_path(model: nn.Module, name: Any, option: str, *, parameters: bool = False) -> str:
     """The path that plans use for a module given by path, as an object, or by its index in a Sequential."""
     paths = {module: path for path, module in model.named_modules()}
-    text = name.strip() if isinstance(name, str) else str(name)
+    text = name.strip().removeprefix(f"{WRAPPED}.") if isinstance(name, str) else str(name)
     with contextlib.suppress(AttributeError, KeyError):
         return paths[name if isinstance(name, nn.Module) else model.get_submodule(text)]
     if isinstance(model, nn.Sequential):

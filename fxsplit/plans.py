@@ -172,6 +172,7 @@ class LastCall:
         reason: Why it ran eagerly, with the user's line.
         graphs: The submodules that still ran as graphs under an eager root.
         along_tokens: Whether its micro-batches were runs of tokens, and not samples.
+        is_compiled: Whether ``torch.compile`` made code for its stages.
     """
 
     mode: Literal["graph", "eager"]
@@ -179,3 +180,4 @@ class LastCall:
     reason: str | None = None
     graphs: tuple[str, ...] = ()
     along_tokens: bool = False
+    is_compiled: bool = False

@@ -13,8 +13,9 @@ from typing import Any
 from torch import nn
 
 from fxsplit import torch_private as private
-from fxsplit.capture.libraries import Owner, frame_owner, model_frame
+from fxsplit.capture.libraries import Owner, callers, frame_owner, model_frame
 from fxsplit.capture.program import Call, Doubt, Origin
+from fxsplit.dynamo import Compiler
 
 Callback = Callable[[FrameType, str, Any], Any]
 
@@ -41,6 +42,7 @@ class Audit:
         self._times_called: Counter[str] = Counter()
         self._position = 0
         self._checkpoint: int | None = None
+        self._compiled: tuple[FrameType, Compiler] | None = None
         self._thread = threading.get_ident()
         self._callbacks: tuple[Callback, Callback] | None = None
         self._listening = False
@@ -73,7 +75,17 @@ class Audit:
 
     def origin(self, autocast: Any) -> Origin:
         self._position += 1
-        return Origin(self._position - 1, self._stack, self.line(), self._checkpoint, autocast)
+        return Origin(self._position - 1, self._stack, self.line(), self._checkpoint, autocast, self._compiler())
+
+    def note_compiled(self, frame: FrameType, compiler: Compiler | None) -> None:
+        """What runs above ``frame`` would be compiled."""
+        if compiler is not None and self._compiler() is None:
+            self._compiled = frame, compiler
+
+    def _compiler(self) -> Compiler | None:
+        if self._compiled and self._compiled[0] not in callers(sys._getframe(), self.base):
+            self._compiled = None
+        return self._compiled[1] if self._compiled else None
 
     @contextlib.contextmanager
     def calling(self, module: nn.Module) -> Iterator[None]:
@@ -109,7 +121,7 @@ class Audit:
             yield
         finally:
             self._listen(False)
-            self.base = self._callbacks = None
+            self.base = self._callbacks = self._compiled = None
             sys.settrace(tracer)
             # A profiler written in C, such as cProfile, is resumed by its own method.
             sys.setprofile(profiler if callable(profiler) else None)

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from fxsplit import dynamo
 from fxsplit import torch_private as private
 from fxsplit.capture.audit import Audit
 from fxsplit.capture.libraries import Owner, callers, frame_owner
@@ -53,6 +54,7 @@ class Patches:
             (builtins, "print", self._diverted(print, self._print)),
             (warnings, "warn", self._warner()),
             (logging.Logger, "callHandlers", self._log_handler()),
+            dynamo.trace_patch(self._audit.is_mine, self._audit.note_compiled),
             *self._generators(),
         ]
         with contextlib.ExitStack() as stack:
@@ -78,7 +80,9 @@ class Patches:
                 with self._audit.suspended():
                     if self._audit.aside(self._on_read, module, name, reader):
                         known[id(module), name] = module
-            return object.__getattribute__(module, name)
+            # What ``module.compile()`` made would go round the tracer, which sees to that in its own way.
+            is_hidden = name == private.CALL_OVERRIDE and self._audit.is_mine()
+            return None if is_hidden else object.__getattribute__(module, name)
 
         return read
 

@@ -12,6 +12,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from fxsplit.capture.carriers import Packing
+from fxsplit.dynamo import Compiler
 from fxsplit.torch_private import OpOverload, schema
 
 #: A size, or a formula for it in the sizes of the inputs.
@@ -69,6 +70,7 @@ class Origin:
         calls: The submodule calls around it, outermost first.
         checkpoint: Which of the model's own checkpoints it is in.
         autocast: Autocast's dtype, if autocast may act inside this op. Other casts are nodes.
+        compiler: That of the outermost ``torch.compile`` around it, inside the traced call.
     """
 
     position: int = -1
@@ -76,6 +78,7 @@ class Origin:
     source: str = ""
     checkpoint: int | None = None
     autocast: torch.dtype | None = None
+    compiler: Compiler | None = None
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from torch import nn
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
-from fxsplit import integrations
+from fxsplit import dynamo, integrations
 from fxsplit import torch_private as private
 from fxsplit.capture import memoizers
 from fxsplit.capture.audit import Audit, DoubtError
@@ -255,6 +255,8 @@ class _Tracer:
             if not audit.is_mine():
                 return call(module, *args, **kwargs)
             with audit.calling(module):
+                override = vars(module).get(private.CALL_OVERRIDE)
+                audit.note_compiled(sys._getframe(), audit.aside(dynamo.compiler_of, override))
                 args, kwargs = integrations.prepare_call(module, args, kwargs)
                 if isinstance(module, torch.jit.ScriptModule):
                     audit.doubt("calls a TorchScript module")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -153,8 +154,10 @@ class Deployment:
         tables = [vars(module)[table] for module in model.modules() for table in ("_parameters", "_modules")]
         # TorchScript keeps its members in C++, where they cannot be replaced.
         tables = [table for table in tables if isinstance(table, dict)]
+        # module.compile() takes the place of a module's route.
+        routes = [functools.partial(vars(module).get, private.CALL_OVERRIDE) for module in model.modules()]
         # Not requires_grad, which adapters switch twice in each step of DPO.
-        self._members = Guard(tables, tensors=model.parameters(), metadata=("shape", "dtype", "device"))
+        self._members = Guard(tables, routes, tensors=model.parameters(), metadata=("shape", "dtype", "device"))
 
     # ---- the calls -------------------------------------------------------------------------------
 

@@ -18,10 +18,11 @@ from fxsplit.capture.tracing import Capture
 from fxsplit.compiled.executable import Executable
 from fxsplit.compiled.fallback import Fallback
 from fxsplit.compiled.request import Request
+from fxsplit.dynamo import compiler_around
 from fxsplit.lower.partition import UnplaceableError
 from fxsplit.offload.loader import Loader, Streamed
 from fxsplit.options import Options
-from fxsplit.plans import Plan
+from fxsplit.plans import LastCall, Plan
 from fxsplit.runtime.batch import Batch
 
 Trace = Callable[[Callable[..., Any], Inputs, Sequence[Shapes]], Capture]
@@ -35,6 +36,11 @@ class GraphCall:
     executable: Executable
     batch: Batch
     request: Request
+
+    @property
+    def described(self) -> LastCall:
+        batch, is_compiled = self.batch, self.executable.target.is_compiled
+        return LastCall("graph", batch.microbatches, along_tokens=batch.along_tokens, is_compiled=is_compiled)
 
     def run(self, loader: Loader | None) -> Any:
         run = self.executable.train if self.request.is_train_step else self.executable
@@ -73,7 +79,7 @@ class Dispatcher:
     ) -> GraphCall | Fallback:
         """Place ``entry``'s program by ``plan``, and emit what ``request`` needs of it."""
         # The plan is stored too, so that its id stays its own.
-        key = id(plan), output_device
+        key = id(plan), output_device, compiler_around()
         try:
             if key not in entry.built:
                 executable = Executable(entry, plan, self._options, request.inputs, output_device, self._streamed)

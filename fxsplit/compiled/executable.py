@@ -17,6 +17,8 @@ from fxsplit.capture.program import Program
 from fxsplit.capture.sizes import read_sizes
 from fxsplit.compiled.microbatches import Divider
 from fxsplit.compiled.returned import protect
+from fxsplit.dynamo import compiler_around
+from fxsplit.lower.compilation import with_compilers
 from fxsplit.lower.partition import partition
 from fxsplit.lower.program import Target, bypassed_results, lower, lower_interleaved
 from fxsplit.offload.loader import Loader, Streamed
@@ -44,7 +46,9 @@ class Executable:
         assert entry.program is not None
         program, self._redo = simplified(entry.program), entry.redo
         outlines = {name: streamed.outline(tensor) for name, tensor in program.tensors.items()}
-        places = partition(dataclasses.replace(program, tensors=outlines), plan, options.devices, options.keep_together)
+        outlined = dataclasses.replace(program, tensors=outlines)
+        places = partition(outlined, plan, options.devices, options.keep_together)
+        places = with_compilers(outlined, places, compiler_around())
         constants = {
             str(node.target): program.tensors[str(node.target)].to(places[next(iter(node.users))].device.location)
             for node in program.graph.find_nodes(op="get_attr")

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from fxsplit import dynamo
 from fxsplit.capture.inputs import Inputs
 from fxsplit.compiled.operands import Colocate
 from fxsplit.compiled.returned import results_to
@@ -42,6 +43,7 @@ class Forward(Saved, part="forward"):
     def to_saved(self) -> tuple[Any, ...]:
         return (self.__self__,)
 
+    @dynamo.entry_point
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return _forward(self.__self__, *args, **kwargs)
 
@@ -59,6 +61,7 @@ class Forward(Saved, part="forward"):
         return inspect.signature(type(self.__self__).forward.__get__(self.__self__))
 
 
+@dynamo.entry_point
 def _forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     handler = vars(model).get(STATE)
     if handler is None:
@@ -99,19 +102,29 @@ class Convert(Saved, part="convert"):
 
 
 class _Call:
-    """Sends ``module(...)`` to the handler, which keeps the whole model alive unless it is held weakly."""
+    """Sends ``module(...)`` to the handler, which keeps the whole model alive unless it is held weakly.
+
+    Attributes:
+        __wrapped__: What ``module.compile()`` had put in its place.
+    """
 
     def __init__(self, handler: Handler, module: nn.Module, weakly: bool) -> None:
         self.module, self._handler, self._kept = module, weakref.ref(handler), None if weakly else handler
+        earlier = vars(module).get(CALL_OVERRIDE)
+        self.__wrapped__: Callable[..., Any] | None = earlier.__wrapped__ if isinstance(earlier, _Call) else earlier
+        self._compiler = dynamo.compiler_of(self.__wrapped__)
 
     @property
     def handler(self) -> Handler | None:
         return self._handler()
 
+    @dynamo.entry_point
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         function = getattr(self.module, CALL)
         if (handler := self._handler()) is not None:
-            return handler.call(self.module, function, args, kwargs)
+            if self._compiler is None:
+                return handler.call(self.module, function, args, kwargs)
+            return dynamo.under(self._compiler, functools.partial(handler.call, self.module, function, args, kwargs))
         # The rest of the model is gone, and this part still takes inputs from any device.
         device = Inputs.of(args, kwargs).device
         devices = {tensor.device for tensor in (*self.module.parameters(), *self.module.buffers())}
@@ -135,5 +148,8 @@ def handler_of(module: nn.Module) -> Any:
 
 
 def unroute_calls(module: nn.Module) -> None:
-    if isinstance(vars(module).get(CALL_OVERRIDE), _Call):
-        del vars(module)[CALL_OVERRIDE]
+    if isinstance(call := vars(module).get(CALL_OVERRIDE), _Call):
+        if call.__wrapped__ is None:
+            del vars(module)[CALL_OVERRIDE]
+        else:
+            vars(module)[CALL_OVERRIDE] = call.__wrapped__

@@ -40,12 +40,12 @@ from fxsplit.compiled.refusals import check_may_run_eagerly
 from fxsplit.compiled.request import Request
 from fxsplit.compiled.saving import Saved
 from fxsplit.devices import trace_device
+from fxsplit.dynamo import compiler_around
 from fxsplit.errors import FxsplitError, warn
 from fxsplit.measure.optimizers import OptimizerCost
 from fxsplit.offload.loader import Loader
 from fxsplit.options import Options, Settings, parse_options
 from fxsplit.plans import LastCall, Plan
-from fxsplit.runtime.batch import Batch
 from fxsplit.weights.origins import Origin, check_file_of
 
 T = TypeVar("T")
@@ -160,7 +160,7 @@ class Split(Saved, part="split"):
             if isinstance(route, GraphCall):
                 kind = request.is_train_step, route.batch.microbatches
                 result = _loading(self.deployment.loader(outcome.plan, request.module, kind), route.run)
-                self.last_call = LastCall("graph", route.batch.microbatches, along_tokens=route.batch.along_tokens)
+                self.last_call = route.described
             elif outcome.postponed is None:
                 result = run_python(request, route, outcome.plan)
             else:
@@ -283,7 +283,7 @@ class Split(Saved, part="split"):
             )
         if plan is not None:
             check_may_run_eagerly(self.model, module, self.options, fallback.reason)
-        graphs: dict[nn.Module, Batch] = {}
+        graphs: dict[nn.Module, LastCall] = {}
         wants_graph = self._is_pipelined(plan) or self._is_worth_a_graph(module, plan)
         may_graph = wants_graph and not (fallback.is_fault or fallback.saves_memory)
         loader = self.deployment.loader(plan, module, "eager")
@@ -303,7 +303,7 @@ class Split(Saved, part="split"):
     def _try_inner_graph(
         self,
         plan: Plan | None,
-        graphs: dict[nn.Module, Batch],
+        graphs: dict[nn.Module, LastCall],
         loader: Loader | None,
         module: nn.Module,
         function: Function,
@@ -322,21 +322,23 @@ class Split(Saved, part="split"):
         if isinstance(route, Fallback):
             check_may_run_eagerly(self.model, module, self.options, route.reason)
             return None
-        graphs[module] = route.batch
+        graphs[module] = route.described
         return (route.run(loader),)
 
-    def _note_eager_call(self, fallback: Fallback, plan: Plan | None, graphs: dict[nn.Module, Batch]) -> None:
+    def _note_eager_call(self, fallback: Fallback, plan: Plan | None, graphs: dict[nn.Module, LastCall]) -> None:
         paths = tuple(path for path, module in self.model.named_modules() if module in graphs) if graphs else ()
-        batch = max(graphs.values(), key=lambda each: each.microbatches, default=Batch())
-        microbatches = batch.microbatches
-        self.last_call = LastCall("eager", microbatches, f"the model {fallback.reason}", paths, batch.along_tokens)
+        inner = max(graphs.values(), key=lambda each: each.microbatches, default=LastCall("eager", 1))
+        self.last_call = dataclasses.replace(inner, mode="eager", reason=f"the model {fallback.reason}", graphs=paths)
         # Generation goes one token at a time, so it has no pipeline to lose.
-        is_slower = self._is_pipelined(plan) and microbatches == 1 and not self._generation.is_on
+        is_slower = self._is_pipelined(plan) and inner.microbatches == 1 and not self._generation.is_on
         is_slower = is_slower and not is_observing()
-        if (is_slower or fallback.is_fault or fallback.reason == KEEPS_CHANGING) and not self._has_warned:
+        is_uncompiled = compiler_around() is not None and not graphs and not is_observing()
+        is_notable = is_slower or is_uncompiled or fallback.is_fault or fallback.reason == KEEPS_CHANGING
+        if is_notable and not self._has_warned:
+            lost = ", without its pipeline," if is_slower else ", without torch.compile," if is_uncompiled else ""
             self._has_warned = True
             warn(
-                f"fxsplit runs the model eagerly{', without its pipeline,' if is_slower else ''} because it "
+                f"fxsplit runs the model eagerly{lost} because it "
                 f"{fallback.reason}. The results are the same. fxsplit.explain(model) says more."
             )
 

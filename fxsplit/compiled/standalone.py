@@ -59,7 +59,7 @@ def standalone(
     def build_result(leaves: tuple[Any, ...]) -> Any:
         return program.results.build(leaves)
 
-    return _with_ends(lower(program, executable.target, Batching()), program, bind_inputs, build_result)
+    return _with_ends(lower(program, executable.target.uncompiled(), Batching()), program, bind_inputs, build_result)
 
 
 def _with_ends(

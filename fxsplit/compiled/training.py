@@ -10,12 +10,14 @@ import torch
 from fxsplit.capture.inputs import Inputs
 from fxsplit.compiled.request import Request
 from fxsplit.compiled.split import Split
+from fxsplit.dynamo import entry_point, unwrapped
 from fxsplit.errors import FxsplitError
 from fxsplit.trees import map_tensors, tensors_in
 
 LossFunction = Callable[..., torch.Tensor]
 
 
+@entry_point
 def train_step(
     model: torch.nn.Module,
     split: Split,
@@ -41,10 +43,12 @@ def train_step(
         loss.backward()
         return loss.detach()
 
-    if model is not split.model:
+    if unwrapped(model) is not split.model:
         return step()
     return split.serve(
-        Request(model, loss_of, Inputs.of((args, kwargs, target, loss_fn), {}, with_counters=True), is_train_step=True),
+        Request(
+            split.model, loss_of, Inputs.of((args, kwargs, target, loss_fn), {}, with_counters=True), is_train_step=True
+        ),
         step,
     )
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import nn
 from torch.fx import Node
 
 from fxsplit.capture.mutation import write_groups
-from fxsplit.capture.program import Program, base_of, writes
+from fxsplit.capture.program import Call, Program, base_of, writes
 from fxsplit.devices import Device
+from fxsplit.dynamo import Compiler
 from fxsplit.integrations import OpaqueLayer
 from fxsplit.passes.regions import checkpoint_regions, recompute_regions
 from fxsplit.passes.sites import Site, find_sites
@@ -24,6 +26,13 @@ class UnplaceableError(Exception):
     """A node must run where a tensor is, and the plan has it elsewhere."""
 
 
+class Compiled(NamedTuple):
+    """``layer`` is the call of a repeated layer; None for the ops between those."""
+
+    compiler: Compiler
+    layer: Call | None
+
+
 @dataclass(frozen=True)
 class Place:
     """Where an op runs.
@@ -32,12 +41,14 @@ class Place:
         stage: A graph that needs a device out of the plan's order goes round the plan's stages again, and counts on.
         region: Neighbouring ops of one region are recomputed together in backward.
         fallback: A device of another type, which runs the op if ``device`` has no kernel for it.
+        compiled: Neighbouring ops that have the same one go to ``torch.compile`` as one graph.
     """
 
     stage: int
     device: Device
     region: int | None = None
     fallback: torch.device | None = None
+    compiled: Compiled | None = None
 
 
 def assign_stages(

@@ -80,6 +80,7 @@ def lower_pipeline(
         casts={number[node, how]: info(node).dtype for node, how in inputs if node in casts},
         watched=frozenset(number[weight, places[layer].device.location] for layer, weight in watched.items()),
         threaded=threaded,
+        compiles_on_threads=bool(threaded) and any(places[node].compiled for node in nodes),
     )
     verify_wiring(wiring)
     return Pipeline(wiring), [(node.all_input_nodes[0] if node in casts else node, how) for node, how in inputs]
@@ -94,7 +95,7 @@ def _watched_layers(
         place, weight = places[node], trained_weight(node, divisions)
         # Two CPU workers could add to one gradient at the same moment.
         is_own = weight and all(places[user].device == place.device for user in weight.users if user in divisions)
-        if weight and is_own and place.region is None and not place.device.remote:
+        if weight and is_own and place.region is None and not place.compiled and not place.device.remote:
             found[node] = weight
     return found
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -41,6 +42,13 @@ class Target:
     input_devices: Sequence[torch.device]
     output_device: torch.device | None
     stage_costs: Sequence[StageCost] = ()
+
+    @cached_property
+    def is_compiled(self) -> bool:
+        return any(place.compiled for place in self.places.values())
+
+    def uncompiled(self) -> Target:
+        return replace(self, places={node: replace(place, compiled=None) for node, place in self.places.items()})
 
 
 def lower(program: Program, target: Target, batching: Batching) -> GraphModule:

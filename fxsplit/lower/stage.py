@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -13,7 +14,9 @@ import torch
 from torch.fx import Node
 
 from fxsplit.capture.program import op_name, writes
+from fxsplit.dynamo import Compiler
 from fxsplit.lower.builder import Builder, boundary, may_draw
+from fxsplit.lower.compilation import compiled
 from fxsplit.lower.partition import Place
 from fxsplit.lower.verify import verify_stage
 from fxsplit.passes.samples import Carry, Division
@@ -75,18 +78,40 @@ def lower_stage(
 
 
 def add_ops(builder: Builder, nodes: Sequence[Node], draw_key: DrawKey | None = None, seed: Node | None = None) -> None:
-    """Copy ``nodes`` into the builder's graph, with each region that is recomputed as one call."""
-    for place, run in groupby(nodes, builder.places.__getitem__):
-        if place.region is None:
+    """Copy ``nodes`` into the builder's graph. Each run of them that is recomputed or compiled becomes one call."""
+    for place, run in groupby(nodes, functools.partial(_outermost, builder, draw_key)):
+        if place.region is not None:
+            _add_region(builder, list(run), draw_key, seed)
+        elif place.compiled is not None:
+            _add_compiled(builder, list(run), place.compiled.compiler)
+        else:
             for node in run:
                 builder.add_op(node)
-        else:
-            _add_region(builder, list(run), place, draw_key, seed)
 
 
-def _add_region(builder: Builder, nodes: list[Node], place: Place, draw_key: DrawKey | None, seed: Node | None) -> None:
-    places = dict.fromkeys(nodes, replace(place, region=None))
-    region, location = lower_stage(nodes, places, builder.divisions, draw_key=draw_key), place.device.location
+def _outermost(builder: Builder, draw_key: DrawKey | None, node: Node) -> Place:
+    """Compiled ops go inside a region. No compiler may see an op that carries state, or that draws from a seed."""
+    place, op = builder.places[node], node.all_input_nodes[0] if node.target is operator.getitem else node
+    if place.compiled is None:
+        return place
+    carries = op in builder.divisions and builder.divisions[op].carried
+    return (
+        replace(place, compiled=None) if place.region is not None or carries or (draw_key and may_draw(op)) else place
+    )
+
+
+def _add_compiled(builder: Builder, nodes: list[Node], compiler: Compiler) -> None:
+    place = replace(builder.places[nodes[0]], compiled=None, fallback=None)
+    part, location = lower_stage(nodes, dict.fromkeys(nodes, place), builder.divisions), place.device.location
+    arguments = *(builder.operand(node, location) for node in part.inputs), *map(builder.size, part.sizes)
+    name = builder.add_module(f"compiled_{nodes[0].name}", compiled(part, compiler, location))
+    builder.unpack(builder.graph.call_module(name, arguments), part.outputs)
+
+
+def _add_region(builder: Builder, nodes: list[Node], draw_key: DrawKey | None, seed: Node | None) -> None:
+    places = {node: replace(builder.places[node], region=None) for node in nodes}
+    region = lower_stage(nodes, places, builder.divisions, draw_key=draw_key)
+    location = places[nodes[0]].device.location
     tensors = [builder.operand(node, location) for node in region.inputs]
     arguments = (
         builder.module_node(f"region_{nodes[0].name}", region.graph),

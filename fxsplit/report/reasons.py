@@ -132,6 +132,8 @@ def _execution(plan: Plan, last_call: LastCall | None, summary: Summary) -> Iter
     if last_call and last_call.graphs:
         shown = ", ".join(last_call.graphs[:3]) + (" and others" if len(last_call.graphs) > 3 else "")
         yield f"{count(len(last_call.graphs), 'submodule')} still ran as graphs: {shown}."
+    if last_call and last_call.is_compiled:
+        yield "torch.compile compiled the stages. The plan was made from the times and memory of uncompiled ops."
     if summary.microbatches != (planned := plan.solution.problem.microbatches):
         yield f"The last call ran {count(summary.microbatches, 'micro-batch')}. These figures are for {planned}."
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, assert_never
 
 import torch
@@ -18,7 +18,7 @@ from fxsplit.runtime.shared import SharedInputs
 from fxsplit.runtime.tapes import Gradients, Tape, anchor
 from fxsplit.runtime.transfers import send, transfer
 from fxsplit.runtime.wiring import CALLER, Wiring
-from fxsplit.runtime.workers import Board, run_tasks
+from fxsplit.runtime.workers import Board, Task, run_tasks
 from fxsplit.torch_private import without_autocast
 
 
@@ -58,7 +58,7 @@ class Interpreter:
             for value, parts in divided.items():
                 self._post_gradient(value, microbatch, CALLER, None if parts is None else parts[microbatch])
 
-    def run(self, actions: Iterable[Action], *, retain_graph: bool = False, keep_tapes: bool = False) -> None:
+    def run(self, actions: Sequence[Action], *, retain_graph: bool = False, keep_tapes: bool = False) -> None:
         """With ``keep_tapes``, another backward pass may go through what this one does not reach."""
 
         def perform(action: Action) -> None:
@@ -75,10 +75,19 @@ class Interpreter:
         tasks = [(self._wiring.stages[action.stage].device, functools.partial(perform, action)) for action in actions]
         try:
             with without_autocast():
-                run_tasks(tasks, self._board, self._wiring.threaded)
+                self._run_tasks(tasks, (len(actions), actions[0]))
         finally:
             for pending in self.shared.pending:
                 pending.discard()
+
+    def _run_tasks(self, tasks: Sequence[Task], kind: Hashable) -> None:
+        """The first pass of each kind and size takes one task at a time, if it may compile."""
+        key = kind, self._batch.rows, *self._batch.sizes.values(), self._training, torch.is_inference_mode_enabled()
+        if not self._wiring.compiles_on_threads or key in self._wiring.warm:
+            return run_tasks(tasks, self._board, self._wiring.threaded)
+        for task in tasks:
+            run_tasks([task], self._board, self._wiring.threaded)
+        self._wiring.warm.add(key)
 
     def results(self) -> list[tuple[torch.Tensor, bool]]:
         """Each result on the whole batch, and whether it has a gradient."""

@@ -13,6 +13,7 @@ from cost_models.actions import Schedule, ScheduleKind
 from cost_models.schedule import make_schedule
 from fxsplit import torch_private as private
 from fxsplit.capture.program import info
+from fxsplit.dynamo import entry_point
 from fxsplit.runtime.accumulation import accumulating_in_place
 from fxsplit.runtime.batch import Batch
 from fxsplit.runtime.current import restored_on_error
@@ -135,6 +136,7 @@ class _Flush(torch.autograd.Function):
         return tuple(tensor for tensor, _ in results)
 
     @staticmethod
+    @entry_point
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
         interpreter, retain_graph = ctx.interpreter, private.backward_retains_graph()
         if interpreter is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -82,6 +82,8 @@ class Wiring:
         casts: The shared inputs that their one stage reads in another dtype.
         watched: The shared inputs whose gradients are computed apart from autograd.
         threaded: The devices whose stages run on a thread of that device's own.
+        compiles_on_threads: Whether stages on several threads may call ``torch.compile``, which is not safe at once.
+        warm: The passes that have had their turn to compile.
     """
 
     stages: tuple[WiredStage, ...]
@@ -91,6 +93,8 @@ class Wiring:
     casts: Mapping[int, torch.dtype] = field(default_factory=dict)
     watched: frozenset[int] = frozenset()
     threaded: frozenset[Device] = frozenset()
+    compiles_on_threads: bool = False
+    warm: set[Hashable] = field(default_factory=set)
 
     @cached_property
     def readers(self) -> dict[int, dict[int, torch.device]]:
