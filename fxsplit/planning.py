@@ -85,7 +85,8 @@ def plan_for(
     if by_hand is None:
         pairs = zip(step.sites, step.allowed, strict=True)
         step = replace(step, allowed=[able_to_run(site.nodes, allowed, profiles) for site, allowed in pairs])
-    problems = formulate(step, _cluster(options, situation), profiles, counts)
+    cluster = _cluster(options, situation)
+    problems = formulate(step, cluster, profiles, counts)
     # Only a graph can be told to recompute.
     recompute = options.recompute if program.training and not _reason(program, options) else False
     # After a trace that stopped early, only the weights' sizes are known.
@@ -94,6 +95,8 @@ def plan_for(
     goal = solve.Goal(objective, recompute, by_hand)
     offloading = Offloading(model, step.program, step.weights, options, situation.resident_bytes.get(CPU, 0))
     solution, streamed = offloading.solve(problems, goal, keep)
+    if solution.problem.microbatches > 1 and not _is_pipelined(step, solution.stages):
+        solution, streamed = offloading.solve(formulate(step, cluster, profiles, [1]), goal, keep)
     if solution.timed_out:
         warn(f"fxsplit ran out of time planning; the plan is within {solution.gap:.1%} of the best.")
     return Plan(
@@ -118,13 +121,13 @@ def assess(model: nn.Module, program: Program, options: Options, situation: Situ
     if (sequence := step.batching.tokens) and plan.tokens and not options.microbatches:
         count = plan.tokens.fewest(count, step.batching.example, sequence.example)
     divided = step.batching.into(count)
-    count = min(count, divided.example if divided.divisions else 1)
+    stages = _stages_of(plan, step.sites, with_recompute=not _reason(program, options))
+    count = min(count, divided.example if divided.divisions and _is_pipelined(step, stages) else 1)
     limits = _limits(options, situation)
     cluster = Cluster(_devices(options, limits), planned.problem.links, _home(options, situation))
     anywhere = [frozenset(range(len(options.devices)))] * len(step.sites)
     profiles = untimed(step.program, options.devices, count)
     (problem,) = formulate(replace(step, allowed=anywhere), cluster, profiles, [count])
-    stages = _stages_of(plan, step.sites, with_recompute=not _reason(program, options))
     (problem,), stages = Offloading(model, step.program, step.weights, options).as_planned([problem], stages, plan)
     # The runtime orders a step's actions by the plan's times.
     times = solve.evaluate(planned.problem, planned.stages).stage_costs
@@ -188,7 +191,8 @@ def _reason(program: Program, options: Options) -> str | None:
 def step_of(model: nn.Module, program: Program, options: Options, situation: Situation) -> Step:
     program = program if _reason(program, options) else simplified(program)
     sites, weights = _with_all_weights(model, program, find_sites(program, options.keep_together), options)
-    batching = find_batching(program, _outside_any_graph(program, options))
+    whole = _outside_any_graph(program, options)
+    batching = find_batching(program, whole)
     interleaves = situation.one_f_one_b and not _reason(program, options) and can_interleave(program, batching)
     return Step(
         program=program,
@@ -199,7 +203,16 @@ def step_of(model: nn.Module, program: Program, options: Options, situation: Sit
         optimizer=options.optimizer,
         schedule="1f1b" if interleaves else "flush",
         cache_growth=situation.cache_growth,
+        # Which parts of an eager call get a graph depends on the cuts.
+        in_python=set(program.ops) if whole else (),
     )
+
+
+def _is_pipelined(step: Step, stages: Sequence[solve.Stage]) -> bool:
+    """In an eager call, only a submodule that spans devices gets a graph, and so micro-batches."""
+    divided = step.batching.tokens or step.batching
+    sites = ((stage.device, step.sites[site]) for stage in stages for site in stage.sites)
+    return not step.in_python or len({device for device, site in sites if any(map(divided.is_main, site.nodes))}) > 1
 
 
 def _with_tokens(step: Step, options: Options) -> Step:

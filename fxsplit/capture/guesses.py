@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 
 from fxsplit.capture.ops import tensors_of
-from fxsplit.capture.program import bind
+from fxsplit.capture.program import Doubt, bind
 from fxsplit.capture.sizes import example_of
 from fxsplit.torch_private import GROUPED_MM, OpOverload, unset_fake_temporarily
 from fxsplit.trees import map_tensors
@@ -47,24 +47,33 @@ def _recurrent_results(named: dict[str, Any]) -> tuple[torch.Tensor, ...]:
 
 
 class Guesser:
-    def __init__(self) -> None:
-        self._count = 0
+    """Conditions are taken to be false, which passes most checks for bad input, but true on the lines ``true_at``.
 
-    def guess(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    Attributes:
+        conditions: Where the model has asked whether a tensor is true.
+    """
+
+    def __init__(self, true_at: Collection[str] = ()) -> None:
+        self.conditions: list[Doubt] = []
+        self._true_at, self._count = true_at, 0
+
+    def guess(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], where: Doubt | None = None) -> Any:
         """Run ``op`` on small real stand-ins, and return fakes shaped like its results."""
         self._count += 1
         device = next(arg.device for arg in args if isinstance(arg, torch.Tensor))
-        # Conditions are false, which passes most checks for bad input; masks select everything.
-        truth = self._count > _PATIENCE and self._count % 2 == 0
+        truth = self._count % 2 == 0 if self._count > _PATIENCE else where is not None and where.source in self._true_at
 
         def stand_in(fake: torch.Tensor) -> torch.Tensor:
             shape = [example_of(size) for size in fake.shape]
+            # Masks select everything.
             value = truth if fake.dtype == torch.bool and all(size == 1 for size in shape) else 1
             return torch.full((), value, dtype=fake.dtype).expand(shape)
 
         with unset_fake_temporarily():
             real_args, real_kwargs = map_tensors(stand_in, (args, kwargs))
             result = op(*real_args, **real_kwargs)
+        if isinstance(result, bool) and where is not None:
+            self.conditions.append(where)
         if op.__name__.partition(".")[0].endswith("_"):
             return args[0]
 

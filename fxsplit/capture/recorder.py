@@ -54,7 +54,9 @@ def require_grad(tensor: torch.Tensor) -> torch.Tensor:
 class Recorder:
     """Builds a graph while ``recording()``. The model keeps its real tensors: fakes stand in op by op."""
 
-    def __init__(self, device: torch.device, names: Mapping[int, str], audit: Audit, listener: Listener) -> None:
+    def __init__(
+        self, device: torch.device, names: Mapping[int, str], audit: Audit, listener: Listener, guesser: guesses.Guesser
+    ) -> None:
         self.graph = Graph()
         self.tensors: dict[str, torch.Tensor] = {}
         self.constants: set[str] = set()
@@ -65,7 +67,7 @@ class Recorder:
         self._audit, self._listener = audit, listener
         self._grad_enabled = torch.is_grad_enabled()
         self._saved_tensor_hooks = private.saved_tensor_hooks()
-        self._guesser = guesses.Guesser()
+        self._guesser = guesser
         # Both keep their tensors alive, so that no id is used twice.
         self._nodes: dict[int, tuple[torch.Tensor, Node]] = {}
         self._fakes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -216,7 +218,7 @@ class Recorder:
                 return guesses.run_fake(op, args, kwargs, autocast=autocast is not None)
         except private.NEEDS_VALUES:
             self._audit.doubt(f"depends on a tensor's values, in {op.overloadpacket}")
-            return self._guesser.guess(op, args, kwargs)
+            return self._guesser.guess(op, args, kwargs, self._audit.doubts[-1])
         except private.NEEDS_REAL_TENSORS:
             raise
         except Exception as error:

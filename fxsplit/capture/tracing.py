@@ -23,6 +23,7 @@ from fxsplit.capture.audit import Audit, DoubtError
 from fxsplit.capture.carriers import Packing, unpack
 from fxsplit.capture.frames import Listener
 from fxsplit.capture.guards import VALUES, Guard, same
+from fxsplit.capture.guesses import Guesser
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.libraries import defined_in, is_framework, is_trusted
 from fxsplit.capture.mutation import functionalize
@@ -77,6 +78,7 @@ def capture(
     *,
     earlier: Sequence[Shapes] = (),
     thorough: bool = False,
+    guesser: Guesser | None = None,
 ) -> Capture:
     """Trace ``function``, which runs ``model`` or a part of it, as if everything were on ``device``.
 
@@ -85,7 +87,7 @@ def capture(
     with TRACE_LOCK, signals_deferred() as deliver_signals:
         began_s = time.perf_counter()
         sizes = InputSizes(inputs.shapes, earlier)
-        tracer = _Tracer(model, device, sizes, deliver_signals, thorough=thorough)
+        tracer = _Tracer(model, device, sizes, deliver_signals, guesser or Guesser(), thorough=thorough)
         tracer.run(function, inputs)
         program, redo, change = tracer.results()
         watch = tracer.watch
@@ -95,6 +97,18 @@ def capture(
         guards.append(Guard.of(watch.places) if change else guards[0])
         cost_s = time.perf_counter() - began_s
         return Capture(program, guards[0], guards[1], watch.tensors, earlier, sizes.guard(), redo, change, cost_s)
+
+
+def capture_costliest(model: nn.Module, function: Callable[..., Any], inputs: Inputs, device: torch.device) -> Capture:
+    """A thorough trace, for planning. If a guessed condition has led past layers, its other branch is tried too."""
+    first = capture(model, function, inputs, device, thorough=True, guesser=(guesser := Guesser()))
+    reached = set(first.program.tensors.values())
+    modules = {each.source: each.calls[-1].module if each.calls else model for each in guesser.conditions}
+    skipping = {line for line, module in modules.items() if not reached.issuperset(module.parameters())}
+    if not skipping or first.program.error:
+        return first
+    second = capture(model, function, inputs, device, thorough=True, guesser=Guesser(skipping))
+    return second if not second.program.error and len(second.program.tensors) > len(reached) else first
 
 
 def named_tensors(model: nn.Module) -> list[tuple[str, torch.Tensor]]:
@@ -110,12 +124,13 @@ class _Tracer:
         device: torch.device,
         sizes: InputSizes,
         deliver_signals: Callable[..., None],
+        guesser: Guesser,
         *,
         thorough: bool,
     ) -> None:
         paths = {id(module): path for path, module in model.named_modules()}
         self._names = {id(tensor): name for name, tensor in named_tensors(model)}
-        self._device, self._sizes = device, sizes
+        self._device, self._sizes, self._guesser = device, sizes, guesser
         self._audit = Audit(paths, thorough=thorough)
         self._callers_dispatch = private.remember_dispatch_keys()
         self._listener = Listener(self._audit, paths, self._outside, deliver_signals, is_symbolic=bool(sizes.symbols))
@@ -136,7 +151,7 @@ class _Tracer:
         with self._patches.applied(), private.patched(nn.Module, private.CALL, self._module_caller()):
             fake_mode = private.FakeTensorMode(allow_non_fake_inputs=True, shape_env=self._sizes.shape_env)
             with self._isolated(), fake_mode:
-                self._recorder = Recorder(self._device, self._names, self._audit, self._listener)
+                self._recorder = Recorder(self._device, self._names, self._audit, self._listener, self._guesser)
                 with integrations.tracing(self._recorder.find), self._undoing_writes():
                     self._call(function, inputs)
         for name in self._listener.settings_that_differ():

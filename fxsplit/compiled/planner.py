@@ -20,7 +20,7 @@ from cost_models.compute import Kernel
 from fxsplit import planning
 from fxsplit import torch_private as private
 from fxsplit.capture.program import Program
-from fxsplit.capture.tracing import Capture, capture, named_tensors
+from fxsplit.capture.tracing import Capture, capture_costliest, named_tensors
 from fxsplit.cleanups import with_lock
 from fxsplit.compiled.claims import claims_besides, growing_bytes
 from fxsplit.compiled.demand import Margin
@@ -67,7 +67,7 @@ class Planner:
         if self.known is not None and not self.known.symbols:
             return self.known
         function, inputs, device = self.request.function, self.request.inputs, trace_device(self.options.devices)
-        self.traced = self.guarded(lambda: capture(self.model, function, inputs, device, thorough=True))
+        self.traced = self.guarded(lambda: capture_costliest(self.model, function, inputs, device))
         program = self.traced and self.traced.program
         if program is not None and program.error and any(each.requires_grad for each in self.model.parameters()):
             # The trace may have stopped before the first weight.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from fxsplit.capture.program import Program, base_of, info, infos
 from fxsplit.measure.footprint import Footprint
+from fxsplit.measure.lifetimes import last_holders
 from fxsplit.passes.batching import Batching
 
 
@@ -37,10 +38,16 @@ def account(
     batching: Batching,
     footprints: Mapping[Node, Footprint],
     regions: Mapping[Node, int],
+    in_python: Collection[Node],
 ) -> Activations:
-    """Nodes in a region keep only the region's inputs, and rebuild the rest all at once in backward."""
+    """Nodes in a region keep only the region's inputs, and rebuild the rest all at once in backward.
+
+    ``in_python`` are the nodes that the model's own code runs, and no graph.
+    """
     kept: Counter[Node] = Counter()
     rebuilt: Counter[int | None] = Counter()
+    # What its region still holds when a node runs backward. That of later nodes has been freed by then.
+    rebuilt_until: dict[Node, int] = {}
     counted: set[tuple[Node, int | None]] = set()
 
     def keep(tensor: Node, node: Node, region: int | None) -> None:
@@ -65,16 +72,20 @@ def account(
                     keep(operand, node, None)
         for tensor in [*(node.all_input_nodes[index] for index in work.saved_operands), *([node] * work.saves_result)]:
             keep(tensor, node, region)
+        rebuilt_until[node] = rebuilt[region]
 
-    # In forward, what is kept has been counted. In backward, each live tensor has a gradient instead.
-    ahead = _live_bytes(program, batching, lambda base: (base, None) not in counted)
-    behind = _live_bytes(program, batching, lambda base: program.training and info(base).requires_grad)
+    # In forward, what is kept or cached has been counted. In backward, each live tensor has a gradient instead.
+    counted |= {(base_of(node), None) for node in program.cache_bytes if not program.training}
+    ahead = _live_bytes(program, batching, in_python, lambda base: (base, None) not in counted)
+    behind = _live_bytes(program, batching, (), lambda base: program.training and info(base).requires_grad)
     divided, undivided = Counter[Node](), Counter[Node]()
     for index, node in enumerate(program.ops):
         work = footprints.get(node, Footprint())
         shared = _weight_gradient_bytes(program, batching, node)
         forward = work.forward_bytes - (_bytes(node) if (node, None) in counted else 0)
-        backward = work.backward_bytes - shared + rebuilt[regions.get(node)]
+        backward = work.backward_bytes - shared
+        if node in regions:
+            backward = max(backward, work.forward_bytes) + rebuilt_until.get(node, 0)
         (part_ahead, whole_ahead), (part_behind, whole_behind) = ahead[index], behind[index + 1]
         if batching.is_main(node):
             divided[node] = max(part_ahead + forward, part_behind + backward)
@@ -102,15 +113,16 @@ def _weight_gradient_bytes(program: Program, batching: Batching, node: Node) -> 
     return sum(_bytes(each) for each in shared if program.training and info(each).requires_grad)
 
 
-def _live_bytes(program: Program, batching: Batching, counts: Callable[[Node], bool]) -> list[tuple[int, int]]:
+def _live_bytes(
+    program: Program, batching: Batching, in_python: Collection[Node], counts: Callable[[Node], bool]
+) -> list[tuple[int, int]]:
     """Before each op and after the last, the tensors that are still needed: the divided ones, and the whole."""
-    ops = program.ops
-    last_use = {base_of(operand): node for node in (*ops, program.output) for operand in node.all_input_nodes}
+    ops, last_use = program.ops, last_holders(program, in_python)
     changes = {node: [0, 0] for node in (*ops, program.output)}
     for base in ops:
         if base_of(base) is base and "tensor" in base.meta and counts(base):
             is_whole = not (batching.is_main(base) and all(map(batching.is_main, base.users)))
             changes[base][is_whole] += _bytes(base)
             changes[last_use.get(base, base)][is_whole] -= _bytes(base)
-    divided, whole = (accumulate((changes[node][kind] for node in ops), initial=0) for kind in (0, 1))
+    divided, whole = (accumulate([changes[node][kind] for node in ops], initial=0) for kind in (0, 1))
     return list(zip(divided, whole, strict=True))

@@ -53,6 +53,7 @@ class Step:
         schedule: The kind of schedule that it runs if it trains.
         cache_growth: How many times larger the cache will get.
         tokens: Decides where sequences are cut.
+        in_python: The nodes that the model's own code runs, and no graph.
     """
 
     program: Program
@@ -64,6 +65,7 @@ class Step:
     schedule: ScheduleKind = "flush"
     cache_growth: float = 1.0
     tokens: TokenCosts | None = None
+    in_python: Collection[Node] = ()
 
 
 def formulate(
@@ -113,7 +115,7 @@ def _formulate(
 def _costs(step: Step, profile: DeviceProfile, counts: Sequence[int]) -> dict[int, list[solve.Cost]]:
     traced = [site for site in step.sites if site.nodes]
     plain, recomputing = (
-        account(step.program, step.batching, profile.footprints, regions)
+        account(step.program, step.batching, profile.footprints, regions, step.in_python)
         for regions in (checkpoint_regions(step.program), recompute_regions(step.program, traced))
     )
     lasting = [_lasting(step, index) for index in range(len(step.sites))]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
@@ -116,8 +117,11 @@ class _Stopwatch:
 
     def _is_affordable(self, case: Case) -> bool:
         operand_bytes = sum(operand.size_bytes for operand in case.operands)
-        if 0 < operand_bytes < 1 << 16:
+        free_bytes = self.device.free_bytes()
+        # Even the outer product of such operands is small.
+        if 0 < operand_bytes < min(1 << 16, math.isqrt(free_bytes)):
             return True
         work = footprint(case, self.device)
-        needed_bytes = 2 * (operand_bytes + work.saved_bytes + work.scratch_bytes)
-        return needed_bytes < self.device.free_bytes() and self.kernels_s(work.forward + work.backward) < _MAX_OP_S
+        # The probe also holds a gradient for the result, and the previous run's result.
+        needed_bytes = 2 * (operand_bytes + work.saved_bytes + work.forward_bytes) + work.scratch_bytes
+        return needed_bytes < free_bytes and self.kernels_s(work.forward + work.backward) < _MAX_OP_S

@@ -36,7 +36,7 @@ def failing(error):
     return fail
 
 
-CAPTURE = ["fxsplit.compiled.planner.capture", "fxsplit.compiled.split.capture"]
+CAPTURE = ["fxsplit.compiled.planner.capture_costliest", "fxsplit.compiled.split.capture"]
 FAULTS = {
     "capture": CAPTURE,
     "passes": ["fxsplit.planning.find_sites", "fxsplit.compiled.dispatch.Executable"],
