@@ -16,7 +16,7 @@ from itertools import chain
 
 from torch.fx import Node
 
-from fxsplit.capture.program import Program, Size, base_of, descendants, info, infos, writes
+from fxsplit.capture.program import Program, Size, arguments, base_of, descendants, info, infos, op_name, writes
 from fxsplit.passes.attention import Causal, Check, find_causal
 from fxsplit.passes.blocks import Block, find_blocks
 from fxsplit.passes.experts import ExpertLayer, find_experts
@@ -146,7 +146,10 @@ class _Search:
 
     def run(self, example: int) -> Batching:
         if example < 2:
-            return Batching(share=1.0 if self._is_all_batch_first() else 0.0)
+            # One sample shows no mixing, but batch norm is known to mix those of a larger batch.
+            norms = (node for node in self._program.ops if op_name(node) == "batch_norm")
+            mixing = next((node for node in norms if arguments(node)["training"]), None)
+            return Batching(share=1.0 if self._is_all_batch_first() else 0.0, mixing=mixing)
         for block, experts in self._blocks:
             self._place(block, experts)
         work: Counter[int] = Counter()

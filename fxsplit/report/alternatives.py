@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
+from cost_models.memory import Memory
 from fxsplit.errors import FxsplitError
 from fxsplit.report.module_names import shared_depth
-from fxsplit.solve import Problem, SiteCosts, Stage, evaluate
+from fxsplit.solve import Cost, Problem, SiteCosts, Stage, evaluate
 
 
 @dataclass(frozen=True)
@@ -41,15 +42,20 @@ def moved_cut(problem: Problem, stages: Sequence[Stage], cut: int, later: bool) 
 
 
 def even_split(problem: Problem, recompute: bool) -> Outcome | None:
+    stages = even_stages(problem, recompute)
+    return _outcome(problem, stages, ()) if stages else None
+
+
+def even_stages(problem: Problem, recompute: bool) -> list[Stage]:
     """What one would try by hand: an equal share of the work on each device in turn, cut between blocks."""
     devices, sites = len(problem.devices), problem.sites
     if not 1 < devices <= len(sites):
-        return None
+        return []
     done_s = [0.0, *accumulate(work_of_s(problem, site) for site in range(len(sites)))]
     share_s = done_s[-1] / devices
     cuts = [_cut_near(sites, done_s, index * share_s, share_s / 4) for index in range(1, devices)]
     bounds = pairwise([0, *cuts, len(sites)])
-    return _outcome(problem, [Stage(at, tuple(range(*bound)), recompute) for at, bound in enumerate(bounds)], ())
+    return [Stage(at, tuple(range(*bound)), recompute) for at, bound in enumerate(bounds)]
 
 
 def with_device(problem: Problem, stages: Sequence[Stage], device: int) -> Outcome | None:
@@ -75,6 +81,22 @@ def with_device(problem: Problem, stages: Sequence[Stage], device: int) -> Outco
         replace(stage, sites=stage.sites[stop:]),
     ]
     return _outcome(problem, [*stages[:longest], *parts, *stages[longest + 1 :]], parts[1].sites)
+
+
+def with_samples(problem: Problem, stages: Sequence[Stage], samples: int) -> Outcome | None:
+    """A batch of one, grown to ``samples`` micro-batches like it. The stages recompute if they must."""
+
+    def held(memory: Memory) -> Memory:
+        return replace(memory, activations=samples * memory.activations, undivided=0)
+
+    def grown(cost: Cost | None) -> Cost | None:
+        return cost and replace(cost, memory=held(cost.memory), recomputing=held(cost.recomputing))
+
+    sites = tuple(replace(site, costs=tuple(map(grown, site.costs))) for site in problem.sites)
+    values = tuple(replace(value, size_bytes=samples * value.size_bytes, split=True) for value in problem.values)
+    larger = replace(problem, sites=sites, values=values, microbatches=samples)
+    plain = _outcome(larger, stages, ())
+    return plain if plain and plain.fits else _outcome(larger, [replace(each, recompute=True) for each in stages], ())
 
 
 def time_on_s(problem: Problem, device: int, sites: Iterable[int]) -> float:

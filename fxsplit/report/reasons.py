@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from fxsplit.plans import LastCall, Plan
-from fxsplit.report.alternatives import time_on_s, with_device
+from fxsplit.report.alternatives import even_stages, time_on_s, with_device, with_samples
 from fxsplit.report.quantities import count, duration, size
 from fxsplit.report.summary import Summary, whole_batch_s
 from fxsplit.solve import Solution
@@ -108,8 +108,27 @@ def _samples(plan: Plan, summary: Summary) -> Iterator[str]:
     if problem.microbatches == 1 and len(summary.devices) > 1:
         if plan.batch_size == 1 and not plan.mixing:
             yield "With a batch of size 1, or one that cannot be divided, a split gains memory but no speed."
+            if problem.training and not plan.eager:
+                yield _larger_batch(plan.solution, summary)
         elif len(summary.peak_bytes) > 1:
             yield "The batch passes through the stages whole, so the split gains memory but no speed."
+
+
+def _larger_batch(solution: Solution, summary: Summary) -> str:
+    """Tries up to four samples for each device, with the plan's cuts and with even ones."""
+    problem, advice = solution.problem, "A larger batch with less gradient accumulation would be faster"
+    options = [
+        (samples * summary.step_time_s / outcome.step_time_s, samples)
+        for samples in {2, 2 * len(problem.devices), 4 * len(problem.devices)}
+        for stages in (solution.stages, even_stages(problem, recompute=False))
+        if (outcome := with_samples(problem, stages, samples)) and outcome.fits and outcome.step_time_s
+    ]
+    if not options:
+        return f"{advice}, but even 2 samples would not fit."
+    speedup, samples = max(options)
+    if speedup < 1 + NEGLIGIBLE:
+        return "A larger batch would fit, but as a pipeline it would be no faster for each sample."
+    return f"{advice}: {samples} samples would fit, and run at about {speedup:.1f} times the speed."
 
 
 def _recomputation(solution: Solution, summary: Summary) -> Iterator[str]:

@@ -29,6 +29,18 @@ def test_a_balanced_pipeline_has_the_textbook_step_and_bubble():
     assert json.loads(json.dumps(report, allow_nan=False)) == report
 
 
+@pytest.mark.parametrize(
+    ("capacity_mib", "verdict"),
+    [
+        (1000, "faster: 8 samples would fit, and run at about 1.8 times"),
+        (90, "faster: 2 samples would fit, and run at about 1.3 times"),
+        (46, "faster, but even 2 samples would not fit"),
+    ],
+)
+def test_a_batch_of_one_is_told_what_a_larger_one_would_gain(capacity_mib, verdict):
+    assert verdict in reasons(chain(microbatches=1, batch_size=1, capacity=capacity_mib * MIB))
+
+
 def test_a_stage_has_its_modules_work_and_memory_by_kind():
     stage = figures(chain(cuts=(6,)))["stages"][1]
     assert (stage["device"], stage["flops"], stage["time_s"]) == ("card:1", 10**10, pytest.approx(0.12))
