@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import sympy
@@ -74,7 +74,7 @@ def find_causal(program: Program) -> dict[Node, Causal]:
     for node in program.ops:
         if op_name(node) == "scaled_dot_product_attention":
             found.update(finder.fused(node))
-        elif op_name(node) == "softmax" and _is_square(node) and arguments(node)["dim"] in (-1, _rank(node) - 1):
+        elif op_name(node) == "softmax" and _rank(node) >= 2 and arguments(node)["dim"] in (-1, _rank(node) - 1):
             found.update(finder.written_out(node))
     return found
 
@@ -105,16 +105,17 @@ class _Finder:
 
     def written_out(self, softmax: Node) -> Iterator[tuple[Node, Causal]]:
         """Both products read keys and values at full length, with zeros for the tokens that are yet to come."""
-        scores = _path_to_product(softmax.all_input_nodes[0])
+        last, weights = _without_sinks(softmax)
+        scores = _path_to_product(last)
         masks = self._masks_on(scores) if scores else None
         if not scores or not masks or (verdict := self._is_causal(masks)) is False:
             return
         check = None if verdict else Check(masks, info(scores[-1]).dtype)
-        for product, queries, other, dim in (*_with_keys(scores[0]), *_with_values(softmax)):
+        for product, queries, other, dim in chain(_with_keys(scores[0]), *map(_with_values, weights)):
             labels = next(labels for each, labels in label(product) if each is queries)
             rows = labels.index(_rank(product) - 2) if product is scores[0] else _rank(queries) - 2
             division = divide(product, queries, Layout(rows))
-            if division and other not in division.operands and info(other).shape[dim] == info(softmax).shape[-1]:
+            if division and other not in division.operands and info(other).shape[dim] == info(last).shape[-1]:
                 operands = {**division.operands, other: Layout(dim)}
                 carry = replace(self._carry(product, other, dim), padded=True)
                 yield product, Causal(queries, Division(operands, division.result, (carry,)), check)
@@ -202,6 +203,18 @@ def _is_copy(node: Node) -> bool:
 def _is_elementwise(node: Node) -> bool:
     tags = getattr(node.target, "tags", ())
     return torch.Tag.pointwise in tags or op_name(node) in ("where", "masked_fill")
+
+
+def _without_sinks(softmax: Node) -> tuple[Node, list[Node]]:
+    """The keys' scores, and their weights. *Sinks* are more scores after those, which only take weight away."""
+    (scores,) = softmax.all_input_nodes
+    if op_name(scores) != "cat" or arguments(scores)["dim"] not in (-1, _rank(scores) - 1):
+        return scores, [softmax]
+    keys, *sinks = arguments(scores)["tensors"]
+    if keys in sinks or len(scores.users) > 1:
+        return scores, [softmax]
+    slices = (user for user in softmax.users if op_name(user) == "slice" and info(user).shape == info(keys).shape)
+    return keys, [each for each in slices if not arguments(each)["start"] and arguments(each)["step"] == 1]
 
 
 def _path_to_product(node: Node) -> list[Node] | None:

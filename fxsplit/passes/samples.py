@@ -76,7 +76,8 @@ def divide(node: Node, operand: Node, layout: Layout) -> Division | None:
     """How ``node`` keeps apart the samples of ``operand``; None if it mixes them, or if that is not known."""
     if node.target is operator.getitem:
         return Division({operand: layout}, replace(layout, dim=dimension_of_part(node, layout.dim)))
-    if not infos(node) or 0 in infos(node)[0].example:
+    # A reshape could not work out a micro-batch's size from no elements.
+    if not infos(node) or (_is_reshape(node) and 0 in infos(node)[0].example):
         return None
     if _is_reshape(node):
         result = _reshaped(info(operand).shape, layout, info(node).shape)
@@ -85,6 +86,8 @@ def divide(node: Node, operand: Node, layout: Layout) -> Division | None:
         return Division({operand: layout}, layout)
     if repeats := _repeats_in_place(node, layout):
         return Division({operand: layout}, replace(layout, inner=layout.inner * repeats))
+    if tiles := _tiles(node, layout):
+        return Division({operand: layout}, replace(layout, outer=tiles * layout.outer))
     labelled = label(node)
     dim = next((labels[layout.dim] for each, labels in labelled if each is operand), None)
     size = info(operand).shape[layout.dim]
@@ -140,6 +143,14 @@ def _repeats_in_place(node: Node, layout: Layout) -> int:
     named = arguments(node) if node.target is aten.repeat_interleave.self_int else {}
     is_along = named.get("dim") is not None and named["dim"] % len(info(node).shape) == layout.dim
     return named["repeats"] if is_along and isinstance(named["repeats"], int) and not named["output_size"] else 0
+
+
+def _tiles(node: Node, layout: Layout) -> int:
+    """How many times the node repeats all the samples, one run after another; 0 if it does something else."""
+    if node.target is not aten.repeat.default or len(info(node).shape) != len(info(node.all_input_nodes[0]).shape):
+        return 0
+    repeats = arguments(node)["repeats"]
+    return repeats[layout.dim] if all(isinstance(each, int) for each in repeats) else 0
 
 
 def _has_unlabelled_use(node: Node, labelled: list[Node]) -> bool:

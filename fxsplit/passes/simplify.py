@@ -1,18 +1,20 @@
 """Rewrites a program with fewer ops. On a fast GPU, a step takes as long as the host needs to issue them.
 
-Each rule gives the same values, up to the order in which sums are rounded. None touches a tensor that is written in
-place, and none makes a result share memory that it did not share before.
+Each rule gives the same values, up to the order in which sums are rounded. None reorders a read and a write, and none
+makes a result share memory that it did not share before.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Hashable, Iterable, Iterator
 
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from fxsplit.capture.program import Program, alias_of, base_of, info, op_name, origin, writes
+from fxsplit.capture.program import Program, alias_of, arguments, base_of, info, op_name, origin, writes
+from fxsplit.passes.fills import Fill, find_fills
 from fxsplit.passes.norms import find_rms_norms
 
 aten = torch.ops.aten
@@ -49,9 +51,16 @@ class _Rewriter:
         self._seen: dict[Hashable, tuple[Node, int, int]] = {}
 
     def run(self) -> None:
+        for fill in find_fills(self._program.graph):
+            self._concatenate(fill)
         for position, node in enumerate(self._program.ops):
             if self._is_private(node) and (same := self._unchanged_operand(node) or self._earlier(node, position)):
                 self._replace(node, same)
+        for softmax in self._program.graph.find_nodes(op="call_function", target=aten.softmax.int):
+            if (shift := _shift_before(softmax)) and self._is_private(shift[0]):
+                softmax.replace_input_with(shift[0], shift[0].all_input_nodes[0])
+                for node in shift:
+                    self._program.graph.erase_node(node)
         for norm in find_rms_norms(self._program.graph):
             *inner, last = norm.nodes
             if all(map(self._is_private, inner)) and last not in self._written:
@@ -59,6 +68,20 @@ class _Rewriter:
                 last.args = inner[0].args[0], [info(last).shape[-1]], None, norm.eps
                 for node in reversed(inner):
                     self._program.graph.erase_node(node)
+
+    def _concatenate(self, fill: Fill) -> None:
+        graph, target, blank = self._program.graph, fill.target, base_of(fill.target)
+        writers = {node for node in self._program.ops if blank in map(base_of, writes(node))}
+        if writers != set(fill.copies) or not self._written.isdisjoint(map(base_of, fill.sources)):
+            return
+        max(fill.copies).append(target)
+        target.target, target.args, target.kwargs = aten.cat.default, (fill.sources, fill.dim), {}
+        requires_grad = any(info(each).requires_grad for each in fill.sources)
+        target.meta["tensor"] = dataclasses.replace(info(target), requires_grad=requires_grad)
+        target.meta.update(origin=origin(max(fill.copies)), alias_of=None)
+        for node in (*fill.copies, *(each.all_input_nodes[0] for each in fill.copies), *{blank} - {target}):
+            graph.erase_node(node)
+        self._written.remove(blank)
 
     def _is_private(self, node: Node) -> bool:
         """Whether ``node`` is an op with one result, which ends with the call. Nothing writes to it or its operands."""
@@ -103,6 +126,20 @@ class _Rewriter:
                 user.meta["alias_of"] = same
         node.replace_all_uses_with(same)
         self._program.graph.erase_node(node)
+
+
+def _shift_before(softmax: Node) -> list[Node]:
+    """The ops of ``x - x.max(-1, keepdim=True)``, last first, if only ``softmax`` reads that. It shifts by itself."""
+    (shifted,) = softmax.all_input_nodes
+    if shifted.target is not aten.sub.Tensor or shifted.kwargs or len(shifted.all_input_nodes) != 2:
+        return []
+    scores, largest = shifted.all_input_nodes
+    nodes = [shifted, largest, *(largest.all_input_nodes if largest.target is operator.getitem else ())]
+    shape = info(shifted).shape
+    is_largest = nodes[-1].target in (aten.max.dim, aten.amax.default) and nodes[-1].all_input_nodes == [scores]
+    is_by_row = arguments(softmax)["dim"] in (-1, len(shape) - 1) and info(largest).shape == (*shape[:-1], 1)
+    is_alone = all(len(node.users) == 1 for node in nodes) and info(largest).dtype.is_floating_point
+    return nodes if is_largest and is_by_row and is_alone and _is_alike(shifted, scores) else []
 
 
 def _with_bases(nodes: Iterable[Node]) -> Iterator[Node]:

@@ -41,6 +41,8 @@ APART = {
     "masked fill in place": lambda x: (x + 1).masked_fill_(TABLE > 0, 0.0),
     "whole operand": lambda x: x * torch.arange(N**4).view(N, N, N, N) + torch.zeros_like(x),
     "sample losses": lambda x: F.cross_entropy(x[:, :, 0, 0], INDEX, reduction="none"),
+    "repeat": lambda x: x.repeat(2, 1, 3, 1).view(2, N, -1).cumsum(0),
+    "empty slice": lambda x: torch.cat([x.sin(), x[..., N:]], -1),
     "complex": lambda x: torch.view_as_real(torch.view_as_complex(x.view(N, -1, 2)) * 1j),
 }
 MIXED = {
@@ -59,7 +61,7 @@ MIXED = {
     "unbatched attention": lambda x: (lambda rows: F.scaled_dot_product_attention(rows, rows, rows))(x[:, 0, 0]),
     "batch norm": lambda x: F.batch_norm(x, None, None, training=True),
     "triangle": lambda x: x[:, 0, 0].tril(),
-    "repeat": lambda x: x.repeat(2, 1, 1, 1),
+    "repeat across": lambda x: x.repeat(2, 1, 1, 1).view(N, -1).softmax(1),
     "regrouped": lambda x: x.view(2, -1).softmax(1),
     "flat roll": lambda x: x.roll(1),
     "flat repeat": lambda x: x.repeat_interleave(2),

@@ -106,3 +106,33 @@ def test_overloads_that_share_a_name_keep_their_meaning(function):
     x = torch.randn(4, 3, 8)
     assert_close(model(x)[0], reference(x)[0], tolerance=1e-6)
     assert report(model)["mode"] == "graph"
+
+
+def filled(x, second=slice(3, None), between=lambda whole, first: None):
+    whole, first = torch.empty_like(x), x[..., :3].sin()
+    whole[..., :3].copy_(first)
+    seen = between(whole, first)
+    whole[..., second].copy_(x[..., second].cos())
+    return [whole if seen is None else whole + seen.sum()]
+
+
+def test_a_tensor_that_is_filled_slice_by_slice_is_a_concatenation():
+    assert (ops_of(model := run(filled))["cat"], ops_of(model)["copy_"]) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"second": slice(2, None)},
+        {"between": lambda whole, first: first.add_(1)},
+        {"between": lambda whole, first: whole[..., :3] * 2},
+        {"between": lambda whole, first: whole[..., :1].add_(1) * 0},
+    ],
+)
+def test_a_tensor_that_is_filled_in_other_ways_stays(changes):
+    assert ops_of(run(lambda x: filled(x, **changes), count=1))["copy_"] == 2
+
+
+@pytest.mark.parametrize(("dim", "left"), [(-1, 0), (1, 1)])
+def test_softmax_needs_no_shift_along_its_own_dimension(dim, left):
+    assert ops_of(run(lambda x: [(x - x.max(dim, keepdim=True).values).softmax(-1)]))["sub"] == left

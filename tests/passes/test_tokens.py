@@ -56,6 +56,11 @@ def by_einsum(q, k, v, given):
     return torch.einsum("bhqk,bhkd->bqhd", weights, v).transpose(1, 2)
 
 
+def with_sink(q, k, v, weights=slice(None, -1), mask=None):
+    masked = scores(q, k) + additive(back(q) >= 0 if mask is None else mask)
+    return torch.cat([masked, q[..., :1]], -1).softmax(-1)[..., weights] @ v
+
+
 # Each takes queries, keys, values and the caller's mask of which token sees which.
 CAUSAL = {
     "flag": lambda q, k, v, given: sdpa(q, k, v, is_causal=True),
@@ -71,11 +76,13 @@ CAUSAL = {
     "filled": lambda q, k, v, given: scores(q, k).masked_fill(ones(q).triu(1), -1e9).softmax(-1) @ v,
     "chosen": lambda q, k, v, given: torch.where(ones(q).tril(), scores(q, k), LOWEST).softmax(-1) @ v,
     "einsum": by_einsum,
+    "sink": lambda q, k, v, given: with_sink(q, k, v),
 }
 BY_VALUE = {
     "given": lambda q, k, v, given: sdpa(q, k, v, given),
     "given, added": lambda q, k, v, given: sdpa(q, k, v, additive(given)),
     "given, written out": lambda q, k, v, given: (scores(q, k) + additive(given)).softmax(-1) @ v,
+    "given, with a sink": lambda q, k, v, given: with_sink(q, k, v, mask=given),
     "a query sees nothing": lambda q, k, v, given: (
         scores(q, k).masked_fill(~((back(q) >= 0) & given[..., -1:, :]), -1e9).softmax(-1) @ v
     ),
@@ -98,6 +105,8 @@ AHEAD = {
     "scores read": lambda q, k, v, given: (
         ((raw := scores(q, k)) + additive(back(q) >= 0)).softmax(-1) @ v + raw.mean(-1, keepdim=True)
     ),
+    "sink kept": lambda q, k, v, given: with_sink(q, k, v, slice(1, None)),
+    "sink, one ahead": lambda q, k, v, given: with_sink(q, k, v, mask=back(q) >= -1),
     "keys reversed": lambda q, k, v, given: sdpa(q, k.flip(-2), v, is_causal=True),
     "over the width": lambda q, k, v, given: sdpa(q.mT, k.mT, v.mT, is_causal=True).mT,
     "mean": lambda q, k, v, given: q + k.mean(-2, keepdim=True) * v,
