@@ -9,25 +9,24 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from fxsplit import torch_private as private
+from fxsplit.runtime.shared import SharedInputs
 
 
 @contextlib.contextmanager
-def accumulating_in_place(
-    stand_ins: Mapping[int, torch.Tensor], parameters: Mapping[int, torch.Tensor]
-) -> Iterator[None]:
+def accumulating_in_place(shared: SharedInputs, parameters: Mapping[int, torch.Tensor]) -> Iterator[None]:
     """Move each parameter's ``.grad`` to its stand-in. The caller returns the sum through autograd.
 
     Otherwise gradient accumulation would hold a second copy of every gradient until the step ends.
     """
     borrowed = {}
     for value, parameter in parameters.items():
-        if value in stand_ins and (gradient := _take_gradient(parameter)) is not None:
-            stand_ins[value].grad, borrowed[value] = gradient, parameter
+        if value in shared and (gradient := _take_gradient(parameter)) is not None:
+            shared.stand_in(value).grad, borrowed[value] = gradient, parameter
     try:
         yield
     except BaseException:
         for value, parameter in borrowed.items():
-            parameter.grad = stand_ins[value].grad
+            parameter.grad = shared.stand_in(value).grad
         raise
 
 

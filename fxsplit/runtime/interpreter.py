@@ -32,7 +32,7 @@ class Interpreter:
         self._tapes: dict[tuple[int, int], Tape] = {}
         self._carried = [Carried(stage.carried, len(batch.rows)) for stage in wiring.stages]
         self._anchor = anchor()
-        self._homes = dict(enumerate(tensor.device for tensor in inputs))
+        self._homes = {value: inputs[value].device for value in wiring.divided}
         self._homes |= {value: stage.device.location for stage in wiring.stages for value in stage.outputs}
         self.shared = SharedInputs(wiring, inputs, training=training)
         self._backward_counts = [0] * len(wiring.stages)
@@ -42,8 +42,8 @@ class Interpreter:
 
     def feed(self, inputs: Sequence[torch.Tensor]) -> None:
         """Start sending the micro-batches of ``inputs`` to the stages that read them."""
-        pairs = enumerate(zip(inputs, self._wiring.inputs, strict=True))
-        divided = {value: self._batch.split(tensor.detach(), layout) for value, (tensor, layout) in pairs if layout}
+        layouts = self._wiring.divided
+        divided = {value: self._batch.split(inputs[value].detach(), layout) for value, layout in layouts.items()}
         for microbatch in self._microbatches:
             for value, parts in divided.items():
                 self._post(value, microbatch, parts[microbatch], self._training and inputs[value].requires_grad)

@@ -66,7 +66,7 @@ def interleave(
     def step(gradients: Gradients) -> Gradients:
         interpreter = Interpreter(wiring, batch, inputs, training=True)
         with restored_on_error(_locations(wiring, inputs)):
-            with accumulating_in_place(interpreter.shared.stand_ins, leaves):
+            with accumulating_in_place(interpreter.shared, leaves):
                 interpreter.feed(inputs)
                 interpreter.feed_gradients(gradients)
                 interpreter.run(pipeline.schedule(batch, "1f1b").actions)
@@ -86,7 +86,7 @@ def _leaves(inputs: Sequence[torch.Tensor]) -> Leaves:
 
 
 def _locations(wiring: Wiring, inputs: Sequence[torch.Tensor]) -> frozenset[torch.device]:
-    return wiring.locations.union(tensor.device for tensor in inputs)
+    return wiring.locations.union(inputs[value].device for value in wiring.divided)
 
 
 def _shielded(wiring: Wiring, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -151,7 +151,7 @@ class _Flush(torch.autograd.Function):
         with restored_on_error(ctx.locations):
             if torch.is_grad_enabled() or any(each is not None and private.is_vmapped(each) for each in gradients):
                 return None, None, None, None, *_unpipelined(interpreter, ctx.schedule, ctx.saved_tensors, gradients)
-            with accumulating_in_place(interpreter.shared.stand_ins, ctx.parameters):
+            with accumulating_in_place(interpreter.shared, ctx.parameters):
                 interpreter.feed_gradients(gradients)
                 interpreter.run(ctx.schedule.backward_pass, retain_graph=retain_graph, keep_tapes=bool(ctx.waiting))
             return None, None, None, None, *interpreter.input_gradients()

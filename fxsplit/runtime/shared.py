@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 
 import torch
@@ -11,30 +12,36 @@ from fxsplit.runtime.wiring import Wiring
 
 
 class SharedInputs:
-    """
+    """Nothing is prepared before a stage needs it, so that the first stage does not wait for the host.
+
     Attributes:
-        stand_ins: A leaf for each shared input, by its number. The micro-batches' gradients add up in its ``.grad``.
         pending: For each stage, the weight gradients that its device has yet to compute.
     """
 
     def __init__(self, wiring: Wiring, inputs: Sequence[torch.Tensor], *, training: bool) -> None:
-        self._wiring = wiring
-        self.stand_ins = {
-            value: tensor.detach().requires_grad_(training and tensor.requires_grad)
-            for value, (tensor, layout) in enumerate(zip(inputs, wiring.inputs, strict=True))
-            if layout is None
-        }
+        self._wiring, self._training = wiring, training
+        self._inputs = {value: tensor for value, tensor in enumerate(inputs) if wiring.inputs[value] is None}
+        self._stand_ins: dict[int, torch.Tensor] = {}
         by_device = {stage.device: PendingGradients() for stage in wiring.stages}
         self.pending = [by_device[stage.device] for stage in wiring.stages]
+        self._making = threading.Lock()
         self._operands: dict[int, torch.Tensor] = {}
 
     def __contains__(self, value: int) -> bool:
-        return value in self.stand_ins
+        return value in self._wiring.shared
+
+    def stand_in(self, value: int) -> torch.Tensor:
+        """A leaf for the input. The micro-batches' gradients add up in its ``.grad``."""
+        with self._making:
+            if value not in self._stand_ins:
+                tensor = self._inputs.pop(value)
+                self._stand_ins[value] = tensor.detach().requires_grad_(self._training and tensor.requires_grad)
+            return self._stand_ins[value]
 
     def operand(self, value: int, stage: int) -> torch.Tensor:
-        """What ``stage`` reads. A cast is made only now, so that the earlier stages do not wait for the host."""
+        """What ``stage`` reads: the stand-in, or a cast of it."""
         if (operand := self._operands.get(value)) is None:
-            operand = self.stand_ins[value]
+            operand = self.stand_in(value)
             if dtype := self._wiring.casts.get(value):
                 operand = operand.detach().to(dtype).requires_grad_(operand.requires_grad)
             if operand.requires_grad and value in self._wiring.watched:
@@ -46,12 +53,12 @@ class SharedInputs:
         """After a stage's last backward, bring all that it has computed into the stand-ins' ``.grad``."""
         self.pending[stage].scatter()
         for value in filter(self._wiring.casts.__contains__, self._wiring.stages[stage].inputs):
-            cast, stand_in = self._operands[value], self.stand_ins[value]
+            cast, stand_in = self._operands[value], self._stand_ins[value]
             gradient, cast.grad = cast.grad, None
             if gradient is not None:
                 stand_in.grad = gradient.to(stand_in.dtype) if stand_in.grad is None else stand_in.grad.add_(gradient)
 
     def take_gradient(self, value: int) -> torch.Tensor | None:
-        stand_in = self.stand_ins[value]
+        stand_in = self._stand_ins[value]
         gradient, stand_in.grad = stand_in.grad, None
         return gradient

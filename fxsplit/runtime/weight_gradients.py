@@ -100,7 +100,7 @@ class _Linear(torch.autograd.Function):
         (input, weight), (for_input, _, for_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
         rows = gradient.reshape(-1, weight.shape[0])
         ctx.pending.add_product(weight, input, rows)
-        of_input = torch.mm(rows, weight).view(input.shape) if for_input else None
+        of_input = torch.matmul(gradient, weight) if for_input else None
         return of_input, None, rows.sum(0) if for_bias else None, None
 
 

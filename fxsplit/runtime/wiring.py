@@ -97,6 +97,14 @@ class Wiring:
     warm: set[Hashable] = field(default_factory=set)
 
     @cached_property
+    def shared(self) -> frozenset[int]:
+        return frozenset(value for value, layout in enumerate(self.inputs) if layout is None)
+
+    @cached_property
+    def divided(self) -> dict[int, Layout]:
+        return {value: layout for value, layout in enumerate(self.inputs) if layout is not None}
+
+    @cached_property
     def readers(self) -> dict[int, dict[int, torch.device]]:
         """For each value, who reads it and where."""
         readers: dict[int, dict[int, torch.device]] = {}
