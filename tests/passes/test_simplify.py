@@ -124,7 +124,7 @@ def test_a_tensor_that_is_filled_slice_by_slice_is_a_concatenation():
     "changes",
     [
         {"second": slice(2, None)},
-        {"between": lambda whole, first: first[..., :1].add_(1)},
+        {"between": lambda whole, first: (first[..., :1].add_(1), first)[1]},
         {"between": lambda whole, first: whole[..., :3] * 2},
         {"between": lambda whole, first: whole[..., :1].add_(1) * 0},
     ],
