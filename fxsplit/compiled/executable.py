@@ -56,7 +56,8 @@ class Executable:
         }
         self.program = dataclasses.replace(program, tensors={**program.tensors, **constants})
         #: The program as the lowering sees it, with each streamed weight on its device.
-        self._placed = dataclasses.replace(program, tensors=outlines | constants)
+        self.placed = dataclasses.replace(program, tensors=outlines | constants)
+        self.streamed = streamed
         stage_costs = evaluate(plan.solution.problem, plan.solution.stages).stage_costs
         self.target = Target(places, [tensor.device for tensor in inputs.tensors], output_device, stage_costs)
         self._tensors = [self.program.tensors[str(node.target)] for node in program.graph.find_nodes(op="get_attr")]
@@ -102,7 +103,7 @@ class Executable:
         key = is_divided, along_tokens = len(batch.rows) > 1, batch.along_tokens
         if key not in self._forms:
             batching = self._divider.batching(along_tokens=along_tokens) if is_divided else Batching()
-            self._forms[key] = _Form(self._placed, self.target, batching)
+            self._forms[key] = _Form(self.placed, self.target, batching)
         return self._forms[key]
 
 

@@ -19,6 +19,7 @@ from fxsplit.compiled.executable import Executable
 from fxsplit.errors import FxsplitError
 from fxsplit.lower.bindings import name_ops
 from fxsplit.lower.program import lower
+from fxsplit.offload.loader import Loader, Streamed
 from fxsplit.passes.batching import Batching
 from fxsplit.runtime.batch import Batch
 from fxsplit.runtime.transfers import transfer
@@ -59,13 +60,19 @@ def standalone(
     def build_result(leaves: tuple[Any, ...]) -> Any:
         return program.results.build(leaves)
 
-    return _with_ends(lower(program, executable.target.uncompiled(), Batching()), program, bind_inputs, build_result)
+    lowered = lower(executable.placed, executable.target.uncompiled(), Batching())
+    return _with_ends(lowered, program, executable.streamed, bind_inputs, build_result)
 
 
 def _with_ends(
-    lowered: GraphModule, program: Program, bind: Callable[..., Any], build: Callable[..., Any]
+    lowered: GraphModule, program: Program, streamed: Streamed, bind: Callable[..., Any], build: Callable[..., Any]
 ) -> GraphModule:
     """``lowered`` with the user's arguments and result, and with the model's tensors as its attributes."""
+    loader = Loader(streamed, dict.fromkeys(streamed.devices.values(), 0), lowered, None)
+
+    def load(weight: torch.Tensor) -> torch.Tensor:
+        return loader.on_device(weight)
+
     graph = Graph()
     bound = graph.call_function(bind, (graph.placeholder("*args"), graph.placeholder("**kwargs")))
     names = ["batch", *(node.name for node in program.inputs)]
@@ -77,6 +84,8 @@ def _with_ends(
     for node in program.graph.find_nodes(op="get_attr"):
         attributes[f"model.{node.target}"] = program.tensors[str(node.target)]
         arguments.append(graph.create_node("get_attr", f"model.{node.target}", name=node.name))
+        if program.tensors[str(node.target)] in streamed.devices:
+            arguments[-1] = graph.call_function(load, (arguments[-1],))
     body = name_ops(lowered.graph)
     results = graph.graph_copy(body, dict(zip(body.find_nodes(op="placeholder"), arguments, strict=True)))
     graph.output(graph.call_function(build, (results,)))

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 
+from cost_models.actions import Backward, Forward
 from fxsplit.report.alternatives import work_of_s
 from fxsplit.report.module_names import ancestry
 from fxsplit.report.quantities import duration, size
@@ -79,6 +81,27 @@ def timeline(solution: Solution) -> list[Box]:
             tooltip = f"Stage {at}, on the whole batch: {duration(whole_s)}"
             boxes.append(Box(rows.index(stage.device), scale * start_s, scale * whole_s, tooltip, "all", style="whole"))
         start_s += whole_s
+    return boxes
+
+
+def loads(solution: Solution) -> list[Box]:
+    """On the scale of ``timeline``, and with its rows: the loads of streamed weights, and the waits for them."""
+    evaluation = evaluate(solution.problem, solution.stages)
+    rows = sorted({stage.device for stage in solution.stages})
+    scale = 100 / (evaluation.step_time_s or 1.0)
+    by_action = defaultdict(list)
+    for load in evaluation.loading.loads:
+        by_action[load.stage, Backward if load.is_backward else Forward].append(load)
+    boxes = []
+    for action, start_s, _ in evaluation.schedule.slots:
+        device = solution.stages[action.stage].device
+        for load in by_action[action.stage, type(action)]:
+            tooltip = f"Loading {solution.problem.sites[load.site].name}: {duration(load.time_s)}"
+            end_s, row = start_s + load.end_s, rows.index(device)
+            boxes.append(Box(row, scale * (end_s - load.time_s), scale * load.time_s, tooltip, "", device, "load"))
+            if load.wait_s:
+                tooltip = f"{tooltip}, of which the device waits for {duration(load.wait_s)}"
+                boxes.append(Box(row, scale * (end_s - load.wait_s), scale * load.wait_s, tooltip, style="wait"))
     return boxes
 
 

@@ -7,7 +7,7 @@ from html import escape
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from fxsplit.report import charts, quantities, wording
+from fxsplit.report import charts, offloading, quantities, wording
 from fxsplit.report.module_names import span
 from fxsplit.report.summary import Summary
 from fxsplit.solve import Solution
@@ -25,10 +25,12 @@ def as_html(solution: Solution, summary: Summary, reasons: Sequence[str]) -> str
         summary=summary,
         reasons=reasons,
         wording=wording,
+        offloading=offloading,
         used=used,
         position={device.name: at for at, device in enumerate(summary.devices)},
         model_map=charts.model_map(solution),
         timeline=charts.timeline(solution),
+        loads=charts.loads(solution),
         memory_bars=list(charts.memory_bars(used)),
     )
 

@@ -20,6 +20,7 @@ def reasons(plan: Plan, last_call: LastCall | None, summary: Summary) -> Iterato
     yield from _memory(summary)
     yield from _one_device(plan.solution, summary)
     yield _bottleneck(summary)
+    yield from _waiting(summary)
     yield from _left_out(plan.solution, summary)
     yield from _samples(plan, summary)
     yield from _recomputation(plan.solution, summary)
@@ -62,6 +63,17 @@ def _bottleneck(summary: Summary) -> str:
     }[bottleneck.kind]
     share = summary.share(bottleneck.busy_s)
     return f"The bottleneck is {subject} for {duration(bottleneck.busy_s)}, {share:.0%} of the step."
+
+
+def _waiting(summary: Summary) -> Iterator[str]:
+    if summary.offload is None:
+        return
+    longest = max(summary.offload.devices, key=lambda each: each.wait_s)
+    if (share := summary.share(longest.wait_s)) >= 5 * NEGLIGIBLE:
+        yield (
+            f"{longest.device} waits for weights for {share:.0%} of the step. The copying does not grow with the "
+            "batch, so a larger one would hide more of it."
+        )
 
 
 def _left_out(solution: Solution, summary: Summary) -> Iterator[str]:

@@ -11,16 +11,21 @@ from cost_models.memory import Memory
 from fxsplit.plans import Findings, LastCall, Plan
 from fxsplit.report.alternatives import Outcome, even_split, moved_cut
 from fxsplit.report.module_names import outermost
+from fxsplit.report.offloading import OffloadSummary, summarize_offload
 from fxsplit.solve import Evaluation, Solution, evaluate
 
 
 @dataclass(frozen=True)
 class StageSummary:
-    """``modules`` are the smallest parts that were placed; ``blocks`` are the fewest modules that hold them."""
+    """``modules`` are the smallest parts that were placed; ``blocks`` are the fewest modules that hold them.
+
+    ``streamed`` are those of ``modules`` whose weights stay on the host.
+    """
 
     device: str
     modules: list[str]
     blocks: list[str]
+    streamed: list[str]
     time_s: float
     flops: int
     recompute: bool
@@ -105,6 +110,7 @@ class Summary:
     devices: list[DeviceSummary]
     stages: list[StageSummary]
     cuts: list[CutSummary]
+    offload: OffloadSummary | None
 
     @property
     def best_alone(self) -> DeviceSummary | None:
@@ -124,7 +130,7 @@ def summarize(plan: Plan, last_call: LastCall | None) -> Summary:
     )
     stages, devices = _stages(solution, evaluation), _devices(solution, evaluation)
     used = [device for device in devices if device.used]
-    step_s = evaluation.step_time_s
+    step_s, offload = evaluation.step_time_s, summarize_offload(solution, evaluation)
     alone_s = min(filter(None, solution.alone_s), default=None)
     even = even_split(problem, any(stage.recompute for stage in solution.stages))
     # Without findings, a batch of 1 may be one that cannot be divided.
@@ -152,11 +158,12 @@ def summarize(plan: Plan, last_call: LastCall | None) -> Summary:
         speedup_over_one_device=alone_s / step_s if alone_s and step_s else None,
         speedup_over_even_split=even.step_time_s / step_s if even and even.fits and step_s else None,
         even_split=even,
-        bottleneck=_bottleneck(solution, evaluation, used),
+        bottleneck=_bottleneck(solution, evaluation, used, offload),
         peak_bytes={device.name: sum(device.memory_bytes.values()) for device in used},
         devices=devices,
         stages=stages,
         cuts=[_cut(solution, evaluation, at, stages[at].blocks[0]) for at in range(1, len(stages))],
+        offload=offload,
     )
 
 
@@ -183,6 +190,7 @@ def _stages(solution: Solution, evaluation: Evaluation) -> list[StageSummary]:
             device=problem.devices[stage.device].name,
             modules=names[at],
             blocks=blocks,
+            streamed=[problem.sites[site].name for site in stage.streamed],
             time_s=evaluation.stage_time_s[at],
             flops=sum(problem.sites[site].flops for site in stage.sites),
             recompute=stage.recompute,
@@ -196,6 +204,8 @@ def _devices(solution: Solution, evaluation: Evaluation) -> list[DeviceSummary]:
     busy_s: dict[int, float] = defaultdict(float)
     for stage, time_s in zip(solution.stages, evaluation.stage_time_s, strict=True):
         busy_s[stage.device] += time_s
+    for load in evaluation.loading.loads:
+        busy_s[solution.stages[load.stage].device] -= solution.problem.microbatches * load.wait_s
     return [
         DeviceSummary(
             name=device.name,
@@ -224,7 +234,9 @@ def _cut(solution: Solution, evaluation: Evaluation, stage: int, module: str) ->
     )
 
 
-def _bottleneck(solution: Solution, evaluation: Evaluation, used: list[DeviceSummary]) -> Bottleneck:
+def _bottleneck(
+    solution: Solution, evaluation: Evaluation, used: list[DeviceSummary], offload: OffloadSummary | None
+) -> Bottleneck:
     problem = solution.problem
     link_s: dict[str, float] = defaultdict(float)
     for crossing in evaluation.crossings:
@@ -232,6 +244,8 @@ def _bottleneck(solution: Solution, evaluation: Evaluation, used: list[DeviceSum
             link_s[f"{problem.devices[crossing.origin].name} to {problem.devices[crossing.device].name}"] += (
                 crossing.time_s
             )
+    for each in offload.devices if offload else ():
+        link_s[f"the host to {each.device}"] += each.copy_s
     candidates = [
         *(Bottleneck("device", device.name, device.busy_s) for device in used),
         *(Bottleneck("link", name, busy_s) for name, busy_s in link_s.items()),
