@@ -14,8 +14,10 @@ from fxsplit.errors import FxsplitError
 from fxsplit.plans import Plan, Weight
 from fxsplit.report import Report
 from fxsplit.solve import Cost, Device, Problem, SiteCosts, Solution, Stage, Value
+from tests.report.samples import chain, streaming
 
 FORMAT_1, SAMPLE = (Path(__file__).with_name(f"plan_format_{number}.json") for number in (1, 2))
+STREAMING = SAMPLE.with_stem("plan_format_2_streaming")
 
 COST = Cost(0.1 + 0.2, 1 / 3, 1e-5, 2e-6, Memory(1, 2, 3, 4, 5, 6, 2**53 + 1), Memory(weights=1))
 PROBLEM = Problem(
@@ -65,6 +67,16 @@ def test_a_plan_of_format_1_for_inference_stays_one(tmp_path):
 
 def test_format_2_stays_readable():
     assert Plan.load(SAMPLE).solution.problem == replace(PROBLEM, schedule="1f1b")
+
+
+def test_a_plan_that_streams_stays_readable():
+    assert Plan.load(STREAMING) == streaming(chain(cuts=(2,), layers=1, microbatches=2), [1, 2], 0.002)
+
+
+def test_a_weight_that_is_no_longer_streamed_by_its_stage_is_refused(tmp_path):
+    (tmp_path / "mine.json").write_text(STREAMING.read_text().replace(', "streamed": true', ""))
+    with pytest.raises(FxsplitError, match="disagree on what is streamed"):
+        Plan.load(tmp_path / "mine.json")
 
 
 def test_a_pickled_plan_names_none_of_the_planners_classes():
@@ -158,7 +170,7 @@ def places(node):
 @settings(max_examples=150)
 @given(st.data())
 def test_any_one_change_is_either_refused_or_can_be_explained(tmp_path_factory, data):
-    sample = data.draw(st.sampled_from([FORMAT_1, SAMPLE]))
+    sample = data.draw(st.sampled_from([FORMAT_1, SAMPLE, STREAMING]))
     document, path = json.loads(sample.read_text()), tmp_path_factory.getbasetemp() / "changed.json"
     parent, key = data.draw(st.sampled_from(list(places(document))))
     parent[key] = data.draw(st.sampled_from([..., None, 0, 7, 0.5, "", [], {}, [[]], True]))

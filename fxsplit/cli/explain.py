@@ -69,6 +69,9 @@ def explain(
     recompute: Annotated[
         Literal["auto", "on", "off"], Option(case_sensitive=False, help="Recompute activations to save memory.")
     ] = "auto",
+    offload: Annotated[
+        bool, Option("--offload", help="Let weights stay on the host. Limit its share with --max-memory cpu=SIZE.")
+    ] = False,
     link: Annotated[
         str | None, Option(metavar="NAME", help="Between cards: pcie (the default), nvlink, pcie3-x8, 10gbe, ...")
     ] = None,

@@ -37,6 +37,7 @@ class Flags:
     keep_together: Sequence[str]
     optimizer: str
     recompute: str
+    offload: bool
     link: str | None
     catalogue: str | None
     nodes: int | None
@@ -84,15 +85,18 @@ def _options(flags: Flags) -> dict[str, Any]:
         "keep_together": ",".join(flags.keep_together or ()),
         "optimizer": _optimizer(flags.optimizer),
         "recompute": {"auto": "auto", "on": True, "off": False}[flags.recompute],
+        "offload": flags.offload,
         "link": flags.link,
         "catalogue": flags.catalogue,
     }
 
 
 def _job_options(flags: Flags) -> dict[str, Any]:
-    if flags.pin or flags.objective != "time" or any("=" in limit for limit in flags.max_memory or ()):
-        raise FxsplitError("A job of many ranks takes no --pin, no --objective, and one --max-memory for all ranks.")
-    options = {name: value for name, value in _options(flags).items() if name not in ("pin", "objective")}
+    if flags.pin or flags.offload or flags.objective != "time" or any("=" in each for each in flags.max_memory or ()):
+        raise FxsplitError(
+            "A job of many ranks takes no --pin, no --objective, no --offload, and one --max-memory for all ranks."
+        )
+    options = {name: value for name, value in _options(flags).items() if name not in ("pin", "objective", "offload")}
     job = {name: value for name in ("nodes", "network", "mesh") if (value := getattr(flags, name))}
     return options | job | {"max_memory": flags.max_memory[-1] if flags.max_memory else None}
 

@@ -80,7 +80,7 @@ class Executable:
         module, bypassed = self._form(batch).lowered
         # Autocast's casts are nodes of the graph.
         with private.without_autocast():
-            leaves = module.forward(batch, *inputs.tensors, *self._weights(loader))
+            leaves = module.forward(batch, *inputs.tensors, *self._weights(batch, loader))
         for index, copies in bypassed.items():
             protect(leaves[index], [leaves[copy] for copy in copies])
         return self.program.results.build(leaves, inputs.carriers)
@@ -91,13 +91,15 @@ class Executable:
             if (interleaved := self._form(batch).interleaved) is not None:
                 if self._redo is not None:
                     self._redo(*inputs.tensors)
-                return interleaved.forward(batch, *inputs.tensors, *self._weights(loader))
+                return interleaved.forward(batch, *inputs.tensors, *self._weights(batch, loader))
             loss = self(batch, inputs, loader)
             loss.backward()
             return loss.detach()
 
-    def _weights(self, loader: Loader | None) -> Iterable[torch.Tensor]:
-        return self._tensors if loader is None else map(loader.on_device, self._tensors)
+    def _weights(self, batch: Batch, loader: Loader | None) -> Iterable[torch.Tensor]:
+        if loader is None:
+            return self._tensors
+        return (loader.on_device(each, is_pipelined=batch.microbatches > 1) for each in self._tensors)
 
     def _form(self, batch: Batch) -> _Form:
         key = is_divided, along_tokens = len(batch.rows) > 1, batch.along_tokens

@@ -121,6 +121,11 @@ class Planner:
                 serial = self._but(options=dataclasses.replace(self.options, microbatches=1))
                 with contextlib.suppress(DoesNotFitError):
                     plan = min(plan, self.plan(serial.plan()), key=self.time_s)
+        # For one token, computing a layer on the CPU can take less time than copying it.
+        if plan.streams and self.request.lengths and any(not each.takes_loads for each in self.options.devices):
+            with contextlib.suppress(DoesNotFitError):
+                resident = self._but(options=dataclasses.replace(self.options, offload=False)).fastest()
+                plan = min(plan, resident, key=self.time_s)
         return plan
 
     def time_s(self, plan: Plan) -> float:
@@ -129,7 +134,8 @@ class Planner:
         if not (steps := self.request.lengths.expected - 1 if self.request.lengths else 0):
             return predicted.step_time_s
         reads = zip(predicted.memory, self._read_s_per_byte, strict=True)
-        return predicted.step_time_s + steps * sum(memory.weights * speed for memory, speed in reads)
+        reads_s = sum(memory.weights * speed for memory, speed in reads)
+        return predicted.step_time_s + steps * (reads_s + sum(load.time_s for load in predicted.loading.loads))
 
     def until_first_stop(self) -> Planner | None:
         """For the shortest answer, if the call is a generation that may stop early."""

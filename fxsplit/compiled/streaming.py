@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
+from itertools import islice
 
 import torch
 from torch import nn
@@ -29,6 +30,10 @@ def streamed_by(plan: Plan | None, model: nn.Module, homes: Mapping[str, Device]
     elif options.offload:
         able, own = streamable_weights(model), {each.location for each in options.devices if each.takes_loads}
         names = [name for name, each in model.named_parameters() if each in able and each.device not in own]
+        # Libraries take the first weight's device for the model's.
+        for name, first in islice(model.named_parameters(), 1):
+            if name in names and 4 * first.nbytes < homes[name].free_bytes():
+                names.remove(name)
     else:
         names = []
     tensors = dict(named_tensors(model))

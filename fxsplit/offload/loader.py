@@ -87,13 +87,14 @@ class Loader:
                 tensor.grad_fn.register_prehook(self._begin_backward)
         return result
 
-    def on_device(self, tensor: Tensor) -> Tensor:
+    def on_device(self, tensor: Tensor, *, is_pipelined: bool = False) -> Tensor:
         """What an op gets in place of ``tensor``: an unloaded tensor if it is streamed."""
         if (device := self.streamed.devices.get(tensor)) is None:
             return tensor
         if private.is_transforming():
             return transfer(tensor, device)
-        make = functools.partial(Unloaded, _Weight(self, tensor), torch.empty_like(tensor.data, device="meta"), device)
+        source = _Weight(self, tensor, casts_are_kept=is_pipelined)
+        make = functools.partial(Unloaded, source, torch.empty_like(tensor.data, device="meta"), device)
         if tensor.requires_grad and torch.is_grad_enabled():
             return self._homeward[device].linked(tensor, make)
         return make()
@@ -152,9 +153,9 @@ class Loader:
 class _Weight:
     """The source of a streamed weight's unloaded tensors."""
 
-    def __init__(self, loader: Loader, weight: Tensor) -> None:
+    def __init__(self, loader: Loader, weight: Tensor, *, casts_are_kept: bool) -> None:
         self._loader, self._weight, self._device = loader, weight, loader.streamed.devices[weight]
-        self._version = private.version(weight)
+        self._version, self.casts_are_kept = private.version(weight), casts_are_kept
 
     def take(self) -> Tensor:
         if private.version(self._weight) != self._version:

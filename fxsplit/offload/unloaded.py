@@ -17,6 +17,9 @@ aten = torch.ops.aten
 class Source(Protocol):
     """Where the values of an unloaded tensor and of its views come from."""
 
+    #: Whether casts are kept even without autograd, as a pipeline keeps them for its later micro-batches.
+    casts_are_kept: bool
+
     def take(self) -> Tensor:
         """The values, on the device and ready for its current stream."""
 
@@ -72,7 +75,8 @@ class Unloaded(Tensor):
         """The result of an op on this tensor that needs no values, or else ``_NO``."""
         if op is aten.record_stream.default:
             return None
-        if op is aten._to_copy.default and torch.is_grad_enabled() and kwargs.get("device") in (None, self.device):
+        is_cast = op is aten._to_copy.default and kwargs.get("device") in (None, self.device)
+        if is_cast and (torch.is_grad_enabled() or self._source.casts_are_kept):
             cast = _Cast(self, kwargs)
             return self._derived(cast, op(self._outline, **kwargs | {"device": self._outline.device}), None)
         changes_layout = torch.Tag.inplace_view in op.tags
@@ -131,6 +135,7 @@ class _Cast:
 
     def __init__(self, original: Unloaded, kwargs: dict[str, Any]) -> None:
         self._source, self._view, self._kwargs = original._source, original._view, kwargs
+        self.casts_are_kept = self._source.casts_are_kept
         self._written: Tensor | None = None
 
     def take(self) -> Tensor:

@@ -110,3 +110,13 @@ def test_a_refusal_for_full_training_offers_lora(llama):
 )
 def test_a_configs_quantization_gives_the_width_of_a_weight(settings, bits):
     assert Quantization.of(settings).bits == pytest.approx(bits, abs=0.01)
+
+
+def test_a_refusal_offers_offloading_which_then_fits_and_is_saved(llama, explain):
+    flags = "--batch 1 --seq 64 --inference -d 3090 --max-memory 1GiB"
+    assert "With --offload it would run" in llama(flags).err
+    report = llama(f"{flags} --offload --json --save plan.json").report
+    assert report["fits"]
+    assert report["offload"]["host_bytes"] > 512 << 20
+    assert explain("plan.json", "--json").report["offload"] == report["offload"]
+    assert "on the host, which has" in llama(f"{flags} --offload --max-memory cpu=100MiB").err

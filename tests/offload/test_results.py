@@ -42,9 +42,7 @@ def test_any_cut_of_any_graph(drawn, mode, count, recompute):
 @pytest.mark.parametrize(("name", "mode"), [("vgg11", "graph"), ("llama_checkpointed", "eager"), ("TiedLSTM", "auto")])
 def test_training_and_inference(name, mode):
     build, make_inputs, _ = zoo.MODELS[name]
-    model, reference = streamed(
-        build(), TWO if mode == "graph" else ONE, mode=mode, microbatches=2
-    )
+    model, reference = streamed(build(), TWO if mode == "graph" else ONE, mode=mode, microbatches=2)
     args, kwargs = make_inputs(4, 0)
     assert_same_step(model, reference, *args, device="sim:0", **kwargs)
     assert on_host(model)

@@ -6,7 +6,7 @@ from itertools import pairwise
 from cost_models.link import SHARED_MEMORY, Link
 from cost_models.memory import Memory
 from fxsplit.plans import Plan, Weight
-from fxsplit.solve import Cost, Device, Problem, SiteCosts, Solution, Stage, Value
+from fxsplit.solve import Cost, Device, Host, Problem, SiteCosts, Solution, Stage, Streamable, Value
 
 MIB = 1 << 20
 PARTS = ("attention.query", "attention.output", "mlp.up", "mlp.down")
@@ -47,3 +47,19 @@ def with_problem(plan, **changes):
 def with_sites(plan, changes):
     sites = plan.solution.problem.sites
     return with_problem(plan, sites=tuple(replace(site, **changes.get(at, {})) for at, site in enumerate(sites)))
+
+
+def streaming(plan, sites, load_s, host_bytes=1000 * MIB):
+    """``plan`` for inference, with the weights of ``sites`` streamed through room for two. Each takes ``load_s``."""
+    weights = Streamable(Memory(weights=MIB), host_bytes=MIB, stored_bytes=MIB)
+    host = Host(host_bytes, (Link(0.0, MIB / load_s),) * len(plan.solution.problem.devices))
+    plan = with_problem(
+        with_sites(plan, {key: {"streamable": weights} for key in sites}), host=host, schedule="inference"
+    )
+    stages = tuple(
+        replace(stage, streamed=own, buffer_bytes=2 * MIB * bool(own))
+        for stage in plan.solution.stages
+        for own in [tuple(site for site in stage.sites if site in sites)]
+    )
+    homes = {name: replace(each, streamed=at in sites) for at, (name, each) in enumerate(plan.weights.items())}
+    return replace(plan, weights=homes, solution=replace(plan.solution, stages=stages))
