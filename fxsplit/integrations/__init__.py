@@ -14,7 +14,7 @@ from fxsplit.integrations.huggingface import (
     tracing,
     withdraw,
 )
-from fxsplit.integrations.offloaded import check_not_offloaded, offloaded_tensors, stop_offloading
+from fxsplit.integrations.offloaded import check_not_offloaded, declared_ties, offloaded_tensors, stop_offloading
 from fxsplit.integrations.pretrained import initialize, load_state
 from fxsplit.integrations.quantized import (
     OpaqueLayer,
@@ -37,6 +37,7 @@ __all__ = [
     "assume_packed",
     "can_generate",
     "check_not_offloaded",
+    "declared_ties",
     "finish_call",
     "generation_patches",
     "has_4_bits",

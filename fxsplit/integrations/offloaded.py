@@ -49,6 +49,14 @@ def offloaded_tensors(model: nn.Module) -> Iterator[Offloaded]:
             yield Offloaded(module.get_submodule(owner), member, *_source(hook.weights_map, name, tensor.dtype))
 
 
+def declared_ties(model: nn.Module) -> Iterator[tuple[str, str]]:
+    """The pairs of parameters that transformers ties, by their paths. accelerate writes each to a file of its own."""
+    for path, module in model.named_modules():
+        for pair in vars(module).get("all_tied_weights_keys", {}).items():
+            target, source = (f"{path}.{name}".lstrip(".") for name in pair)
+            yield target, source
+
+
 def stop_offloading(model: nn.Module) -> None:
     """Keep accelerate from putting the weights back when its hooks are removed."""
     for _, _, hook in list(_offloading_hooks(model)):

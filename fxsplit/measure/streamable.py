@@ -59,30 +59,39 @@ class Offer:
             # A gradient that is a sum of several parts is formed on the device.
             is_summed = problem.microbatches > 1 or index in tied
             used = [node_of[each] for each in weights if each in node_of]
-            streamable = self._streamable(weights, used, problem.training, is_trained, is_summed) if weights else None
+            streamable = self._streamable(weights, used, problem, is_trained, is_summed) if weights else None
             sites.append(replace(site, streamable=streamable))
         return replace(problem, sites=tuple(sites), host=host)
 
     def _streamable(
-        self, weights: Sequence[torch.Tensor], nodes: Sequence[Node], training: bool, is_trained: bool, is_summed: bool
+        self,
+        weights: Sequence[torch.Tensor],
+        nodes: Sequence[Node],
+        problem: solve.Problem,
+        is_trained: bool,
+        is_summed: bool,
     ) -> solve.Streamable:
         trained = {each for each in weights if is_trained and each.requires_grad}
         size_bytes, gradient_bytes = (sum(each.nbytes for each in group) for group in (weights, trained))
         state_bytes = int(gradient_bytes * self.optimizer.state)
         is_checkpointed = any(origin(user).checkpoint is not None for node in nodes for user in node.users)
-        cast_bytes = sum(info(cast).size_bytes for node in nodes for cast in _saved_casts(node))
+        casts = [cast for node in nodes for cast in _casts(node)]
+        if problem.training:
+            kept = [cast for cast in casts if _meets_a_gradient(cast) and not is_checkpointed]
+        else:
+            kept = casts if problem.microbatches > 1 else []
         return solve.Streamable(
             freed=Memory(
                 weights=size_bytes,
                 gradients=0 if is_summed else gradient_bytes,
                 optimizer=state_bytes,
                 update=int(gradient_bytes * self.optimizer.update),
-                activations=cast_bytes if training and not is_checkpointed else 0,
+                activations=sum(info(cast).size_bytes for cast in kept),
             ),
             host_bytes=size_bytes + gradient_bytes + state_bytes,
             stored_bytes=sum(each.nbytes for each in weights if each in self.stored and each not in trained),
             gradient_bytes=gradient_bytes,
-            backward_loads=training * (1 + is_checkpointed),
+            backward_loads=problem.training * (1 + is_checkpointed),
         )
 
 
@@ -97,16 +106,17 @@ def offered(
     return [[each for each in held.values() if each in able] for held in weights]
 
 
-def _saved_casts(node: Node) -> Iterator[Node]:
-    """Copies of a weight in another dtype, which backward needs for the gradient of what they are multiplied with."""
+def _casts(node: Node) -> Iterator[Node]:
+    """Copies of a weight in another dtype."""
     for user in node.users:
         if alias_of(user) is node:
-            yield from _saved_casts(user)
-        elif getattr(user.target, "overloadpacket", None) in _CASTS and _meets_a_gradient(user):
+            yield from _casts(user)
+        elif getattr(user.target, "overloadpacket", None) in _CASTS:
             yield user
 
 
 def _meets_a_gradient(node: Node) -> bool:
+    """Whether backward needs ``node`` for the gradient of what it is multiplied with."""
     return any(
         _meets_a_gradient(user)
         if alias_of(user) is node

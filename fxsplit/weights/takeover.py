@@ -33,4 +33,14 @@ def take_back_weights(model: nn.Module) -> dict[Tensor, Origin]:
     if offloaded:
         integrations.stop_offloading(model)
         integrations.remove_hooks(model)
+        _tie_again(model)
     return origins
+
+
+def _tie_again(model: nn.Module) -> None:
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for target, source in integrations.declared_ties(model):
+        ours, theirs = parameters.get(target), parameters.get(source)
+        if ours is not None and theirs is not None and torch.equal(ours.cpu(), theirs.cpu()):
+            owner, _, name = target.rpartition(".")
+            setattr(model.get_submodule(owner), name, theirs)

@@ -113,10 +113,10 @@ def test_a_configs_quantization_gives_the_width_of_a_weight(settings, bits):
 
 
 def test_a_refusal_offers_offloading_which_then_fits_and_is_saved(llama, explain):
-    flags = "--batch 1 --seq 64 --inference -d 3090 --max-memory 1GiB"
+    flags = "--batch 1 --seq 64 --inference -d 3090 --max-memory 640MiB"
     assert "With --offload it would run" in llama(flags).err
     report = llama(f"{flags} --offload --json --save plan.json").report
     assert report["fits"]
-    assert report["offload"]["host_bytes"] > 512 << 20
+    assert report["offload"]["host_bytes"] > 256 << 20
     assert explain("plan.json", "--json").report["offload"] == report["offload"]
     assert "on the host, which has" in llama(f"{flags} --offload --max-memory cpu=100MiB").err

@@ -99,6 +99,8 @@ def test_a_model_that_accelerate_has_offloaded_is_taken_over(place, tmp_path):
     places = {name: place for name, _ in model.transformer.named_children() if name != "ln_f"} | {"ln_f": "sim:0"}
     places = {f"transformer.{name}": each for name, each in places.items()} | {"lm_head": place}
     accelerate.dispatch_model(model, places, main_device="sim:0", offload_dir=tmp_path / "offload")
+    with torch.no_grad():
+        model(zoo.tokens(1, 4))
     with pytest.raises(fxsplit.FxsplitError, match="offload=True"):
         fxsplit.compile(model, devices=ONE)
     assert_same_step(fxsplit.compile(model, devices=ONE, offload=True), reference, **zoo.labelled(2, 0)[1])

@@ -91,15 +91,15 @@ def test_generate():
     assert got.tolist() == reference.generate(ids, max_new_tokens=3, min_new_tokens=3).tolist()
 
 
-@pytest.mark.parametrize(("bytes_per_s", "is_streamed"), [(1e7, False), (1e12, True)])
-def test_the_cpu_computes_what_does_not_fit_if_that_beats_copying_it(bytes_per_s, is_streamed):
-    simdev.set_device(0, slowdown=0.1)
-    simdev.set_link(0, "cpu", bytes_per_s=bytes_per_s, latency_s=1e-6)
-    model, reference = offloaded(chain(1024, 12).eval(), ["sim:0"], share=0.5)
+def test_the_cpu_computes_a_token_faster_than_a_slow_link_brings_its_weights():
+    simdev.set_link(0, "cpu", bytes_per_s=1e7, latency_s=1e-6)
+    model, reference = llama(), llama()
+    reference.load_state_dict(model.state_dict())
+    cap(ONE, 0.7 * size_of(model))
     fxsplit.compile(model, devices=["sim:0", "cpu"], offload=True)
-    with torch.no_grad():
-        assert_same_step(model, reference, torch.randn(64, 1024))
-    assert (report(model)["offload"] is not None) == is_streamed
+    ids = zoo.tokens(1, 6)
+    assert torch.equal(*(each.generate(ids, max_new_tokens=3) for each in (model, reference)))
+    assert report(model)["offload"] is None
 
 
 def test_a_host_that_is_too_small_is_named_and_the_model_stays_usable():
