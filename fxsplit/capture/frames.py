@@ -30,6 +30,7 @@ from fxsplit.capture.natives import Effect
 from fxsplit.capture.sizes import SYMBOLIC
 from fxsplit.capture.watch import Watch
 from fxsplit.capture.writes import stand_ins_in
+from fxsplit.paths import is_within
 
 #: The ways into the import system, whose finders and modules are anybody's code.
 _IMPORTING = [
@@ -116,6 +117,8 @@ class Listener:
         self.has_run_library |= owner is Owner.LIBRARY
         if owner is Owner.USER:
             return self._begin_users(frame, is_known)
+        if self._is_symbolic and owner not in (Owner.LIBRARY, Owner.TRACER):
+            self._check_symbols_passed(frame)
         if code in _SUPPRESS and self._responsible(frame) is Owner.USER:
             (self._swallowing.add if code is _SUPPRESS[0] else self._swallowing.discard)(id(frame.f_locals["self"]))
         elif owner in (Owner.LIBRARY, Owner.FRAMEWORK):
@@ -198,6 +201,13 @@ class Listener:
         )
         if caller and frame_owner(caller) is Owner.USER and not self._line_of(caller).asserts:
             self._audit.doubt("turns a size into text, or uses it as a key")
+
+    def _check_symbols_passed(self, frame: FrameType) -> None:
+        """Code that knows nothing of torch, such as ``numpy.isscalar``, may take a symbolic size for no number."""
+        is_users = frame.f_back is not None and frame_owner(frame.f_back) is Owner.USER
+        knows = is_within(frame.f_globals.get("__name__", ""), "torch") or frame.f_code.co_name == "__instancecheck__"
+        if is_users and not knows and any(issubclass(type(each), SYMBOLIC) for each in frame.f_locals.values()):
+            self._audit.doubt(f"passes a size to {frame.f_code.co_qualname}")
 
     def _mute(self, frame: FrameType) -> Callback:
         self._muted = contextlib.ExitStack()

@@ -1,5 +1,6 @@
 """Calls that keep changing do not cost a trace or a plan each."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -24,6 +25,16 @@ def test_an_int_argument_that_changes_shares_one_graph(monkeypatch):
     for scale in (4, 30, 1, 17):
         assert_same_step(model, reference, torch.randn(4, 8), scale=scale)
     assert not traces
+
+
+def test_a_size_that_numpy_would_not_take_for_a_number_stays_an_int():
+    class Asking(Scaled):
+        def forward(self, x):
+            return super().forward(x, 2 if np.isscalar(x.shape[0]) and x.shape[0] > 10 else 1)
+
+    model, reference = split(Asking(), mode="graph")
+    for rows in (5, 9, 20):
+        assert_same_step(model, reference, torch.randn(rows, 8))
 
 
 def test_tracing_stops_for_a_float_that_changes_and_says_so_once(monkeypatch):
