@@ -20,7 +20,7 @@ from fxsplit.capture.tracing import Capture, capture
 from fxsplit.distributed.engine import Engine, RankContext, Stage
 from fxsplit.distributed.mesh_plan import MeshPlan
 from fxsplit.distributed.refusals import check_program, refusal
-from fxsplit.distributed.stages import Dependencies, Staging, assign_stages, written_tensors
+from fxsplit.distributed.stages import Dependencies, Staging, stages_of_ranks, written_tensors
 from fxsplit.distributed.tensor_shards import shard
 from fxsplit.distributed.world import World
 from fxsplit.errors import FxsplitError, warn
@@ -115,7 +115,7 @@ class Calls:
         check_program(program, plan.holders)
         program, sharded = shard(program, plan.dims, self._mesh["tp"])
         dependencies, sites = Dependencies(program), find_sites(program, self._options.keep_together)
-        stage_of = assign_stages(sites, dependencies, plan.stages, plan.holders)
+        stage_of = stages_of_ranks(sites, dependencies, plan.stages, plan.holders)
         staging = Staging(
             program, dependencies, self._batching(program, dependencies), sites, stage_of, plan.mesh.pp - 1
         )

@@ -16,7 +16,7 @@ from torch.fx import Node
 
 from fxsplit.capture.program import Program, alias_of, base_of, describe, info, infos, origin, writes
 from fxsplit.devices import Device
-from fxsplit.lower.partition import Place
+from fxsplit.lower.partition import Place, assign_stages
 from fxsplit.lower.stage import DrawKey, lower_stage
 from fxsplit.passes.batching import Batching
 from fxsplit.passes.blocks import find_blocks
@@ -130,21 +130,23 @@ class Staging:
         return {node: Place(stage, device, regions.get(node) if node in body else None) for node in self.program.ops}
 
 
-def assign_stages(
+def stages_of_ranks(
     sites: Sequence[Site],
     dependencies: Dependencies,
     planned: Mapping[str, int],
     holders: Mapping[str, Collection[int]],
 ) -> dict[Node, int]:
     """The plan's stage for each site. One that the plan does not know goes where its operands and weights are."""
-    stage_of: dict[Node, int] = {}
-    for site in sites:
-        before = {each for node in site.nodes for each in dependencies.before[node]}
-        stage = max((stage_of.get(node, 0) for node in before & dependencies.heavy), default=0)
+
+    def choose(site: Site, earliest: int) -> int:
+        if site.name in planned:
+            return max(earliest, planned[site.name])
+        before = (each for node in site.nodes for each in dependencies.before[node])
         held = (holders.get(str(node.target), ()) for node in before if node.op == "get_attr")
-        earliest = (min((each for each in stages if each >= stage), default=0) for stages in held)
-        stage = max(stage, planned[site.name] if site.name in planned else max(earliest, default=0))
-        stage_of |= dict.fromkeys(site.nodes, stage)
+        return max([earliest, *(min((each for each in stages if each >= earliest), default=0) for stages in held)])
+
+    stages = assign_stages(sites, lambda node: dependencies.before[node] & dependencies.heavy, choose)
+    stage_of = {node: stage for site, stage in zip(sites, stages, strict=True) for node in site.nodes}
     return dependencies.with_late_views(stage_of)
 
 
