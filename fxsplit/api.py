@@ -17,7 +17,8 @@ from fxsplit import integrations
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.tracing import named_tensors
 from fxsplit.cleanups import with_cleanup
-from fxsplit.compiled import training
+from fxsplit.compiled import training, wrappers
+from fxsplit.compiled.ensembles import compile_pipeline, compiled_models
 from fxsplit.compiled.placement import move, planned_homes, provisional_homes
 from fxsplit.compiled.planner import Planner, check_plan
 from fxsplit.compiled.request import Request
@@ -35,6 +36,7 @@ from fxsplit.weights import Source, Weights
 from fxsplit.weights.takeover import take_back_weights
 
 M = TypeVar("M", bound=nn.Module)
+Pipeline = TypeVar("Pipeline", bound=Callable[..., Any])
 Class = TypeVar("Class", bound=type[nn.Module])
 
 
@@ -50,6 +52,8 @@ def compile(
 @overload
 def compile(model: Class, /, **options: Unpack[Settings]) -> Class: ...
 @overload
+def compile(pipeline: Pipeline, /, **options: Unpack[Settings]) -> Pipeline: ...
+@overload
 def compile(**options: Unpack[Settings]) -> Callable[[Class], Class]: ...
 
 
@@ -58,7 +62,8 @@ def compile(
 ) -> Any:
     """Spread ``model`` over devices, in place, and return it. On a class, do so for each of its instances.
 
-    With example inputs it plans at once, and otherwise at the first call.
+    With example inputs it plans at once, and otherwise at the first call. ``model`` may also be a diffusers
+    pipeline, whose models then share the devices.
 
     Args:
         devices: Such as ``["cuda:0", "cuda:1"]`` or ``"cpu:0,cpu:1"``. By default, every accelerator.
@@ -86,6 +91,11 @@ def compile(
         return _decorate(model, options)
     if (inner := unwrapped(model)) is not model:
         compile(inner, example_args=example_args, example_kwargs=example_kwargs, **options)
+        return model
+    if integrations.is_pipeline(model):
+        if example_args is not None or example_kwargs is not None:
+            raise FxsplitError("A pipeline's models plan at their first calls. Leave out the example inputs.")
+        compile_pipeline(model, options)
         return model
 
     # Whatever can fail comes before the first change to the model.
@@ -170,6 +180,8 @@ def explain(model: nn.Module | Plan, /) -> Report:
     """Where a compiled model or a plan is cut, and why: to print, to show in a notebook, or ``to_dict()``."""
     if isinstance(model, Plan):
         return Report(model)
+    if integrations.is_pipeline(model):
+        return explain(integrations.denoiser_of(model))
     split = _split(model)
     if split.plan is None:
         raise FxsplitError("The model has no plan yet. Call it once, or pass example_args to fxsplit.compile.")
@@ -214,9 +226,14 @@ def restore(model: M, /, device: str | torch.device = "cpu") -> M:
     (target, *others) = parse_devices(device)
     if others or target.remote:
         raise FxsplitError(f"restore takes one device of this machine; got {device!r}.")
+    if integrations.is_pipeline(model):
+        for each in compiled_models(model):
+            restore(each, device)
+        return model
     split = _split(model)
     move(model, {name: target.location for name, _ in named_tensors(model)})
     with_cleanup(lambda: None, split.patcher.detach)
+    wrappers.unroute_methods(model)
     return model
 
 

@@ -31,6 +31,7 @@ class Offloading:
     Attributes:
         weights: The parameters and buffers that each site holds.
         held_bytes: What the model already has in the host's memory.
+        copies: How many copies of the model stream the same weights.
     """
 
     model: nn.Module
@@ -38,6 +39,7 @@ class Offloading:
     weights: Sequence[Mapping[str, torch.Tensor]]
     options: Options
     held_bytes: int = 0
+    copies: int = 0
 
     def solve(
         self, problems: Sequence[solve.Problem], goal: solve.Goal, keep: Plan | None = None
@@ -99,7 +101,7 @@ class Offloading:
         workers = tuple(at for at, device in enumerate(options.devices) if device.threads and not device.remote)
         host = solve.Host(host_capacity_bytes(options, self.held_bytes), tuple(links), workers, LOAD_S)
         stored = {weight for weight, origin in options.origins.items() if origin.can_hold(weight)}
-        offer = Offer(by_site, stored, options.optimizer, self.program)
+        offer = Offer(by_site, stored, options.optimizer, self.program, self.copies)
         return [offer.added_to(problem, host) for problem in problems]
 
     def _streamed_by(self, plan: Plan) -> set[torch.Tensor]:

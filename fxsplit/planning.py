@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -45,6 +46,8 @@ class Situation:
         one_f_one_b: Whether the step interleaves forward and backward.
         cache_growth: How many times longer than now a generated sequence may get.
         claimed_bytes: What other compiled models have planned to allocate on each device.
+        shared_bytes: What other models hold or have claimed of the same ``max_memory``.
+        copies: How many copies of the model keep their weights beside its own.
         leanest: Whether to give up speed for the least memory, because a call has run out of it.
     """
 
@@ -54,6 +57,8 @@ class Situation:
     one_f_one_b: bool = False
     cache_growth: float = 1.0
     claimed_bytes: Mapping[torch.device, int] = field(default_factory=dict)
+    shared_bytes: Mapping[torch.device, int] = field(default_factory=dict)
+    copies: int = 0
     leanest: bool = False
 
 
@@ -93,7 +98,9 @@ def plan_for(
     objective = "memory" if situation.leanest or program.error else options.objective
     recompute = bool(recompute) if situation.leanest else recompute
     goal = solve.Goal(objective, recompute, by_hand)
-    offloading = Offloading(model, step.program, step.weights, options, situation.resident_bytes.get(CPU, 0))
+    offloading = Offloading(
+        model, step.program, step.weights, options, situation.resident_bytes.get(CPU, 0), step.copies
+    )
     solution, streamed = offloading.solve(problems, goal, keep)
     if solution.problem.microbatches > 1 and not _is_pipelined(step, solution.stages):
         solution, streamed = offloading.solve(formulate(step, cluster, profiles, [1]), goal, keep)
@@ -123,7 +130,7 @@ def assess(model: nn.Module, program: Program, options: Options, situation: Situ
     divided = step.batching.into(count)
     stages = _stages_of(plan, step.sites, with_recompute=not _reason(program, options))
     count = min(count, divided.example if divided.divisions and _is_pipelined(step, stages) else 1)
-    limits = _limits(options, situation)
+    limits = device_limits(options, situation)
     cluster = Cluster(_devices(options, limits), planned.problem.links, _home(options, situation))
     anywhere = [frozenset(range(len(options.devices)))] * len(step.sites)
     profiles = untimed(step.program, options.devices, count)
@@ -205,6 +212,7 @@ def step_of(model: nn.Module, program: Program, options: Options, situation: Sit
         cache_growth=situation.cache_growth,
         # Which parts of an eager call get a graph depends on the cuts.
         in_python=set(program.ops) if whole else (),
+        copies=situation.copies,
     )
 
 
@@ -288,7 +296,7 @@ def _counts(batching: Batching, options: Options) -> list[int]:
 def _cluster(options: Options, situation: Situation) -> Cluster:
     links = probe_links(options.devices, options.catalogue, options.link)
     # Measured after the probes, so that the workspace of the devices' libraries is already taken.
-    return Cluster(_devices(options, _limits(options, situation)), links, _home(options, situation))
+    return Cluster(_devices(options, device_limits(options, situation)), links, _home(options, situation))
 
 
 def _devices(options: Options, limits: Sequence[tuple[int, int]]) -> tuple[solve.Device, ...]:
@@ -303,16 +311,18 @@ def _home(options: Options, situation: Situation) -> int | None:
     return next((index for index, each in enumerate(options.devices) if each.location == situation.home), None)
 
 
-def _limits(options: Options, situation: Situation) -> list[tuple[int, int]]:
+def device_limits(options: Options, situation: Situation) -> list[tuple[int, int]]:
     """For each device, the bytes that it has for this model, and as many of them as ``max_memory`` allows."""
     limits, home = [], _home(options, situation)
     for index, device in enumerate(options.devices):
         usable, location = float(device.free_bytes()), device.location
+        sharers = sum(other.location == location for other in options.devices)
         if device.card is None:
             usable += situation.resident_bytes.get(location, 0) - situation.claimed_bytes.get(location, 0)
-            usable /= sum(other.location == location for other in options.devices)
+            usable /= sharers
         usable = device.less_reserve(max(usable, 0))
-        capacity = min(options.max_memory.get(device.name, usable), usable)
+        allowed = options.max_memory.get(device.name, math.inf) - situation.shared_bytes.get(location, 0) / sharers
+        capacity = min(allowed, usable)
         optimized = situation.optimized_input_bytes * (1 + options.optimizer.state + options.optimizer.update)
         taken = optimized if index == home else 0
         limits.append((max(int(usable - taken), 0), max(int(capacity - taken), 0)))

@@ -14,7 +14,7 @@ import fxsplit
 
 DOCS = Path(__file__).parents[1] / "docs"
 #: A recipe may use these libraries' names without importing them.
-LIBRARIES = ("transformers", "peft", "trl", "diffusers")
+LIBRARIES = ("transformers", "peft", "trl", "diffusers", "accelerate", "sentence_transformers")
 
 
 def recipes(page):

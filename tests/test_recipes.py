@@ -6,7 +6,7 @@ import pytest
 from tests.recipes import recipes
 
 #: Every recipe on these pages must be run.
-PAGES = ["huggingface.md", "torch-compile.md"]
+PAGES = ["huggingface.md", "libraries.md", "torch-compile.md"]
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -5,6 +5,8 @@ A generator's optimizer state does not exist when its critic is planned, but the
 
 from __future__ import annotations
 
+import functools
+import operator
 import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -30,11 +32,13 @@ class Claim:
     Attributes:
         lasting: Gradients and optimizer state that are still to come.
         peak: Those, and what a call needs while it runs.
+        largest_call: The most that any one of the models needs while it runs, beyond ``lasting``.
         models: The names of the models' classes.
     """
 
     lasting: Counter[torch.device] = field(default_factory=Counter)
     peak: Counter[torch.device] = field(default_factory=Counter)
+    largest_call: Counter[torch.device] = field(default_factory=Counter)
     models: tuple[str, ...] = ()
 
     @classmethod
@@ -52,7 +56,7 @@ class Claim:
             has = held.get(device, Memory())
             lasting[device] = max(memory.gradients - has.gradients, 0) + max(memory.optimizer - has.optimizer, 0)
             peak[device] = lasting[device] + max(growing_bytes(memory) - is_pending * memory.activations, 0)
-        return cls(lasting, peak, (model,))
+        return cls(lasting, peak, peak - lasting, (model,))
 
 
 _CLAIMANTS: weakref.WeakSet[Claimant] = weakref.WeakSet()
@@ -69,6 +73,7 @@ def claims_besides(model: nn.Module, optimizers: Sequence[torch.optim.Optimizer]
     return Claim(
         sum((claim.lasting for claim in claims), Counter()),
         sum((claim.peak for claim in claims), Counter()),
+        functools.reduce(operator.or_, (claim.largest_call for claim in claims), Counter()),
         tuple(name for claim in claims if +claim.lasting for name in claim.models),
     )
 

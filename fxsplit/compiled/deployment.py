@@ -28,9 +28,11 @@ from fxsplit.compiled.optimizers import align_at_each_step
 from fxsplit.compiled.overrides import STATE
 from fxsplit.compiled.pending import PendingBackward
 from fxsplit.compiled.placement import held_memory, move, planned_homes, provisional_homes
-from fxsplit.compiled.planner import PLANNING, Planner, allocated_bytes
+from fxsplit.compiled.planner import PLANNING, Planner, allocated_bytes, room_in_ensemble
+from fxsplit.compiled.relatives import Relatives, WantsRoomError
 from fxsplit.compiled.request import Request
 from fxsplit.compiled.streaming import buffer_bytes, shelves_for, streamed_by
+from fxsplit.devices import CPU
 from fxsplit.errors import DoesNotFitError, FxsplitError, warn
 from fxsplit.integrations import stored_bytes
 from fxsplit.offload.loader import Loader, Streamed
@@ -79,8 +81,10 @@ class Deployment:
         failed: The latest call that ran out of memory, until there is a plan for it.
     """
 
-    def __init__(self, model: nn.Module, options: Options, plan: Plan | None, on_placed: Callable[[], None]) -> None:
-        self.model, self.options, self.plan = model, options, plan
+    def __init__(
+        self, model: nn.Module, options: Options, plan: Plan | None, relatives: Relatives, on_placed: Callable[[], None]
+    ) -> None:
+        self.model, self.options, self.plan, self._relatives = model, options, plan, relatives
         self.streamed = Streamed()
         self.pending = PendingBackward()
         self.callers: dict[object, int] = {}
@@ -106,11 +110,25 @@ class Deployment:
     def follow_changes(self, *, place_unplanned: bool) -> None:
         """Place the model if it has not been, or if its layers or parameters have changed since."""
         if self._members is None or not self._members.holds():
-            self._modules = list(self.model.modules())
-            self._parameters = list(self.model.parameters())
-            self._major, self._fits, self._tuned = {}, [], []
+            self._survey()
             if self.plan is not None or place_unplanned:
                 self._place(self.plan)
+
+    def move_to(self, plan: Plan) -> None:
+        """Take the placement of another model's plan."""
+        if self.plan is None or self.plan.weights != plan.weights:
+            self._survey()
+            self._place(plan)
+
+    def step_aside(self) -> None:
+        """Leave the devices and drop the plan."""
+        self._members = None
+        move(self.model, {name: CPU for name, _ in named_tensors(self.model)})
+        self.plan, self._next_plan, self.streamed, self._map = None, None, Streamed(), None
+        self._on_placed()
+
+    def forget_fits(self) -> None:
+        self._fits = []
 
     def map(self) -> Map:
         if self._map is None or not self._map.guard.holds():
@@ -127,6 +145,9 @@ class Deployment:
         # A model that has been restored, or compiled again, no longer runs by this plan.
         if self.plan is None or vars(vars(self.model).get(STATE) or self).get("deployment") is not self:
             return claims.Claim()
+        # A copy has its original's plan, but neither gradients nor an optimizer.
+        if self._relatives.is_copy and self.plan.solution.problem.training:
+            return claims.Claim()
         planned = defaultdict[torch.device, Memory](Memory)
         solution = self.plan.solution
         for device, memory in zip(
@@ -137,11 +158,17 @@ class Deployment:
             self.plan.model, planned, held_memory(self.model, optimizers), is_pending=bool(self.pending)
         )
 
+    def _survey(self) -> None:
+        self._modules = list(self.model.modules())
+        self._parameters = list(self.model.parameters())
+        self._major, self._fits, self._tuned = {}, [], []
+
     def _place(self, plan: Plan | None) -> None:
         model, options = self.model, self.options
         if empty := next((name for name, tensor in named_tensors(model) if tensor.is_meta), None):
             raise FxsplitError(f"{empty} is on the meta device and has no values. Pass weights= with a checkpoint.")
-        homes = planned_homes(model, plan, options.devices) if plan else provisional_homes(model, options)
+        room = None if plan else room_in_ensemble(model, options, self._relatives)
+        homes = planned_homes(model, plan, options.devices) if plan else provisional_homes(model, options, room)
         # If this is interrupted, the next call places the model again.
         self._members = None
         streamed = streamed_by(plan, model, homes, options)
@@ -165,7 +192,8 @@ class Deployment:
         """Whether calls of ``module`` get a plan and a check. Some trainers call only the backbone."""
         if module not in self._major:
             ours, whole = (sum(map(stored_bytes, each.parameters())) for each in (module, self.model))
-            self._major[module] = module is self.model or 2 * ours > whole
+            # A pipeline calls the two halves of its autoencoder, and either may need more memory than all else.
+            self._major[module] = module is self.model or (8 if self._relatives.ensemble() else 2) * ours > whole
         return self._major[module]
 
     def admit(self, request: Request, ops: Hashable | None, known: Program | None) -> Outcome:
@@ -179,6 +207,8 @@ class Deployment:
             self._fits, self._tuned = [], []
             self._place(self._next_plan)
         demand = self._demand(request, ops)
+        if demand.training:
+            self._relatives.stop_following()
         state = State(
             plan=self.plan,
             is_tentative=self._is_tentative and request.module is self.model and request.lengths is None,
@@ -195,7 +225,7 @@ class Deployment:
         if private.running_backward_node() is not None and self.plan is not None:
             same = (fit.plan for fit in self._fits if demand.growth_over(fit.demand) == 1)
             return Outcome(next(same, self.plan))
-        planner = Planner(self.model, self.options, request, known)
+        planner = Planner(self.model, self.options, request, known, relatives=self._relatives)
         # The real call is about to raise, and nothing can be learnt from it.
         if planner.program is not None and planner.program.rejected:
             return Outcome(self.plan, traced=planner.traced)
@@ -223,7 +253,7 @@ class Deployment:
         held = {
             at.location: now - then for at, now, then in zip(devices, allocated_bytes(devices), before, strict=True)
         }
-        planner = Planner(self.model, self.options, request, call_bytes=held)
+        planner = Planner(self.model, self.options, request, call_bytes=held, relatives=self._relatives)
         planner.known = planner.guarded(lambda: observer.program(result))
         if planner.fault is not None:
             warn(f"fxsplit could not work out what the model's call costs, because it {planner.fault.reason}.")
@@ -243,7 +273,7 @@ class Deployment:
 
     def _can_move(self) -> bool:
         is_alone = set(self.callers.values()) <= {threading.get_ident()}
-        return self.options.plan is None and is_alone and not self.pending
+        return self.options.plan is None and is_alone and not self.pending and not self._relatives.is_following
 
     def _settle(self, action: Action, planner: Planner, demand: Demand) -> Fit:
         fit = with_lock(PLANNING, lambda: self._carry_out(action, planner, demand))
@@ -294,7 +324,10 @@ class Deployment:
             with contextlib.suppress(DoesNotFitError):
                 kept = planner.plan(self.plan)
                 return self._faster_than(kept, planner, demand) if action is Action.TUNE else kept
+        has_precedence, self._relatives.has_precedence = self._relatives.has_precedence, False
         plan = planner.plan(leanest=True) if leanest else planner.fastest()
+        if has_precedence and planner.time_alone_s() < _WORTH_MOVING * planner.time_s(plan):
+            raise WantsRoomError("The other models of the pipeline take room that this one needs for its speed.")
         if self.plan is None or not has_run or plan.weights == self.plan.weights:
             return plan
         # The call's backward is still to come, so the weights move before the next call.

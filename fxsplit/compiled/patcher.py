@@ -9,7 +9,7 @@ from torch import nn
 
 from fxsplit import integrations
 from fxsplit import torch_private as private
-from fxsplit.compiled import overrides
+from fxsplit.compiled import overrides, wrappers
 from fxsplit.compiled.generation import route_generation, unroute_generation
 
 
@@ -62,6 +62,8 @@ class Patcher:
         for module in routed:
             overrides.route_calls(module, self._handler, weakly=module in self_contained)
             route_generation(module)
+            wrappers.route_methods(module)
+        wrappers.watch_for_wrappers()
         integrations.announce(self._model)
 
     def _unroute(self, modules: Collection[nn.Module]) -> None:
@@ -69,6 +71,7 @@ class Patcher:
             if overrides.handler_of(module) in (self._handler, None):
                 overrides.unroute_calls(module)
                 unroute_generation(module)
+                wrappers.unroute_methods(module)
 
 
 def _holds_tensors(module: nn.Module) -> bool:

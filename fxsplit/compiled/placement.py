@@ -42,13 +42,14 @@ def planned_homes(model: nn.Module, plan: Plan, devices: Sequence[Device]) -> Ho
     }
 
 
-def provisional_homes(model: nn.Module, options: Options) -> Homes:
-    """Until there is a plan: whole layers in order, in proportion to each device's memory."""
+def provisional_homes(model: nn.Module, options: Options, room_bytes: Sequence[int] | None = None) -> Homes:
+    """Until there is a plan: whole layers in order, in proportion to each device's room, or its free memory."""
     owner = layers_of(model, options.keep_together)
     sizes = dict.fromkeys((path for path, _ in model.named_modules()), 0)
     for name, tensor in named_tensors(model):
         sizes[owner[name]] += integrations.stored_bytes(tensor)
-    room = list(accumulate(options.max_memory.get(each.name) or each.free_bytes() for each in options.devices))
+    free_bytes = (options.max_memory.get(each.name) or each.free_bytes() for each in options.devices)
+    room = list(accumulate(room_bytes or free_bytes))
     total = max(sum(sizes.values()), 1)
     homes = {}
     for (path, size), end in zip(sizes.items(), accumulate(sizes.values()), strict=True):

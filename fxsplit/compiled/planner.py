@@ -6,9 +6,10 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import math
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
@@ -22,15 +23,16 @@ from fxsplit import torch_private as private
 from fxsplit.capture.program import Program
 from fxsplit.capture.tracing import Capture, capture_costliest, named_tensors
 from fxsplit.cleanups import with_lock
-from fxsplit.compiled.claims import claims_besides, growing_bytes
+from fxsplit.compiled.claims import Claim, claims_besides, growing_bytes
 from fxsplit.compiled.demand import Margin
 from fxsplit.compiled.fallback import Fallback
 from fxsplit.compiled.optimizers import live_optimizers
 from fxsplit.compiled.placement import held_memory
+from fxsplit.compiled.relatives import Relatives, weights_bytes
 from fxsplit.compiled.request import Request
 from fxsplit.devices import Device, trace_device
 from fxsplit.errors import DoesNotFitError, FxsplitError, warn
-from fxsplit.integrations import is_packed
+from fxsplit.integrations import is_packed, stored_bytes
 from fxsplit.measure.timing import timers_for
 from fxsplit.options import Options
 from fxsplit.plans import Plan
@@ -51,6 +53,7 @@ class Planner:
     Attributes:
         known: A program of this very call, if there is one. Otherwise the call is traced when that is needed.
         call_bytes: What the call still holds on each device, if it has already run.
+        copies: Those of the model's copies whose weights the plan counts.
     """
 
     model: nn.Module
@@ -58,6 +61,8 @@ class Planner:
     request: Request
     known: Program | None = None
     call_bytes: Mapping[torch.device, int] = field(default_factory=dict)
+    relatives: Relatives = field(default_factory=Relatives)
+    copies: Sequence[nn.Module] = ()
     traced: Capture | None = None
     fault: Fallback | None = None
 
@@ -85,8 +90,49 @@ class Planner:
         return live_optimizers()
 
     def plan(self, keep: Plan | None = None, *, leanest: bool = False) -> Plan:
+        """With ``keep``, its cuts stay. Otherwise the model's copies get room beside it, if that is possible."""
+        plan = self._among_others(keep, leanest)
+        copies = [] if keep else [each.model for each in self.relatives.copies()]
+        if copies and not (with_copies := self._but(copies=copies))._has_room_for_copies(plan):
+            with contextlib.suppress(DoesNotFitError):
+                return with_copies._among_others(None, leanest)
+        return plan
+
+    def time_alone_s(self) -> float:
+        """The call's time if the rest of the ensemble left the devices."""
+        held = weights_bytes([each.model for each in self.relatives.ensemble()])
+        with contextlib.suppress(DoesNotFitError):
+            if held and self.options.objective == "time":
+                given_back = {device: -size_bytes for device, size_bytes in held.items()}
+                return self.time_s(self._but(relatives=Relatives())._plan(given_back, None, False))
+        return math.inf
+
+    def _has_room_for_copies(self, plan: Plan) -> bool:
+        situation = self._situation(claims_besides(self.model, self._optimizers).lasting)
+        planned = evaluate(plan.solution.problem, plan.solution.stages).memory
+        return all(
+            memory.peak_bytes + len(self.copies) * memory.weights <= usable_bytes
+            for memory, (usable_bytes, _) in zip(planned, planning.device_limits(self.options, situation), strict=True)
+        )
+
+    def _taking_turns(self, claims: Claim, keep: Plan | None, leanest: bool) -> Plan:
+        """Calls in an ensemble do not overlap, so one's working memory can be another's. Only weights stay."""
+        with contextlib.suppress(DoesNotFitError):
+            return self._plan(claims.lasting + claims.largest_call, keep, leanest)
+        frugal = self._but(options=dataclasses.replace(self.options, objective="memory"))
+        plan, working = frugal._plan(claims.lasting, keep, leanest), Counter[torch.device]()
+        planned = evaluate(plan.solution.problem, plan.solution.stages).memory
+        for device, memory in zip(self.options.devices, planned, strict=True):
+            working[device.location] += growing_bytes(memory)
+        with contextlib.suppress(DoesNotFitError):
+            return self._plan(claims.lasting + (claims.largest_call - working), keep, leanest)
+        return plan
+
+    def _among_others(self, keep: Plan | None, leanest: bool) -> Plan:
         """Leave room for the other models' calls if that is possible, and always for their optimizers."""
         claims = claims_besides(self.model, self._optimizers)
+        if self.relatives.ensemble():
+            return self._taking_turns(claims, keep, leanest)
         if any(claims.peak[device.location] for device in self.options.devices):
             with contextlib.suppress(DoesNotFitError):
                 return self._plan(claims.peak, keep, leanest)
@@ -201,13 +247,15 @@ class Planner:
         }
         return planning.Situation(
             home=inputs.device,
-            resident_bytes=Counter(resident) + Counter(self.call_bytes),
+            resident_bytes=Counter(resident) + Counter(self.call_bytes) + weights_bytes(self.copies),
             optimized_input_bytes=sum(
                 each.nbytes for each in inputs.tensors if isinstance(each, nn.Parameter) and each.requires_grad
             ),
             one_f_one_b=self.request.is_train_step,
             cache_growth=self.request.lengths.cache_growth if self.request.lengths else 1.0,
             claimed_bytes=claimed,
+            shared_bytes=_shared_bytes(self.relatives, claimed),
+            copies=len(self.copies),
         )
 
     def _probing(self, function: Callable[..., T], *args: Any) -> T | None:
@@ -225,6 +273,28 @@ class Planner:
         except Exception as error:
             self.fault = Fallback.after(error)
             return None
+
+
+def room_in_ensemble(model: nn.Module, options: Options, relatives: Relatives) -> list[int] | None:
+    """What each device has for the model's weights beside the others' calls; None if the model is in no ensemble."""
+    if not relatives.ensemble():
+        return None
+    claims = claims_besides(model, live_optimizers())
+    claimed = claims.lasting + claims.largest_call
+    situation = planning.Situation(
+        resident_bytes=weights_bytes([model]), claimed_bytes=claimed, shared_bytes=_shared_bytes(relatives, claimed)
+    )
+    room = [capacity_bytes for _, capacity_bytes in planning.device_limits(options, situation)]
+    needed_bytes = sum(stored_bytes(tensor) for _, tensor in named_tensors(model))
+    if needed_bytes > sum(room) and not options.offload:
+        message = f"{type(model).__name__} would run out of memory. Pass offload=True, or add a device."
+        raise DoesNotFitError(message, needed_bytes, sum(room))
+    return room
+
+
+def _shared_bytes(relatives: Relatives, claimed: Mapping[torch.device, int]) -> Counter[torch.device]:
+    others = [each.model for each in relatives.ensemble()]
+    return weights_bytes(others) + Counter(claimed) if others else Counter()
 
 
 def allocated_bytes(devices: tuple[Device, ...]) -> list[int]:

@@ -7,6 +7,7 @@ A call from outside takes these steps, of which only the last has effects that t
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import threading
@@ -25,7 +26,7 @@ from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.sizes import Shapes
 from fxsplit.capture.tracing import Capture, capture, is_tracing
 from fxsplit.cleanups import with_cleanup, with_lock
-from fxsplit.compiled import overrides
+from fxsplit.compiled import overrides, wrappers
 from fxsplit.compiled.decoding import Generation
 from fxsplit.compiled.demand import ops_of_graph
 from fxsplit.compiled.deployment import Deployment, Outcome
@@ -37,6 +38,7 @@ from fxsplit.compiled.observer import is_observing
 from fxsplit.compiled.patcher import Patcher
 from fxsplit.compiled.recovery import Attempt, with_second_try
 from fxsplit.compiled.refusals import check_may_run_eagerly
+from fxsplit.compiled.relatives import Relatives
 from fxsplit.compiled.request import Request
 from fxsplit.compiled.saving import Saved
 from fxsplit.devices import trace_device
@@ -77,6 +79,7 @@ class Split(Saved, part="split"):
     ) -> None:
         self.model, self.settings = model, settings
         self.patcher = Patcher(model, self, replaced)
+        self.relatives = Relatives()
         self.last_call: LastCall | None = None
         self.last_graph: tuple[Executable, Entry] | None = None
         self._first_plan, self.origins = plan, origins or {}
@@ -91,7 +94,8 @@ class Split(Saved, part="split"):
 
     @cached_property
     def deployment(self) -> Deployment:
-        return Deployment(self.model, self.options, self._first_plan or self.options.plan, self._follow_placement)
+        plan = self._first_plan or self.options.plan
+        return Deployment(self.model, self.options, plan, self.relatives, self._follow_placement)
 
     @cached_property
     def _dispatcher(self) -> Dispatcher:
@@ -123,6 +127,11 @@ class Split(Saved, part="split"):
         if isinstance(optimizer := settings.get("optimizer"), dict):
             settings["optimizer"] = OptimizerCost(**optimizer)
         return cls(model, settings, plan, replaced)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Split:
+        twin = Split.from_saved(*copy.deepcopy(self.to_saved(), memo))
+        twin.relatives.follow(twin, self)
+        return twin
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Load format 1."""
@@ -203,7 +212,21 @@ class Split(Saved, part="split"):
                     "Call the model once, or pass example_args, before using it under a transform or a tracer."
                 )
             return Prepared(Fallback("is called under a transform, a tracer or a dispatch mode"), Outcome(self.plan))
-        return with_lock(self._lock, lambda: self._prepare(request, traced))
+        prepare = functools.partial(with_lock, self._lock, lambda: self._prepare(request, traced))
+        # Relatives are moved outside this model's lock, since they take their own.
+        prepared = self.relatives.with_room(self.model, prepare)
+        self.relatives.announce(self.plan)
+        return prepared
+
+    def when_idle(self, action: Callable[[], object]) -> bool:
+        """Run ``action``, which moves the weights, unless a call relies on where they are. Returns whether it ran."""
+
+        def run() -> bool:
+            if is_idle := not (self.deployment.callers or self.deployment.pending):
+                action()
+            return is_idle
+
+        return not self.deployment.callers and with_lock(self._lock, run)
 
     def _prepare(self, request: Request, traced: Capture | None) -> Prepared:
         deployment, generation = self.deployment, self._generation
@@ -255,9 +278,10 @@ class Split(Saved, part="split"):
                 torch.set_grad_enabled(grad_enabled)
                 raise
 
-        return with_cleanup(counted, lambda: callers.pop(token, None))
+        return with_cleanup(functools.partial(wrappers.outside_wrappers, counted), lambda: callers.pop(token, None))
 
     def _follow_placement(self) -> None:
+        self.relatives.has_moved = True
         regions = self.deployment.map().regions if self.plan else {}
         self.patcher.route({module for module, each in regions.items() if each.device is not None and not each.spans})
         self._dispatcher, self.last_graph = Dispatcher(self.options, self._trace, self.deployment.streamed), None

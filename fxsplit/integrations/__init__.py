@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from fxsplit.integrations.adapters import is_adapted_layer, methods_across_layers
 from fxsplit.integrations.caches import is_carrier
 from fxsplit.integrations.generation import Lengths, can_generate, generation_patches, lengths_of, prompt_device
 from fxsplit.integrations.huggingface import (
     announce,
-    is_adapted_layer,
     is_collecting,
     prepare_call,
     remove_hooks,
@@ -15,6 +15,14 @@ from fxsplit.integrations.huggingface import (
     withdraw,
 )
 from fxsplit.integrations.offloaded import check_not_offloaded, declared_ties, offloaded_tensors, stop_offloading
+from fxsplit.integrations.pipelines import (
+    check_pipeline,
+    denoiser_of,
+    hold_device,
+    is_pipeline,
+    models_of,
+    take_over_pipeline,
+)
 from fxsplit.integrations.pretrained import initialize, load_state
 from fxsplit.integrations.quantized import (
     OpaqueLayer,
@@ -37,17 +45,23 @@ __all__ = [
     "assume_packed",
     "can_generate",
     "check_not_offloaded",
+    "check_pipeline",
     "declared_ties",
+    "denoiser_of",
     "finish_call",
     "generation_patches",
     "has_4_bits",
+    "hold_device",
     "initialize",
     "is_adapted_layer",
     "is_carrier",
     "is_collecting",
     "is_packed",
+    "is_pipeline",
     "lengths_of",
     "load_state",
+    "methods_across_layers",
+    "models_of",
     "move_companions",
     "offloaded_tensors",
     "opaque_layer",
@@ -57,6 +71,7 @@ __all__ = [
     "stop_offloading",
     "stored_bytes",
     "take_over",
+    "take_over_pipeline",
     "tracing",
     "withdraw",
 ]

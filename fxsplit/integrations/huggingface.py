@@ -16,6 +16,7 @@ from torch.fx import Node
 
 from fxsplit.integrations.hub_kernels import resume_kernels, suspend_kernels
 from fxsplit.integrations.offloaded import check_not_offloaded
+from fxsplit.integrations.pipelines import release_device
 from fxsplit.integrations.pretrained import is_pretrained
 from fxsplit.torch_private import patched
 
@@ -54,6 +55,7 @@ def _let_pipelines_take_a_device() -> None:
 
 def withdraw(model: nn.Module) -> None:
     vars(model).pop("hf_device_map", None)
+    release_device(model)
     resume_kernels(model)
 
 
@@ -106,12 +108,6 @@ def _drop_repeated_hooks(module: nn.Module) -> None:
 def _builds_cache(kind: type[nn.Module]) -> bool:
     is_pretrained = any(base.__name__ == "PreTrainedModel" for base in kind.__mro__)
     return is_pretrained and "use_cache" in inspect.signature(kind.forward).parameters
-
-
-def is_adapted_layer(module: nn.Module) -> bool:
-    """Whether ``module`` is a layer with PEFT's adapters. Merging them needs all its tensors on one device."""
-    tuners = sys.modules.get("peft.tuners.tuners_utils")
-    return isinstance(module, getattr(tuners, "BaseTunerLayer", ()))
 
 
 def is_collecting() -> bool:

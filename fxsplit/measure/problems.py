@@ -54,6 +54,7 @@ class Step:
         cache_growth: How many times larger the cache will get.
         tokens: Decides where sequences are cut.
         in_python: The nodes that the model's own code runs, and no graph.
+        copies: How many copies of the model keep their weights beside its own.
     """
 
     program: Program
@@ -66,6 +67,7 @@ class Step:
     cache_growth: float = 1.0
     tokens: TokenCosts | None = None
     in_python: Collection[Node] = ()
+    copies: int = 0
 
 
 def formulate(
@@ -190,7 +192,8 @@ def _lasting(step: Step, index: int) -> Memory:
     # A layer that a faithful trace did not reach gets no gradient.
     trained = program.training and bool(site.nodes or program.doubts)
     cache = 0 if program.training else step.cache_growth * sum(program.cache_bytes.get(node, 0) for node in site.nodes)
-    return weights_memory(step.weights[index].values(), step.optimizer, trained=trained) + Memory(cache=int(cache))
+    own = weights_memory(step.weights[index].values(), step.optimizer, trained=trained)
+    return own + Memory(weights=step.copies * own.weights, cache=int(cache))
 
 
 def _largest_share(step: Step, count: int) -> float:

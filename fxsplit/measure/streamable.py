@@ -42,12 +42,14 @@ class Offer:
         by_site: Those that each site holds.
         stored: Those that may stay in their files if they are not trained.
         program: The step that uses them, if it has been traced.
+        copies: How many copies of the model stream the same weights.
     """
 
     by_site: Sequence[Sequence[torch.Tensor]]
     stored: Collection[torch.Tensor]
     optimizer: OptimizerCost
     program: Program | None = None
+    copies: int = 0
 
     def added_to(self, problem: solve.Problem, host: solve.Host) -> solve.Problem:
         nodes = self.program.graph.find_nodes(op="get_attr") if self.program else ()
@@ -82,13 +84,13 @@ class Offer:
             kept = casts if problem.microbatches > 1 else []
         return solve.Streamable(
             freed=Memory(
-                weights=size_bytes,
+                weights=(1 + self.copies) * size_bytes,
                 gradients=0 if is_summed else gradient_bytes,
                 optimizer=state_bytes,
                 update=int(gradient_bytes * self.optimizer.update),
                 activations=sum(info(cast).size_bytes for cast in kept),
             ),
-            host_bytes=size_bytes + gradient_bytes + state_bytes,
+            host_bytes=(1 + self.copies) * size_bytes + gradient_bytes + state_bytes,
             stored_bytes=sum(each.nbytes for each in weights if each in self.stored and each not in trained),
             gradient_bytes=gradient_bytes,
             backward_loads=problem.training * (1 + is_checkpointed),

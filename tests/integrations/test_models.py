@@ -1,7 +1,6 @@
 import copy
 
 import accelerate
-import diffusers
 import peft
 import pytest
 import torch
@@ -116,20 +115,6 @@ def test_attention_without_padding_stays_free_of_masks(build):
     )
     assert len(attention) == 3
     assert all(node.args[3:4] in ((), (None,)) and "attn_mask" not in node.kwargs for node in attention)
-
-
-def test_a_compiled_denoiser_works_in_a_diffusers_pipeline():
-    blocks = {"down_block_types": ("DownBlock2D", "AttnDownBlock2D"), "up_block_types": ("AttnUpBlock2D", "UpBlock2D")}
-    unet = diffusers.UNet2DModel(8, block_out_channels=(8, 16), layers_per_block=1, norm_num_groups=4, **blocks)
-    model, reference = unet.eval(), copy.deepcopy(unet)
-    pictures = []
-    for each in (model, reference):
-        pipeline = diffusers.DDIMPipeline(each, diffusers.DDIMScheduler())
-        run_recipe("huggingface.md", "diffusers", split=each is model, pipeline=pipeline)
-        settings = {"num_inference_steps": 3, "generator": torch.Generator().manual_seed(0), "output_type": "np"}
-        pictures.append(torch.from_numpy(pipeline(batch_size=2, **settings).images))
-    assert_close(*pictures)
-    assert (devices_of(model), report(model)["mode"]) == (set(TWO), "graph")
 
 
 def test_a_device_map_is_taken_over():

@@ -1,0 +1,85 @@
+"""diffusers' pipelines, which hold several models and call them in turn."""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxsplit.errors import FxsplitError
+
+_CLASSES = {
+    "diffusers.pipelines.pipeline_utils": "DiffusionPipeline",
+    "diffusers.modular_pipelines.modular_pipeline": "ModularPipeline",
+}
+#: For each model of a compiled pipeline: where pipelines that hold it make their tensors, while it is compiled.
+_DEVICES: weakref.WeakKeyDictionary[nn.Module, torch.device] = weakref.WeakKeyDictionary()
+
+
+def is_pipeline(candidate: object) -> bool:
+    return _library_class(candidate) is not None
+
+
+def models_of(pipeline: Any) -> dict[str, nn.Module]:
+    """The components that have weights, each under its first name."""
+    names = {each: name for name, each in reversed(pipeline.components.items()) if isinstance(each, nn.Module)}
+    return {name: model for model, name in reversed(names.items()) if next(model.parameters(), None) is not None}
+
+
+def denoiser_of(pipeline: Any) -> nn.Module:
+    """The model that is called at every step, and so takes most of the time."""
+    models = models_of(pipeline)
+    named = [model for name, model in models.items() if re.search("unet|transformer|prior", name)]
+    return max(named or models.values(), key=lambda model: sum(map(torch.numel, model.parameters())))
+
+
+def check_pipeline(pipeline: Any) -> None:
+    if not (models := models_of(pipeline)):
+        raise FxsplitError(f"This {type(pipeline).__name__} has no models. Load its components first.")
+    groups = sys.modules.get("diffusers.hooks.group_offloading")
+    for name, model in models.items():
+        if groups is not None and groups._is_group_offload_enabled(model):
+            raise FxsplitError(
+                f"The pipeline's {name} has diffusers' group offloading, which cannot be turned off. "
+                "Load the pipeline again without it, and pass offload=True."
+            )
+
+
+def take_over_pipeline(pipeline: Any) -> None:
+    """Undo ``device_map``, ``enable_model_cpu_offload`` and ``enable_sequential_cpu_offload``."""
+    if hasattr(pipeline, "remove_all_hooks"):
+        pipeline.remove_all_hooks()
+    vars(pipeline).pop("hf_device_map", None)
+
+
+def hold_device(pipeline: Any, device: torch.device) -> None:
+    """A pipeline makes its latents on the device of its first weight, which planning moves or leaves on the host."""
+    _patch_device(_library_class(pipeline))
+    _DEVICES.update(dict.fromkeys(models_of(pipeline).values(), device))
+
+
+def release_device(model: nn.Module) -> None:
+    _DEVICES.pop(model, None)
+
+
+@functools.cache
+def _patch_device(kind: Any) -> None:
+    own: Callable[[Any], torch.device] = kind.device.fget
+
+    @functools.wraps(own)
+    def device(pipeline: Any) -> torch.device:
+        models = (each for each in vars(pipeline).values() if isinstance(each, nn.Module))
+        return next(filter(None, map(_DEVICES.get, models)), None) or own(pipeline)
+
+    kind.device = property(device)
+
+
+def _library_class(candidate: object) -> Any:
+    kinds = (getattr(sys.modules.get(module), name, ()) for module, name in _CLASSES.items())
+    return next((kind for kind in kinds if isinstance(candidate, kind)), None)
