@@ -24,7 +24,7 @@ from fxsplit.measure.optimizers import OptimizerCost, optimizer_cost
 from fxsplit.paths import is_within
 from fxsplit.plans import Plan
 from fxsplit.weights import Source
-from fxsplit.weights.origins import Origin
+from fxsplit.weights.origins import FileOrigin
 
 MAX_MICROBATCHES = 1024
 
@@ -73,7 +73,7 @@ class Options:
     link: str | None = None
     offload: bool = False
     host_bytes: int | None = None
-    origins: Mapping[torch.Tensor, Origin] = field(default_factory=dict)
+    origins: Mapping[torch.Tensor, FileOrigin] = field(default_factory=dict)
 
     @property
     def may_stream(self) -> bool:

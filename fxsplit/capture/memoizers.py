@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from fxsplit.capture.libraries import is_framework
-from fxsplit.capture.places import Place
+from fxsplit.capture.places import StatePlace
 from fxsplit.torch_private import FakeTensor
 from fxsplit.trees import flatten
 
 MEMOIZER: Any = type(functools.cache(id))
 
 
-class Memoized(Place):
+class Memoized(StatePlace):
     """Guards that a cache still has the results that it had when the trace ended. It may gain others."""
 
     def __init__(self, memoizer: Any) -> None:

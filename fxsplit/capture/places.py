@@ -30,7 +30,7 @@ class Write:
     is_models: bool
 
 
-class Place:
+class StatePlace:
     """A guard checks ``containers()`` whole, looks up ``entries()``, and calls ``readers()``."""
 
     def writes(self) -> Iterator[Write]:
@@ -49,7 +49,7 @@ class Place:
         """Stop guarding what ``writes`` has found."""
 
 
-class Slot(Place):
+class SingleValue(StatePlace):
     """One value, such as a closure's cell or an array's bytes. Without ``store``, it can only be guarded."""
 
     def __init__(
@@ -79,7 +79,7 @@ class _Entry:
 
 
 @dataclass
-class Entries(Place):
+class Entries(StatePlace):
     """Some entries of a namespace, such as a module's attributes or a file's globals. The others may change freely."""
 
     namespace: dict[str, Any]
@@ -112,7 +112,7 @@ class Entries(Place):
         self._entries = {name: entry for name, entry in self._entries.items() if not entry.is_written}
 
 
-class Contents(Place):
+class Contents(StatePlace):
     """All that is in a list, a set, a deque or a dict; or with ``of_class``, in that class's own namespace."""
 
     def __init__(self, label: str, container: Any, *, is_models: bool, of_class: type | None = None) -> None:

@@ -1,7 +1,7 @@
 """Finds the Python state that a call can see, before the call can change it.
 
 The audit says what runs: a module's attribute is read, a function begins, a line names a global. From each such
-value the watch follows references, and keeps a ``Place`` for everything that can change. State is either the
+value the watch follows references, and keeps a ``StatePlace`` for everything that can change. State is either the
 *model's*, where anything that cannot be watched is a doubt, or a *library's*: its registries and switches are guarded,
 a few references deep, and the rest is trusted. An object of the user's in a library's registry is the model's again.
 """
@@ -36,7 +36,7 @@ from fxsplit.capture.bytecode import Line
 from fxsplit.capture.guards import MISSING, VALUES
 from fxsplit.capture.libraries import Owner, defined_in, owner_of
 from fxsplit.capture.memoizers import MEMOIZER, Memoized, memoized_by
-from fxsplit.capture.places import Contents, Entries, Place, Slot
+from fxsplit.capture.places import Contents, Entries, SingleValue, StatePlace
 from fxsplit.paths import is_within
 
 #: Past this many objects, checking them at each call would cost more than the graph saves.
@@ -77,7 +77,7 @@ class Watch:
     """
 
     def __init__(self, paths: dict[int, str], doubt: Callable[..., None], judge: Callable[[Any], None]) -> None:
-        self.places: list[Place] = []
+        self.places: list[StatePlace] = []
         self.tensors: list[torch.Tensor] = []
         #: The user's ``functools.cache`` objects, by the id of the code whose results they keep.
         self.memoizers: dict[int, Any] = {}
@@ -108,7 +108,7 @@ class Watch:
 
     def setting(self, read: Callable[[], Any]) -> None:
         """The call depends on what ``read`` returns."""
-        self.places.append(Slot("", read, None, is_models=False))
+        self.places.append(SingleValue("", read, None, is_models=False))
 
     def attribute(self, module: nn.Module, members: dict[str, Any], name: str) -> None:
         """The call reads ``module.name``. ``members`` is the module's ``__dict__``."""
@@ -229,11 +229,11 @@ class Watch:
                 self.setting(partial(_id_of_referent, value))
                 return (value(),)
             case np.ndarray() if value.nbytes <= MAX_ARRAY_BYTES and value.dtype != object:
-                self.places.append(Slot(label, value.tobytes, partial(_refill_array, value), is_models=True))
+                self.places.append(SingleValue(label, value.tobytes, partial(_refill_array, value), is_models=True))
                 self.setting(partial(getattr, value, "shape"))
                 return ()
             case contextvars.ContextVar():
-                self.places.append(Slot(label, partial(_context_value, value), value.set, is_models=True))
+                self.places.append(SingleValue(label, partial(_context_value, value), value.set, is_models=True))
                 return (_context_value(value),)
             case types.MappingProxyType():
                 self._container(value, label, _MODEL)
@@ -271,12 +271,14 @@ class Watch:
             for slot in vars(base).values() if "__slots__" in vars(base) else ():
                 if isinstance(slot, types.MemberDescriptorType):
                     read = partial(_slot_value, slot, value)
-                    place = Slot(f"{label}.{slot.__name__}", read, partial(_set_slot, slot, value), is_models=is_models)
+                    place = SingleValue(
+                        f"{label}.{slot.__name__}", read, partial(_set_slot, slot, value), is_models=is_models
+                    )
                     self.places.append(place)
                     children.append(read())
         if kind.__dictoffset__ or isinstance(value, _thread._local):
             # Both can be replaced, and a thread-local object has other attributes on another thread.
-            self.places += [Slot(label, partial(each, value), None, is_models=False) for each in (type, vars)]
+            self.places += [SingleValue(label, partial(each, value), None, is_models=False) for each in (type, vars)]
             self._container(vars(value), label, depth)
             children += vars(value).values()
         return children
@@ -305,13 +307,13 @@ class Watch:
         depth, name = _MODEL if is_models else _LIBRARY_DEPTH, function.__name__
         for part in ("__code__", "__defaults__", "__kwdefaults__") if is_models else ("__code__",):
             read, store = partial(getattr, function, part), partial(setattr, function, part)
-            self.places.append(Slot(f"{name}.{part}", read, store, is_models=is_models))
+            self.places.append(SingleValue(f"{name}.{part}", read, store, is_models=is_models))
         self._pending += [(each, name, depth) for each in (function.__defaults__, function.__kwdefaults__)]
         for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             if id(cell) not in self._seen:
                 self._seen[id(cell)] = cell, depth
                 read, store = (partial(each, types.CellType.cell_contents, cell) for each in (_slot_value, _set_slot))
-                self.places.append(Slot(variable, read, store, is_models=is_models))
+                self.places.append(SingleValue(variable, read, store, is_models=is_models))
                 self._pending.append((read(), variable, depth))
 
     def _memoizer(self, memoizer: Any, owner: Owner) -> Iterable[Any]:

@@ -36,7 +36,7 @@ TryGraph = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, A
 
 
 @dataclass(frozen=True)
-class Region:
+class Whereabouts:
     """Where a module's tensors are.
 
     Attributes:
@@ -53,16 +53,16 @@ class Region:
 
 
 class Map:
-    """The region of each module of a model, for as long as ``guard`` holds."""
+    """The whereabouts of each module of a model, for as long as ``guard`` holds."""
 
     def __init__(self, model: nn.Module, homes: dict[int, str], streamed: Streamed) -> None:
-        self.regions: dict[nn.Module, Region] = {}
+        self.whereabouts: dict[nn.Module, Whereabouts] = {}
         self.devices = list(dict.fromkeys(map(streamed.device_of, (*model.parameters(), *model.buffers()))))
         self.own_modules = [module for module in model.modules() if not is_trusted(type(module).__module__)]
         self._homes, self._streamed = homes, streamed
         self._filled_here: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._survey(model)
-        tables = [vars(module)[table] for module in self.regions for table in private.HOOK_TABLES]
+        tables = [vars(module)[table] for module in self.whereabouts for table in private.HOOK_TABLES]
         self.guard = Guard([*private.GLOBAL_HOOK_TABLES, *tables])
 
     def is_foreign(self, argument: Any) -> bool:
@@ -89,13 +89,13 @@ class Map:
         sealed = isinstance(module, torch.jit.ScriptModule) or (
             all(is_trusted(defined_in(each)) for each in code)
             and not any(tensor in self._streamed.devices for tensor in tensors)
-            and all(self.regions[child].sealed for child in module.children())
+            and all(self.whereabouts[child].sealed for child in module.children())
             and not any(isinstance(value, torch.Tensor) for value in vars(module).values())
         )
         devices = set(spread.values())
         remote = not devices.isdisjoint(REMOTES)
         device = devices.pop() if len(devices) == 1 and not remote else None
-        self.regions[module] = Region(device, len(spread) > 1, sealed, remote)
+        self.whereabouts[module] = Whereabouts(device, len(spread) > 1, sealed, remote)
         return spread
 
 
@@ -138,8 +138,8 @@ class EagerCall:
     ) -> Any:
         """Run a submodule that the model's Python has called: as a graph if it spans devices and has one."""
         args, kwargs = integrations.prepare_call(module, args, kwargs)
-        region = self._map.regions.get(module)
-        if region is not None and (region.spans or region.remote) and self._try_graph is not None:
+        where = self._map.whereabouts.get(module)
+        if where is not None and (where.spans or where.remote) and self._try_graph is not None:
             result = self._unattended(functools.partial(self._try_graph, module, function, args, kwargs))
             if result is not None:
                 return result[0]
@@ -174,16 +174,16 @@ class EagerCall:
     def _run_python(
         self, module: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        region, mode = self._map.regions.get(module), self._mode
+        where, mode = self._map.whereabouts.get(module), self._mode
         takes_foreign = any(map(self._map.is_foreign, (*args, *kwargs.values())))
-        if region is None or region.device is None:
+        if where is None or where.device is None:
             return function(*args, **kwargs)
-        mode.latest = region.device
-        if not region.sealed or takes_foreign or (mode.autocast and private.any_autocast_enabled()):
-            mode.make_current(region.device)
+        mode.latest = where.device
+        if not where.sealed or takes_foreign or (mode.autocast and private.any_autocast_enabled()):
+            mode.make_current(where.device)
             return function(*args, **kwargs)
         # The mode costs a few microseconds on every op, and a sealed module does not need it.
-        return self._unattended(functools.partial(mode.call_on, region.device, function, args, kwargs))
+        return self._unattended(functools.partial(mode.call_on, where.device, function, args, kwargs))
 
     def _gather_scalars(self, device: torch.device) -> None:
         """Bring losses that the model keeps in attributes to the caller, who may add them up."""

@@ -48,7 +48,7 @@ from fxsplit.measure.optimizers import OptimizerCost
 from fxsplit.offload.loader import Loader
 from fxsplit.options import Options, Settings, parse_options
 from fxsplit.plans import LastCall, Plan
-from fxsplit.weights.origins import Origin, check_file_of
+from fxsplit.weights.origins import FileOrigin, check_file_of
 
 T = TypeVar("T")
 Function = Callable[..., Any]
@@ -75,7 +75,7 @@ class Split(Saved, part="split"):
         settings: Settings,
         plan: Plan | None = None,
         replaced: Function | None = None,
-        origins: Mapping[torch.Tensor, Origin] | None = None,
+        origins: Mapping[torch.Tensor, FileOrigin] | None = None,
     ) -> None:
         self.model, self.settings = model, settings
         self.patcher = Patcher(model, self, replaced)
@@ -282,8 +282,10 @@ class Split(Saved, part="split"):
 
     def _follow_placement(self) -> None:
         self.relatives.has_moved = True
-        regions = self.deployment.map().regions if self.plan else {}
-        self.patcher.route({module for module, each in regions.items() if each.device is not None and not each.spans})
+        whereabouts = self.deployment.map().whereabouts if self.plan else {}
+        self.patcher.route(
+            {module for module, each in whereabouts.items() if each.device is not None and not each.spans}
+        )
         self._dispatcher, self.last_graph = Dispatcher(self.options, self._trace, self.deployment.streamed), None
 
     def _trace(self, function: Function, inputs: Inputs, earlier: Sequence[Shapes]) -> Capture:
@@ -294,8 +296,8 @@ class Split(Saved, part="split"):
         return self.options.mode != "eager" and (self.options.microbatches or planned) > 1
 
     def _is_worth_a_graph(self, module: nn.Module, plan: Plan | None) -> bool:
-        region = self.deployment.map().regions.get(module)
-        return region is not None and (region.remote or (self._is_pipelined(plan) and region.spans))
+        where = self.deployment.map().whereabouts.get(module)
+        return where is not None and (where.remote or (self._is_pipelined(plan) and where.spans))
 
     # ---- eager calls -----------------------------------------------------------------------------
 

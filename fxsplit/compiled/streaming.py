@@ -19,7 +19,7 @@ from fxsplit.options import Options
 from fxsplit.plans import Plan
 from fxsplit.solve import evaluate
 from fxsplit.weights import Weights
-from fxsplit.weights.origins import Origin, is_in_file
+from fxsplit.weights.origins import FileOrigin, is_in_file
 
 
 def streamed_by(plan: Plan | None, model: nn.Module, homes: Mapping[str, Device], options: Options) -> Streamed:
@@ -41,7 +41,7 @@ def streamed_by(plan: Plan | None, model: nn.Module, homes: Mapping[str, Device]
 
 
 def load_weights(
-    weights: Weights, homes: Mapping[str, Device], streamed: Streamed, origins: Mapping[torch.Tensor, Origin]
+    weights: Weights, homes: Mapping[str, Device], streamed: Streamed, origins: Mapping[torch.Tensor, FileOrigin]
 ) -> None:
     """Streamed weights stay in their files if they can, until placing the model shares out the host's memory."""
     tensors = dict(named_tensors(weights.model))

@@ -17,7 +17,7 @@ from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.program import Program
 from fxsplit.capture.sizes import Shapes, read_sizes
 from fxsplit.capture.tracing import Capture, capture
-from fxsplit.distributed.engine import Engine, RankContext, Stage
+from fxsplit.distributed.engine import Engine, RankContext, RankStage
 from fxsplit.distributed.mesh_plan import MeshPlan
 from fxsplit.distributed.refusals import check_program, refusal
 from fxsplit.distributed.stages import Dependencies, Staging, stages_of_ranks, written_tensors
@@ -38,7 +38,7 @@ _SAMPLED_ELEMENTS = 1024
 
 
 @dataclass(frozen=True, eq=False)
-class Compiled:
+class RankProgram:
     """A program, ready for this rank.
 
     Attributes:
@@ -47,7 +47,7 @@ class Compiled:
     """
 
     program: Program
-    stage: Stage
+    stage: RankStage
     trained: list[str]
     written: list[str]
     is_random: bool
@@ -60,11 +60,11 @@ class Calls:
         self._model, self._plan, self._options, self._world, self._mesh = model, plan, options, world, mesh
         self._without_caches = cache_switch(model)
         self._caches: dict[str, ProgramCache] = {}
-        self._engines: dict[tuple[Compiled, Shapes], Engine] = {}
+        self._engines: dict[tuple[RankProgram, Shapes], Engine] = {}
 
     def begin(
-        self, function: Callable[..., Any], inputs: Inputs, check: Callable[[Compiled], None]
-    ) -> tuple[Compiled, Engine, RankContext]:
+        self, function: Callable[..., Any], inputs: Inputs, check: Callable[[RankProgram], None]
+    ) -> tuple[RankProgram, Engine, RankContext]:
         """Every call starts with one small exchange, so that a fault on any rank raises on all."""
         try:
             compiled = self._compile(function, inputs)
@@ -91,7 +91,7 @@ class Calls:
         self._engines = dict([*self._engines.items(), (key, engine)][-_MAX_ENGINES:])
         return compiled, engine, context
 
-    def _compile(self, function: Callable[..., Any], inputs: Inputs) -> Compiled:
+    def _compile(self, function: Callable[..., Any], inputs: Inputs) -> RankProgram:
         def trace(inputs: Inputs, earlier: Sequence[Shapes]) -> Capture:
             return capture(self._model, function, inputs, self._world.device, earlier=earlier)
 
@@ -104,13 +104,13 @@ class Calls:
             return self._compile(function, inputs)
         if entry.program is None:
             raise refusal(entry.reason)
-        if Compiled not in entry.built:
-            entry.built[Compiled] = self._build(simplified(entry.program))
+        if RankProgram not in entry.built:
+            entry.built[RankProgram] = self._build(simplified(entry.program))
         if entry.redo:
             entry.redo(*inputs.tensors)
-        return entry.built[Compiled]
+        return entry.built[RankProgram]
 
-    def _build(self, program: Program) -> Compiled:
+    def _build(self, program: Program) -> RankProgram:
         plan, pipeline = self._plan, self._mesh["pp"]
         check_program(program, plan.holders)
         program, sharded = shard(program, plan.dims, self._mesh["tp"])
@@ -126,11 +126,11 @@ class Calls:
         def draw_key(node: Node) -> str:
             return f"{node.name} {tp_rank * (node.name in sharded)}"
 
-        stage = Stage(staging, pipeline, self._options.devices[0], draw_key, recompute=recompute)
+        stage = RankStage(staging, pipeline, self._options.devices[0], draw_key, recompute=recompute)
         trained = [
             str(node.target) for node in program.graph.nodes if node.op == "get_attr" and node in stage.differentiated
         ]
-        return Compiled(program, stage, trained, written_tensors(program), any(map(may_draw, program.ops)))
+        return RankProgram(program, stage, trained, written_tensors(program), any(map(may_draw, program.ops)))
 
     def _batching(self, program: Program, dependencies: Dependencies) -> Batching:
         if self._count == 1:
@@ -148,7 +148,7 @@ class Calls:
     def _count(self) -> int:
         return self._options.microbatches or self._plan.choice.microbatches
 
-    def _context(self, compiled: Compiled, inputs: Inputs, seed: int) -> RankContext:
+    def _context(self, compiled: RankProgram, inputs: Inputs, seed: int) -> RankContext:
         batch, batching = Batch(read_sizes(compiled.program.symbols, *inputs.tensors)), compiled.stage.staging.batching
         return RankContext(
             batch.sizes, batch.divided(batching.size if batching.divisions else 1, self._count).rows, seed

@@ -19,8 +19,8 @@ from torch.fx import Node
 
 from fxsplit.capture.program import info
 from fxsplit.devices import Device
+from fxsplit.distributed.flat_values import FlatValue, without_gradient
 from fxsplit.distributed.gradients import deliver
-from fxsplit.distributed.parcels import Parcel, without_gradient
 from fxsplit.distributed.stages import Staging, differentiated
 from fxsplit.lower.stage import DrawKey
 from fxsplit.passes.linearity import is_linear
@@ -41,7 +41,7 @@ class RankContext(Batch):
         return dict(zip(stage.outputs, outputs, strict=True))
 
 
-class Stage:
+class RankStage:
     """What this rank runs of one program."""
 
     def __init__(
@@ -63,15 +63,15 @@ class Stage:
 class Engine:
     """A stage at one set of sizes. All ranks of a pipeline must make theirs at the same call."""
 
-    def __init__(self, stage: Stage, context: RankContext) -> None:
+    def __init__(self, stage: RankStage, context: RankContext) -> None:
         self.stage, self._turn, self._count = stage, _Turn(), len(context.rows)
         rows = context.rows
         nodes = (*stage.entering, *stage.body.outputs)
         self.shapes = [
             {node: context.shape(node, stage.layouts.get(node), part) for node in nodes} for part in range(len(rows))
         ]
-        self.parcels = {
-            node: Parcel(math.prod(self.shapes[0][node]), info(node).dtype, node in stage.differentiated)
+        self.flat_values = {
+            node: FlatValue(math.prod(self.shapes[0][node]), info(node).dtype, node in stage.differentiated)
             for node in nodes
         }
         training = stage.staging.program.training
@@ -108,7 +108,7 @@ class Engine:
         return step.results
 
     def _described(self, nodes: Sequence[Node]) -> tuple[torch.Tensor, ...]:
-        return tuple(self.parcels[node].described() for node in nodes)
+        return tuple(self.flat_values[node].described() for node in nodes)
 
 
 class _Turn(nn.Module):
@@ -125,7 +125,7 @@ class _Step:
     def __init__(self, engine: Engine, context: RankContext, shared: Values) -> None:
         self.results: Values = {}
         self._stage, self._shapes, self._context, self._shared = engine.stage, engine.shapes, context, shared
-        self._parcels = engine.parcels
+        self._flat_values = engine.flat_values
         self._training = self._stage.staging.program.training
         self._next = 0
         self._outputs: list[Values] = []
@@ -142,12 +142,12 @@ class _Step:
             node: self._part(node, self._shared[node], part) for node in stage.body.inputs if node in self._shared
         }
         for node, flat in zip(stage.entering, received, strict=False):
-            values[node] = self._parcels[node].unpack(flat, shapes[node])
+            values[node] = self._flat_values[node].unpack(flat, shapes[node])
         if not stage.entering:
             without_gradient(received[0])
         outputs = self._context.call(stage.body, values, part)
         if not stage.is_last:
-            packed = tuple(self._parcels[node].pack(output) for node, output in outputs.items())
+            packed = tuple(self._flat_values[node].pack(output) for node, output in outputs.items())
             return packed or torch.zeros(1, device=stage.device)
         self._outputs.append({node: output.detach() for node, output in outputs.items()})
         if self._next == len(self._context.rows):

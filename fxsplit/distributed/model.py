@@ -18,7 +18,7 @@ from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.program import info
 from fxsplit.compiled.training import LossFunction, loss_from
 from fxsplit.distributed import checkpoints
-from fxsplit.distributed.calls import Calls, Compiled
+from fxsplit.distributed.calls import Calls, RankProgram
 from fxsplit.distributed.engine import RankContext, Values
 from fxsplit.distributed.mesh_plan import MeshPlan
 from fxsplit.distributed.part import Part, Tensors, local
@@ -127,8 +127,8 @@ class MeshModel(nn.Module):
         return super().train(mode)
 
     def _begin(
-        self, function: Callable[..., Any], inputs: Inputs, check: Callable[[Compiled], None] = lambda _: None
-    ) -> tuple[Compiled, RankContext, Callable[[Tensors], Values]]:
+        self, function: Callable[..., Any], inputs: Inputs, check: Callable[[RankProgram], None] = lambda _: None
+    ) -> tuple[RankProgram, RankContext, Callable[[Tensors], Values]]:
         compiled, engine, context = self._calls.begin(function, inputs, check)
         self._last_call = LastCall("graph", len(context.rows))
         program, device = compiled.program, self._world.device
@@ -146,7 +146,7 @@ class MeshModel(nn.Module):
 
         return compiled, context, run
 
-    def _check_training(self, compiled: Compiled) -> None:
+    def _check_training(self, compiled: RankProgram) -> None:
         if not compiled.trained:
             raise FxsplitError(
                 "train_step needs a loss with a gradient. Call it outside torch.no_grad(), with a trainable parameter."

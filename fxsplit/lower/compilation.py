@@ -19,7 +19,7 @@ from fxsplit.capture.program import Call, Program, alias_of, info, op_name, orig
 from fxsplit.devices import is_plain
 from fxsplit.dynamo import Compiler
 from fxsplit.lower.bindings import name_ops
-from fxsplit.lower.partition import Compiled, Place
+from fxsplit.lower.partition import CompiledPart, Place
 from fxsplit.runtime.stage import StageGraph
 from fxsplit.torch_private import OpOverload
 
@@ -38,7 +38,7 @@ def with_compilers(program: Program, places: Mapping[Node, Place], around: Compi
         elif node.target is operator.getitem:
             marked[node] = replace(place, compiled=marked[node.all_input_nodes[0]].compiled)
         elif compiler is not None and _can_compile(node, place):
-            marked[node] = replace(place, compiled=Compiled(compiler, _layer(node)))
+            marked[node] = replace(place, compiled=CompiledPart(compiler, _layer(node)))
     return marked
 
 

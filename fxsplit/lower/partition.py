@@ -26,7 +26,7 @@ class UnplaceableError(Exception):
     """A node must run where a tensor is, and the plan has it elsewhere."""
 
 
-class Compiled(NamedTuple):
+class CompiledPart(NamedTuple):
     """``layer`` is the call of a repeated layer; None for the ops between those."""
 
     compiler: Compiler
@@ -48,7 +48,7 @@ class Place:
     device: Device
     region: int | None = None
     fallback: torch.device | None = None
-    compiled: Compiled | None = None
+    compiled: CompiledPart | None = None
 
 
 def assign_stages(

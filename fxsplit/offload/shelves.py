@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from fxsplit.weights.origins import Origin, check_file_of, is_in_file
+from fxsplit.weights.origins import FileOrigin, check_file_of, is_in_file
 
 
 class Shelf(enum.Enum):
@@ -25,11 +25,11 @@ class Shelves:
     """The shelf of each streamed weight. Any other tensor on the host belongs in ordinary memory."""
 
     chosen: Mapping[Tensor, Shelf] = field(default_factory=dict)
-    origins: Mapping[Tensor, Origin] = field(default_factory=dict)
+    origins: Mapping[Tensor, FileOrigin] = field(default_factory=dict)
 
     @classmethod
     def within(
-        cls, room_bytes: int, weights: Sequence[Tensor], origins: Mapping[Tensor, Origin], *, repin: bool
+        cls, room_bytes: int, weights: Sequence[Tensor], origins: Mapping[Tensor, FileOrigin], *, repin: bool
     ) -> Shelves:
         """Hold as much in memory as ``room_bytes`` allows, and pin as much of that as it allows too.
 

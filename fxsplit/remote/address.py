@@ -25,7 +25,7 @@ _PARTS = {
 
 
 @dataclass(frozen=True)
-class Host:
+class SshHost:
     """A machine, and the interpreter on it that has fxsplit. What is None is left to the user's ssh config."""
 
     name: str
@@ -40,7 +40,7 @@ class Host:
 
 @dataclass(frozen=True)
 class Address:
-    host: Host
+    host: SshHost
     device: str
 
     def __str__(self) -> str:
@@ -62,7 +62,7 @@ def parse_address(url: str) -> Address:
             raise _refusal(url, rule)
     port = int(parts["port"]) if "port" in parts else None
     python = parts.get("query", "").partition("=")[2] or None
-    return Address(Host(parts["name"].strip("[]"), parts.get("user"), port, python), parts["device"].lower())
+    return Address(SshHost(parts["name"].strip("[]"), parts.get("user"), port, python), parts["device"].lower())
 
 
 def _refusal(url: str, rule: str) -> FxsplitError:

@@ -14,7 +14,7 @@ from typing import Any
 
 from fxsplit.errors import FxsplitError
 from fxsplit.remote import ssh
-from fxsplit.remote.address import Host
+from fxsplit.remote.address import SshHost
 from fxsplit.remote.greeting import PACKAGES, Greeting, installed_versions
 
 _POLL_S = 0.25
@@ -23,7 +23,7 @@ _POLL_S = 0.25
 class Connection:
     """No wait has a time limit: it ends when ssh does, which is soon after the link or the server dies."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: SshHost) -> None:
         self.host = host
         self._loss: str | None = None
         self._closing = threading.Lock()
@@ -133,7 +133,7 @@ def _mute_dask_on_this_thread() -> None:
     logging.getLogger("distributed.client").addFilter(lambda _: threading.current_thread() is not thread)
 
 
-def check_versions(host: Host, ours: dict[str, str], theirs: dict[str, str]) -> None:
+def check_versions(host: SshHost, ours: dict[str, str], theirs: dict[str, str]) -> None:
     """Graphs name torch's ops and fxsplit's functions, and Dask's protocol changes between releases."""
     if missing := [package for package in PACKAGES if package not in theirs]:
         raise FxsplitError(f"{host} lacks {' and '.join(missing)}. On that host, run {ssh.INSTALL}.")

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fxsplit.errors import FxsplitError
-from fxsplit.remote.address import Host
+from fxsplit.remote.address import SshHost
 from fxsplit.remote.greeting import PREFIX, Greeting
 
 INSTALL = 'pip install ".[remote]" in a clone of fxsplit'
@@ -41,7 +41,7 @@ _BAD_CONFIG = r"bad configuration option|Bad owner or permissions|open user conf
 class Session:
     """``fxsplit.remote`` run on a host. It ends when its input does, which is how it follows a killed client."""
 
-    def __init__(self, host: Host, role: str, options: Sequence[str]) -> None:
+    def __init__(self, host: SshHost, role: str, options: Sequence[str]) -> None:
         self._host = host
         # Quoting keeps the shell from expanding a tilde, but a login begins in the home folder.
         command = [_python(host).replace("~/", "./"), "-P", "-m", "fxsplit.remote", role]
@@ -112,14 +112,14 @@ class Session:
                 self._complaints.append(line.decode(errors="replace").rstrip())
 
 
-def launch(host: Host, cleanup: contextlib.ExitStack) -> tuple[Session, Greeting]:
+def launch(host: SshHost, cleanup: contextlib.ExitStack) -> tuple[Session, Greeting]:
     """Start a server on ``host``, or find the one that is running there."""
     session = Session(host, "serve", ["-oClearAllForwardings=yes"])
     cleanup.callback(session.close)
     return session, Greeting.loads(session.greeting())
 
 
-def forward(host: Host, port: int, cleanup: contextlib.ExitStack) -> tuple[Session, int]:
+def forward(host: SshHost, port: int, cleanup: contextlib.ExitStack) -> tuple[Session, int]:
     """Open a loopback port here that leads to the loopback ``port`` of ``host``."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         local = free.getsockname()[1]
@@ -140,7 +140,7 @@ def _ssh_command() -> list[str]:
         raise FxsplitError(f"FXSPLIT_SSH_COMMAND is {text!r}, which is not a command: {error}.") from None
 
 
-def _overrides(host: Host) -> list[str]:
+def _overrides(host: SshHost) -> list[str]:
     """Options for a plain session. An older ssh refuses those that it lacks, so it is asked which it would apply."""
     command = [*_ssh_command(), "-G", *_destination(host)]
     try:
@@ -151,15 +151,15 @@ def _overrides(host: Host) -> list[str]:
     return [f"-o{option}={value}" for option, value in _PLAIN_SESSION.items() if option in applied]
 
 
-def _destination(host: Host) -> list[str]:
+def _destination(host: SshHost) -> list[str]:
     return [*(("-l", host.user) if host.user else ()), *(("-p", str(host.port)) if host.port else ()), "--", host.name]
 
 
-def _python(host: Host) -> str:
+def _python(host: SshHost) -> str:
     return host.python or "python3"
 
 
-def _diagnosis(host: Host, status: int | None, said: str) -> str:
+def _diagnosis(host: SshHost, status: int | None, said: str) -> str:
     """Why a session ended without a greeting. ``status`` is None if it was ended for its silence."""
     login = shlex.join(part for part in (*_ssh_command(), *_destination(host)) if part != "--")
     python, choose = _python(host), "add ?python=PATH to the device, with the interpreter that has fxsplit"

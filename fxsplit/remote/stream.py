@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from fxsplit.errors import FxsplitError
-from fxsplit.remote.address import Address, Host
+from fxsplit.remote.address import Address, SshHost
 from fxsplit.remote.commands import Command, Failure, Packed, Ref, dumps
 from fxsplit.remote.connection import Connection
 
@@ -27,7 +27,7 @@ _BATCH_BYTES = 4 << 20
 _MAX_BYTES_IN_FLIGHT = 64 << 20
 
 _OPENING = threading.Lock()
-_CONNECTIONS: dict[tuple[Host, str | None], Connection] = {}
+_CONNECTIONS: dict[tuple[SshHost, str | None], Connection] = {}
 _STREAMS: dict[torch.device, Stream] = {}
 
 

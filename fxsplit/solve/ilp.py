@@ -48,18 +48,18 @@ class Effort(NamedTuple):
     from_scratch: bool = False
 
 
-class Outcome(NamedTuple):
+class Answer(NamedTuple):
     """An assignment that reaches the target, if one was found, and a value that none within the freedom goes below."""
 
     assignment: Assignment | None
     bound: float
 
 
-def solve_ilp(graph: Graph, objective: Objective, freedom: Freedom, target: float, effort: Effort) -> Outcome:
+def solve_ilp(graph: Graph, objective: Objective, freedom: Freedom, target: float, effort: Effort) -> Answer:
     """Minimise the objective within ``freedom``, among the assignments whose value is below ``target``."""
     ilp = Formulation(graph, freedom, TARGET / float(target))
     values, bound = optimise(ilp, objective, effort)
-    return Outcome(None if values is None else ilp.assignment(values), bound)
+    return Answer(None if values is None else ilp.assignment(values), bound)
 
 
 def optimise(ilp: Formulation, objective: Objective, effort: Effort) -> tuple[dict[str, float] | None, float]:

@@ -14,7 +14,7 @@ from fxsplit.errors import FxsplitError
 from fxsplit.solve.problem import Cost, Problem, Stage, Streamable
 
 
-class Load(NamedTuple):
+class PlannedLoad(NamedTuple):
     """One load of a site's weights. ``end_s`` counts from the start of the stage's forward or backward action."""
 
     stage: int
@@ -34,7 +34,7 @@ class Loading:
         stored_bytes: The part of that which may stay in files.
     """
 
-    loads: tuple[Load, ...] = ()
+    loads: tuple[PlannedLoad, ...] = ()
     host_bytes: int = 0
     stored_bytes: int = 0
 
@@ -129,7 +129,7 @@ def _loads(
     index: int,
     costs: Mapping[int, Cost],
     reads: Mapping[int, Sequence[Streamable]],
-) -> Iterator[Load]:
+) -> Iterator[PlannedLoad]:
     stage = stages[index]
     if problem.host is None or (link := problem.host.links[stage.device]) is None:
         return
@@ -148,7 +148,7 @@ def _loads(
         waited = waits((use for _, use in uses), buffer_bytes, prefilled=prefilled)
         for (site, use), (end_s, wait_s) in zip(uses, waited, strict=True):
             if use.size_bytes:
-                yield Load(index, site, bool(is_backward), use.load_s, end_s, wait_s)
+                yield PlannedLoad(index, site, bool(is_backward), use.load_s, end_s, wait_s)
 
 
 def _uses(site: int, compute_s: float, loads: Sequence[tuple[int, float]]) -> list[tuple[int, Use]]:

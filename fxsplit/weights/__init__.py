@@ -20,9 +20,9 @@ from torch.nn.parameter import is_lazy
 from fxsplit import torch_private as private
 from fxsplit.checkpoints import Checkpoint, Location, read_view
 from fxsplit.errors import FxsplitError, some_of
-from fxsplit.weights.origins import Origin
+from fxsplit.weights.origins import FileOrigin
 from fxsplit.weights.recipes import Recipe
-from fxsplit.weights.rehearsal import Outcome, assign, members, rehearse
+from fxsplit.weights.rehearsal import Loaded, assign, members, rehearse
 
 #: One checkpoint for the whole model, or one for each of some submodules.
 Source = Location | Mapping[str, Location]
@@ -77,18 +77,18 @@ class Weights:
         # Always a copy, since a view of the file would change when the model is saved over it.
         return torch.empty_like(_tensor(self.model, name), device=device).copy_(values)
 
-    def origins(self) -> dict[Tensor, Origin]:
+    def origins(self) -> dict[Tensor, FileOrigin]:
         """For each tensor that a file holds just as the model needs it."""
         found = {}
         for name, (checkpoint, recipe) in self.stored.items():
             tensor = _tensor(self.model, name)
             if recipe.key is not None and (entry := checkpoint.tensors[recipe.key]).shape == tensor.shape:
                 read = functools.partial(read_view, os.path.abspath(entry.file), recipe.key)
-                if (origin := Origin.of(entry.file, entry.dtype, read)).can_hold(tensor):
+                if (origin := FileOrigin.of(entry.file, entry.dtype, read)).can_hold(tensor):
                     found[tensor] = origin
         return found
 
-    def leave_in_files(self, origins: Mapping[Tensor, Origin]) -> None:
+    def leave_in_files(self, origins: Mapping[Tensor, FileOrigin]) -> None:
         """Make these tensors views of their files."""
         with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as undo:
             for tensor, origin in origins.items():
@@ -130,7 +130,7 @@ def _sources(model: nn.Module, source: Source) -> list[tuple[str, Location]]:
 
 
 def _take_form(
-    model: nn.Module, before: Mapping[str, Tensor], outcomes: Mapping[str, Outcome], undo: contextlib.ExitStack
+    model: nn.Module, before: Mapping[str, Tensor], outcomes: Mapping[str, Loaded], undo: contextlib.ExitStack
 ) -> None:
     """Put the model's own tensors back, with their stand-ins' ties, shapes and dtypes. One that is untied is new."""
     chosen: dict[Tensor, Tensor] = {}

@@ -21,7 +21,7 @@ from fxsplit.errors import FxsplitError
 
 
 @dataclass(frozen=True)
-class Origin:
+class FileOrigin:
     """The file that a weight was loaded from, as it was then. ``read`` maps the weight's part of it."""
 
     file: str
@@ -30,7 +30,7 @@ class Origin:
     read: Callable[[], Tensor]
 
     @classmethod
-    def of(cls, file: str, dtype: torch.dtype, read: Callable[[], Tensor]) -> Origin:
+    def of(cls, file: str, dtype: torch.dtype, read: Callable[[], Tensor]) -> FileOrigin:
         return cls(os.path.abspath(file), _stamp(file), dtype, read)
 
     def can_hold(self, weight: Tensor) -> bool:
@@ -52,7 +52,7 @@ class Origin:
 
 
 #: By storage, so that a weight leaves the table when it gets other memory.
-_MAPPED: weakref.WeakKeyDictionary[torch.UntypedStorage, Origin] = weakref.WeakKeyDictionary()
+_MAPPED: weakref.WeakKeyDictionary[torch.UntypedStorage, FileOrigin] = weakref.WeakKeyDictionary()
 
 
 def is_in_file(tensor: Tensor) -> bool:

@@ -40,7 +40,7 @@ class View:
 
 
 @dataclass(frozen=True)
-class Step:
+class RecipeStep:
     """An op with ``View``s for operands, and its results. Without ``op``, it reads the key that ``args`` holds."""
 
     op: Any
@@ -53,7 +53,7 @@ class Step:
 class Recipe:
     """How one of a model's tensors is made from a checkpoint's."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[RecipeStep, ...]
     result: View
 
     @property
@@ -96,12 +96,12 @@ class _Storage:
     copy: tuple[View, int] | None = None
 
 
-class Recorder(private.TorchDispatchMode):
+class RecipeRecorder(private.TorchDispatchMode):
     """Notes how each meta tensor gets its values. An op that needs the values themselves has them read."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._steps: list[Step] = []
+        self._steps: list[RecipeStep] = []
         self._read_from: dict[int, Checkpoint] = {}
         self._storages: dict[torch.UntypedStorage, _Storage] = {}
 
@@ -113,7 +113,7 @@ class Recorder(private.TorchDispatchMode):
         index = len(self._steps)
         self._storages[tensor.untyped_storage()] = storage = _Storage(len(self._storages), {index})
         storage.copy, self._read_from[index] = (self._view(tensor), index), checkpoint
-        self._steps.append(Step(None, (key,), {}, (self._view(tensor),)))
+        self._steps.append(RecipeStep(None, (key,), {}, (self._view(tensor),)))
         return tensor
 
     def has_values(self, tensor: Tensor) -> bool:
@@ -191,7 +191,7 @@ class Recorder(private.TorchDispatchMode):
             self._storage(tensor).steps, self._storage(tensor).copy = steps, copy
         args, kwargs = pytree.tree_map_only(Tensor, self._operand, (args, kwargs))
         results = (self._view(each) if torch.is_tensor(each) else None for each in pytree.tree_leaves(result))
-        self._steps.append(Step(op, args, kwargs, tuple(results)))
+        self._steps.append(RecipeStep(op, args, kwargs, tuple(results)))
 
     def _copy(self, source: Tensor, target: Tensor) -> tuple[View, int] | None:
         """``_Storage.copy`` for a ``target`` that was copied from ``source``. A second cast could round twice."""

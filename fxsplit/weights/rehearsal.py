@@ -14,11 +14,11 @@ from torch.nn.parameter import is_lazy
 from fxsplit import integrations
 from fxsplit.checkpoints import Checkpoint
 from fxsplit.errors import FxsplitError, some_of, warn
-from fxsplit.weights.recipes import Recipe, Recorder
+from fxsplit.weights.recipes import Recipe, RecipeRecorder
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Loaded:
     """What loading leaves under one name. Names whose ``stand_in`` is the same object are tied.
 
     Attributes:
@@ -31,9 +31,9 @@ class Outcome:
     computed: Tensor | None = None
 
 
-def rehearse(model: nn.Module, sources: Sequence[tuple[str, Checkpoint]]) -> dict[str, Outcome]:
+def rehearse(model: nn.Module, sources: Sequence[tuple[str, Checkpoint]]) -> dict[str, Loaded]:
     """Load each checkpoint into the submodule at its path. This leaves the stand-ins in the model."""
-    recorder = Recorder()
+    recorder = RecipeRecorder()
     with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"), recorder:
         own = _put_stand_ins(model, recorder)
         for path, checkpoint in sources:
@@ -61,7 +61,7 @@ def assign(model: nn.Module, name: str, tensor: Tensor) -> None:
     setattr(model.get_submodule(owner), member, tensor)
 
 
-def _put_stand_ins(model: nn.Module, recorder: Recorder) -> dict[Tensor, int]:
+def _put_stand_ins(model: nn.Module, recorder: RecipeRecorder) -> dict[Tensor, int]:
     """Return those that stand for tensors with values, with their revisions."""
     made: dict[Any, Tensor] = {}
     own = {}
@@ -88,7 +88,7 @@ def _stand_in(tensor: Tensor) -> Tensor:
     return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
 
 
-def _load(module: nn.Module, checkpoint: Checkpoint, recorder: Recorder, own: Mapping[Tensor, int]) -> None:
+def _load(module: nn.Module, checkpoint: Checkpoint, recorder: RecipeRecorder, own: Mapping[Tensor, int]) -> None:
     state = {key: recorder.stand_in(checkpoint, key) for key in checkpoint.tensors}
     kind = type(module).__name__
     try:
@@ -116,18 +116,18 @@ def _load(module: nn.Module, checkpoint: Checkpoint, recorder: Recorder, own: Ma
         warn(f"{checkpoint.source} lacks {some_of(kept)}, so the model's own values stay.")
 
 
-def _outcomes(model: nn.Module, recorder: Recorder, own: Mapping[Tensor, int]) -> dict[str, Outcome]:
+def _outcomes(model: nn.Module, recorder: RecipeRecorder, own: Mapping[Tensor, int]) -> dict[str, Loaded]:
     outcomes = {}
     for name, tensor in members(model).items():
         if is_lazy(tensor) or (tensor in own and own[tensor] == recorder.revision(tensor)):
-            outcomes[name] = Outcome(tensor)
+            outcomes[name] = Loaded(tensor)
         elif recorder.has_values(tensor):
             checkpoint, recipe = recorder.recipe(tensor)
             if checkpoint is None:
-                outcomes[name] = Outcome(tensor, computed=recorder.values(tensor).detach())
+                outcomes[name] = Loaded(tensor, computed=recorder.values(tensor).detach())
             else:
                 _check_not_quantized(name, tensor, checkpoint, recipe)
-                outcomes[name] = Outcome(tensor, stored=(checkpoint, recipe))
+                outcomes[name] = Loaded(tensor, stored=(checkpoint, recipe))
     return outcomes
 
 
@@ -148,7 +148,7 @@ def _meta_attributes(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]
                 yield module, name, value
 
 
-def _check_complete(model: nn.Module, outcomes: Mapping[str, Outcome]) -> None:
+def _check_complete(model: nn.Module, outcomes: Mapping[str, Loaded]) -> None:
     empty = {tensor: name for name, tensor in reversed(members(model).items()) if name not in outcomes}
     saved = {tensor for tensor in model.state_dict(keep_vars=True).values() if torch.is_tensor(tensor)}
     if missing := [name for tensor, name in reversed(empty.items()) if tensor in saved]:

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from fxsplit import integrations
 from fxsplit import torch_private as private
-from fxsplit.weights.origins import Origin
+from fxsplit.weights.origins import FileOrigin
 
 
-def take_back_weights(model: nn.Module) -> dict[Tensor, Origin]:
+def take_back_weights(model: nn.Module) -> dict[Tensor, FileOrigin]:
     """Returns the origins of those that are in safetensors files. Nothing changes unless all can be read."""
-    origins: dict[Tensor, Origin] = {}
+    origins: dict[Tensor, FileOrigin] = {}
     found: dict[Hashable, tuple[Tensor, Tensor]] = {}
     offloaded = list(integrations.offloaded_tensors(model))
     with torch.inference_mode(False), torch.no_grad():
@@ -22,7 +22,7 @@ def take_back_weights(model: nn.Module) -> dict[Tensor, Origin]:
             if identity not in found:
                 tensor = getattr(module, name)
                 if file is not None:
-                    origins[tensor] = Origin.of(file, tensor.dtype, read)
+                    origins[tensor] = FileOrigin.of(file, tensor.dtype, read)
                 found[identity] = tensor, read().detach() if file is None else origins[tensor].view()
         for tensor, values in found.values():
             if tensor.is_meta:

@@ -1,17 +1,17 @@
 import pytest
 
 import fxsplit
-from fxsplit.remote.address import Address, Host, parse_address
+from fxsplit.remote.address import Address, SshHost, parse_address
 
 
 @pytest.mark.parametrize(
     ("url", "address"),
     [
-        ("ssh://box/cuda:0", Address(Host("box"), "cuda:0")),
-        (" SSH://Ubuntu@my-Box.example:2222/CUDA:1/ ", Address(Host("my-Box.example", "Ubuntu", 2222), "cuda:1")),
-        ("ssh://[::1]:22/cpu", Address(Host("::1", port=22), "cpu")),
-        ("ssh://a@b.org@box/cpu", Address(Host("box", "a@b.org"), "cpu")),
-        ("ssh://box/cpu?python=~/My%20Env/bin/python", Address(Host("box", python="~/My Env/bin/python"), "cpu")),
+        ("ssh://box/cuda:0", Address(SshHost("box"), "cuda:0")),
+        (" SSH://Ubuntu@my-Box.example:2222/CUDA:1/ ", Address(SshHost("my-Box.example", "Ubuntu", 2222), "cuda:1")),
+        ("ssh://[::1]:22/cpu", Address(SshHost("::1", port=22), "cpu")),
+        ("ssh://a@b.org@box/cpu", Address(SshHost("box", "a@b.org"), "cpu")),
+        ("ssh://box/cpu?python=~/My%20Env/bin/python", Address(SshHost("box", python="~/My Env/bin/python"), "cpu")),
     ],
 )
 def test_a_url_is_read_as_people_write_it(url, address):

@@ -18,7 +18,7 @@ _RAW = torch.float16
 
 
 @dataclass(frozen=True)
-class Parcel:
+class FlatValue:
     """``elements`` is the value's size in the largest micro-batch."""
 
     elements: int
