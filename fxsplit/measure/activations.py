@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 
+import torch
 from torch.fx import Node
 
 from fxsplit.capture.program import Program, base_of, info, infos
@@ -21,12 +23,14 @@ class Activations:
 
     Attributes:
         carried: What the parts of a sequence pass on besides, until the last has run.
+        shared: What is made before the pipeline for all its micro-batches, such as a cast of a weight, if not ``kept``.
     """
 
     kept: Counter[Node]
     divided: Counter[Node]
     undivided: Counter[Node]
     carried: Counter[Node]
+    shared: Counter[Node]
 
     def transient_bytes(self, node: Node, share: float) -> int:
         """``share`` is the largest micro-batch's part of the batch."""
@@ -44,54 +48,32 @@ def account(
 
     ``in_python`` are the nodes that the model's own code runs, and no graph.
     """
-    kept: Counter[Node] = Counter()
-    rebuilt: Counter[int | None] = Counter()
-    # What its region still holds when a node runs backward. That of later nodes has been freed by then.
-    rebuilt_until: dict[Node, int] = {}
-    counted: set[tuple[Node, int | None]] = set()
-
-    def keep(tensor: Node, node: Node, region: int | None) -> None:
-        # Views count once, by the memory that they share.
-        base = base_of(tensor)
-        if base.op != "call_function" or (base, None) in counted or (base, region) in counted:
-            return
-        counted.add((base, region))
-        if region is None:
-            kept[node] += _bytes(base)
-        else:
-            rebuilt[region] += _bytes(base)
-
+    saved = _Saved(batching)
     for node, work in footprints.items() if program.training else ():
-        region = regions.get(node)
-        if region is None:
-            kept[node] += work.saved_bytes
-        else:
-            rebuilt[region] += work.saved_bytes
-            for operand in node.all_input_nodes:
-                if operand.op == "call_function" and regions.get(operand) != region:
-                    keep(operand, node, None)
-        for tensor in [*(node.all_input_nodes[index] for index in work.saved_operands), *([node] * work.saves_result)]:
-            keep(tensor, node, region)
-        rebuilt_until[node] = rebuilt[region]
+        saved.add(node, work, regions)
+    # Outside a graph, autocast caches its copies of the weights.
+    for node in filter(functools.partial(_is_cached_cast, program), in_python):
+        saved.keep(node, node, None)
+    counted = {base for base, region in saved.counted if region is None}
+    counted |= {base_of(node) for node in program.cache_bytes if not program.training}
 
     # In forward, what is kept or cached has been counted. In backward, each live tensor has a gradient instead.
-    counted |= {(base_of(node), None) for node in program.cache_bytes if not program.training}
-    ahead = _live_bytes(program, batching, in_python, lambda base: (base, None) not in counted)
+    ahead = _live_bytes(program, batching, in_python, lambda base: base not in counted)
     behind = _live_bytes(program, batching, (), lambda base: program.training and info(base).requires_grad)
     divided, undivided = Counter[Node](), Counter[Node]()
     for index, node in enumerate(program.ops):
-        work = footprints.get(node, Footprint())
-        shared = _weight_gradient_bytes(program, batching, node)
-        forward = work.forward_bytes - (_bytes(node) if (node, None) in counted else 0)
-        backward = work.backward_bytes - shared
-        if node in regions:
-            backward = max(backward, work.forward_bytes) + rebuilt_until.get(node, 0)
+        work, is_main = footprints.get(node, Footprint()), batching.is_main(node)
+        weight_gradients = _weight_gradient_bytes(program, batching, node)
+        forward = work.forward_bytes - (_bytes(node) if node in counted else 0)
+        backward = max(work.backward_bytes - weight_gradients, work.forward_bytes * (node in regions))
         (part_ahead, whole_ahead), (part_behind, whole_behind) = ahead[index], behind[index + 1]
-        if batching.is_main(node):
-            divided[node] = max(part_ahead + forward, part_behind + backward)
-            undivided[node] = max(whole_ahead, whole_behind + shared)
-        else:
-            undivided[node] = max(part_ahead + whole_ahead + forward, part_behind + whole_behind + backward + shared)
+        part_rebuilt, whole_rebuilt = saved.rebuilt_until.get(node, (0, 0))
+        divided[node] = max(part_ahead + is_main * forward, part_behind + part_rebuilt + is_main * backward)
+        whole_behind += whole_rebuilt + weight_gradients
+        undivided[node] = max(whole_ahead + (not is_main) * forward, whole_behind + (not is_main) * backward)
+    read = {base_of(operand) for node in filter(batching.is_main, program.ops) for operand in node.all_input_nodes}
+    made_before = (base for base in read - counted if base.op == "call_function" and not batching.is_main(base))
+    shared = Counter({base: _bytes(base) for base in made_before})
     carried = Counter[Node]()
     for node, causal in batching.causal.items():
         for carry in causal.division.carried:
@@ -99,7 +81,50 @@ def account(
             # Keys that backward needs anyway are kept in their carried form instead.
             carried[node] += carry.size_bytes * (has_gradient + (not program.training or node in regions))
             undivided[node] += info(carry.operand).size_bytes * (has_gradient + (carry.repeats > 1))
-    return Activations(kept, divided, undivided, carried)
+    return Activations(saved.kept, divided, undivided, carried, shared)
+
+
+class _Saved:
+    """What autograd saves, collected node by node in running order.
+
+    Attributes:
+        counted: Each tensor that is saved, with the region that rebuilds it, or None if it is kept.
+        rebuilt_until: The divided and the whole bytes that a node's region still holds when that node runs backward.
+    """
+
+    def __init__(self, batching: Batching) -> None:
+        self.kept = Counter[Node]()
+        self.counted: set[tuple[Node, int | None]] = set()
+        self.rebuilt_until: dict[Node, tuple[int, int]] = {}
+        self._batching, self._rebuilt = batching, Counter[tuple[int | None, bool]]()
+
+    def add(self, node: Node, work: Footprint, regions: Mapping[Node, int]) -> None:
+        region = regions.get(node)
+        self._count(work.saved_bytes, node, region, self._batching.is_main(node))
+        for operand in node.all_input_nodes if region is not None else ():
+            if regions.get(operand) != region:
+                self.keep(operand, node, None)
+        for tensor in [*(node.all_input_nodes[index] for index in work.saved_operands), *([node] * work.saves_result)]:
+            self.keep(tensor, node, region)
+        self.rebuilt_until[node] = self._rebuilt[region, True], self._rebuilt[region, False]
+
+    def keep(self, tensor: Node, node: Node, region: int | None) -> None:
+        """Views count once, by the memory that they share."""
+        base = base_of(tensor)
+        if base.op == "call_function" and self.counted.isdisjoint([(base, None), (base, region)]):
+            self.counted.add((base, region))
+            self._count(_bytes(base), node, region, self._batching.is_main(base))
+
+    def _count(self, size_bytes: int, node: Node, region: int | None, is_divided: bool) -> None:
+        if region is None:
+            self.kept[node] += size_bytes
+        else:
+            self._rebuilt[region, is_divided] += size_bytes
+
+
+def _is_cached_cast(program: Program, node: Node) -> bool:
+    source = node.all_input_nodes[0] if node.target is torch.ops.aten.to.dtype else None
+    return source is not None and program.is_parameter(source) and info(source).requires_grad
 
 
 def _bytes(node: Node) -> int:

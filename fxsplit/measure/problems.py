@@ -204,11 +204,7 @@ def _largest_share(step: Step, count: int) -> float:
 
 
 def _passing(step: Step, site: Site, activations: Activations, share: float) -> Memory:
-    carried = sum(activations.carried[node] for node in site.nodes)
-    if share < 1 and not step.program.training:
-        # All micro-batches read one cast of a weight. In training, it is kept for backward anyway.
-        casts = (node for node in site.nodes if is_weight_cast(step.program, node, step.batching.divisions))
-        carried += sum(info(node).size_bytes for node in casts)
+    carried = sum(activations.carried[node] + (share < 1) * activations.shared[node] for node in site.nodes)
     kept = sum(activations.kept[node] for node in site.nodes)
     undivided = sum(activations.kept[node] for node in site.nodes if not step.batching.is_main(node))
     transient = max((activations.transient_bytes(node, share) for node in site.nodes), default=0)
