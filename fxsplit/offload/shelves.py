@@ -39,6 +39,8 @@ class Shelves:
         """
         chosen = dict.fromkeys(weights, Shelf.PAGEABLE)
         room_bytes -= sum(each.nbytes for each in weights if each not in origins)
+        # A weight that changes its shelf is on both for a moment.
+        room_bytes -= max(each.nbytes for each in weights)
         for weight in sorted(filter(origins.__contains__, weights), key=is_in_file):
             if weight.nbytes <= room_bytes:
                 room_bytes -= weight.nbytes

@@ -43,7 +43,7 @@ def in_memory_bytes(model):
 def test_the_host_holds_no_more_than_its_share(model, reference):
     assert in_memory_bytes(model) <= 600 << 10
     assert_close(model(X), reference(X))
-    assert 512 << 10 <= in_memory_bytes(model) <= 600 << 10
+    assert 256 << 10 <= in_memory_bytes(model) <= 600 << 10
     assert report(model)["offload"]["file_bytes"] > 1 << 20
 
 
