@@ -150,9 +150,8 @@ class Calls:
 
     def _context(self, compiled: RankProgram, inputs: Inputs, seed: int) -> RankContext:
         batch, batching = Batch(read_sizes(compiled.program.symbols, *inputs.tensors)), compiled.stage.staging.batching
-        return RankContext(
-            batch.sizes, batch.divided(batching.size if batching.divisions else 1, self._count).rows, seed
-        )
+        rows = batch.divided(batching.size if batching.divisions else 1, self._count).rows
+        return RankContext(batch.sizes, rows, seed=seed)
 
 
 def _fingerprint(inputs: Inputs) -> int:

@@ -146,6 +146,13 @@ def dropout_is_the_same_where_replicated_and_independent_where_divided():
 
 
 @scenario
+def each_call_draws_new_dropout():
+    x = rows()[0]
+    model = compile(mlp(6, 8, 8, 4, dropout=0.5), (x,), mesh=PP)
+    assert not torch.equal(model(x), model(x))
+
+
+@scenario
 def replicas_draw_their_own_dropout():
     x = rows()[0]
     assert not torch.equal(*from_each_rank(compile(mlp(6, 8, 4, dropout=0.5), (x,), mesh=DP)(x)))
