@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from cost_models.link import Link
-from fxsplit import solve
 from fxsplit.backends.local import HOST
 from fxsplit.capture.program import Program
 from fxsplit.errors import DoesNotFitError
@@ -20,6 +19,7 @@ from fxsplit.options import Options
 from fxsplit.paths import nearest
 from fxsplit.plans import Plan
 from fxsplit.report.quantities import duration, size
+from fxsplit.solve import Goal, Host, Problem, Solution, Stage, evaluate, solve
 
 #: The host's memory beside cards from the catalogue, unless ``max_memory`` says.
 _UNLIMITED_BYTES = 1 << 50
@@ -42,24 +42,24 @@ class Offloading:
     copies: int = 0
 
     def solve(
-        self, problems: Sequence[solve.Problem], goal: solve.Goal, keep: Plan | None = None
-    ) -> tuple[solve.Solution, set[torch.Tensor]]:
+        self, problems: Sequence[Problem], goal: Goal, keep: Plan | None = None
+    ) -> tuple[Solution, set[torch.Tensor]]:
         """The solution, and the weights that it streams. With ``keep``, they are the ones that are streamed now."""
         if keep is not None:
             problems, stages = self.as_planned(problems, goal.stages or (), keep)
-            return solve.solve(problems, replace(goal, stages=stages)), self._streamed_by(keep)
+            return solve(problems, replace(goal, stages=stages)), self._streamed_by(keep)
         can_stream = any(device.takes_loads for device in self.options.devices)
         if self.options.offload and can_stream:
             return self._choose(problems, goal)
         try:
-            return solve.solve(problems, goal), set()
+            return solve(problems, goal), set()
         except DoesNotFitError as error:
             offer = self._offer(problems, goal) if can_stream else ""
             raise DoesNotFitError(f"{error}{offer}", error.needed_bytes, error.available_bytes) from None
 
     def as_planned(
-        self, problems: Sequence[solve.Problem], stages: Sequence[solve.Stage], plan: Plan
-    ) -> tuple[Sequence[solve.Problem], tuple[solve.Stage, ...]]:
+        self, problems: Sequence[Problem], stages: Sequence[Stage], plan: Plan
+    ) -> tuple[Sequence[Problem], tuple[Stage, ...]]:
         """The problems and stages of another call, with the weights streamed that ``plan`` streams."""
         host = plan.solution.problem.host
         if host is None or not plan.streams:
@@ -76,17 +76,17 @@ class Offloading:
             for stage in stages
         )
 
-    def _choose(self, problems: Sequence[solve.Problem], goal: solve.Goal) -> tuple[solve.Solution, set[torch.Tensor]]:
+    def _choose(self, problems: Sequence[Problem], goal: Goal) -> tuple[Solution, set[torch.Tensor]]:
         by_site = offered(self.model, self.program, self.weights)
         links = probe_host_links(HOST, self.options.devices, self.options.catalogue)
-        solution = solve.solve(self._with_host(problems, by_site, links), replace(goal, offload=True))
+        solution = solve(self._with_host(problems, by_site, links), replace(goal, offload=True))
         return solution, {each for stage in solution.stages for site in stage.streamed for each in by_site[site]}
 
-    def _offer(self, problems: Sequence[solve.Problem], goal: solve.Goal) -> str:
+    def _offer(self, problems: Sequence[Problem], goal: Goal) -> str:
         """What the option would give, from a quick search. Empty if it would not help."""
         with contextlib.suppress(DoesNotFitError, torch.OutOfMemoryError):
             solution, _ = self._choose(problems, replace(goal, objective="time", time_limit_s=0.0))
-            evaluation = solve.evaluate(solution.problem, solution.stages)
+            evaluation = evaluate(solution.problem, solution.stages)
             waiting = solution.problem.microbatches * evaluation.loading.wait_s / (sum(evaluation.stage_time_s) or 1.0)
             return (
                 f" With offload=True it would run, with {size(evaluation.loading.host_bytes)} on the host: about "
@@ -95,11 +95,11 @@ class Offloading:
         return ""
 
     def _with_host(
-        self, problems: Sequence[solve.Problem], by_site: Sequence[Sequence[torch.Tensor]], links: Sequence[Link | None]
-    ) -> list[solve.Problem]:
+        self, problems: Sequence[Problem], by_site: Sequence[Sequence[torch.Tensor]], links: Sequence[Link | None]
+    ) -> list[Problem]:
         options = self.options
         workers = tuple(at for at, device in enumerate(options.devices) if device.threads and not device.remote)
-        host = solve.Host(host_capacity_bytes(options, self.held_bytes), tuple(links), workers, LOAD_S)
+        host = Host(host_capacity_bytes(options, self.held_bytes), tuple(links), workers, LOAD_S)
         stored = {weight for weight, origin in options.origins.items() if origin.can_hold(weight)}
         offer = Offer(by_site, stored, options.optimizer, self.program, self.copies)
         return [offer.added_to(problem, host) for problem in problems]

@@ -170,7 +170,7 @@ def plan_by_weights(model: nn.Module, options: Options, situation: Situation, tr
         tuple(map(site, paths)), chain, cluster.devices, cluster.links, schedule="flush" if training else "inference"
     )
     by_hand = None if options.split_at is None else _stages_from([0, *map(paths.index, options.split_at)], len(paths))
-    goal = solve.Goal("memory", False, by_hand and tuple(at for at in by_hand if at.sites))
+    goal = solve.Goal("memory", False, None if by_hand is None else tuple(at for at in by_hand if at.sites))
     held = [weights[path] for path in paths]
     offloading = Offloading(model, None, held, options, situation.resident_bytes.get(CPU, 0))
     solution, streamed = offloading.solve([problem], goal)

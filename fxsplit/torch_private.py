@@ -400,7 +400,7 @@ def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
 
 # ---- tensors whose values are elsewhere --------------------------------------------------------
 
-no_torch_function = torch._C._disabled_torch_function_impl
+no_torch_function: Any = torch._C._disabled_torch_function_impl
 copy_on_write = torch._lazy_clone
 
 

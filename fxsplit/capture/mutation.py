@@ -29,7 +29,7 @@ def functionalize(
     A residual stream updated with ``+=`` would otherwise glue a whole model into one stage. A write to one of
     the ``carried`` inputs goes to a copy, which takes its place in its carrier.
     """
-    doubts = []
+    doubts: list[Doubt] = []
     position = {node: index for index, node in enumerate(graph.nodes)}
     for base, family in _families(graph).items():
         is_own = base.op == "call_function" or base in carried

@@ -128,7 +128,7 @@ class EagerCall:
         """Make the call. ``function`` is ``module``'s own Python."""
         autocast = self._mode.autocast
         action = functools.partial(self._run_python, module, function, args, kwargs)
-        result = self._attend(autocast and (autocast.dtype, autocast.dtype), action)
+        result = self._attend((autocast.dtype, autocast.dtype) if autocast else None, action)
         if self._home is not None:
             self._gather_scalars(self._home)
         return results_to(self._home, result)
@@ -151,7 +151,7 @@ class EagerCall:
             return None
         origin = self.owner, self._map, self._try_graph, self._home, self._mode.loader
         autocast = self._mode.autocast if repeats_forward else None
-        setting = autocast and autocast.setting()
+        setting = autocast.setting() if autocast else None
 
         def resume(action: Callable[[], Any]) -> Any:
             call = EagerCall(*origin)

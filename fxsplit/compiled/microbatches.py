@@ -9,6 +9,7 @@ from functools import cached_property
 
 from torch.fx import Node
 
+from cost_models.actions import ScheduleKind
 from cost_models.tokens import TokenCosts
 from fxsplit.capture.program import Program, describe
 from fxsplit.errors import warn
@@ -65,7 +66,7 @@ class Divider:
 
     def _fastest_count(self, samples: int, length: int) -> int:
         assert self._plan.tokens is not None
-        kind = "flush" if self._plan.solution.problem.training else "inference"
+        kind: ScheduleKind = "flush" if self._plan.solution.problem.training else "inference"
         return self._plan.tokens.fastest(self._target.stage_costs, self._count, kind, samples, length)
 
     def _without_idle(self, found: Batching, find: Callable[[Collection[Node]], Batching]) -> Batching:

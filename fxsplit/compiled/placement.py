@@ -176,7 +176,9 @@ def _move_all(
     shelves: Shelves,
     may_stop: Callable[[], None],
 ) -> None:
-    owners = {tensor: module for module in model.modules() for tensor in module.parameters(recurse=False)}
+    owners: dict[torch.Tensor, nn.Module] = {
+        tensor: module for module in model.modules() for tensor in module.parameters(recurse=False)
+    }
     # A move that was interrupted may have left a tensor's gradient or state behind.
     arrived = [(tensor, target) for tensor, target in targets.items() if tensor.device == target]
     for tensor, device in (*arrived, *_itinerary({each: to for each, to in targets.items() if each.device != to})):

@@ -73,7 +73,7 @@ class Planner:
             return self.known
         function, inputs, device = self.request.function, self.request.inputs, trace_device(self.options.devices)
         self.traced = self.guarded(lambda: capture_costliest(self.model, function, inputs, device))
-        program = self.traced and self.traced.program
+        program = self.traced.program if self.traced else None
         if program is not None and program.error and any(each.requires_grad for each in self.model.parameters()):
             # The trace may have stopped before the first weight.
             return dataclasses.replace(program, training=torch.is_grad_enabled())
@@ -223,7 +223,7 @@ class Planner:
 
     def _plan(self, claimed: Mapping[torch.device, int], keep: Plan | None, leanest: bool) -> Plan:
         program, situation = self.program, dataclasses.replace(self._situation(claimed), leanest=leanest)
-        plan = program and self._probing(planning.plan_for, program, self.options, situation, keep)
+        plan = self._probing(planning.plan_for, program, self.options, situation, keep) if program else None
         if plan is not None:
             return plan
         assert self.fault is not None

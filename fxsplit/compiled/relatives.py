@@ -64,7 +64,7 @@ class Relatives:
     @property
     def is_following(self) -> bool:
         """Whether an original decides where the weights are."""
-        original = self._original and self._original()
+        original = self._original() if self._original else None
         return original is not None and _is_live(original) and original.plan is not None
 
     def follow(self, own: Split, source: Split) -> None:

@@ -193,8 +193,12 @@ class Split(Saved, part="split"):
             vars(state).update(is_on=True, first_step=module, lengths=lengths, plan=None, fit=None)
             return action()
 
+        def restore() -> None:
+            vars(state).clear()
+            vars(state).update(outer)
+
         def run() -> T:
-            return with_cleanup(generating, lambda: (vars(state).clear(), vars(state).update(outer)))
+            return with_cleanup(generating, restore)
 
         def begin() -> tuple[T] | None:
             # Generation asks the model for its device before it calls it.
@@ -239,7 +243,7 @@ class Split(Saved, part="split"):
         if is_first_step or (not generation.is_on and deployment.is_planned_for(request.module)):
             ops = _ops(found)
             known = found.program if isinstance(found, Entry) and found.shapes == request.inputs.shapes else None
-            outcome = deployment.admit(request, ops, known or (traced and traced.program))
+            outcome = deployment.admit(request, ops, known or (traced.program if traced else None))
             # The weights have been placed anew, and graphs are made for one placement.
             if self._dispatcher is not dispatcher:
                 found = self._find(request, outcome.traced)

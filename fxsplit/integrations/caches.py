@@ -12,7 +12,8 @@ from torch import nn
 
 def is_carrier(value: Any) -> bool:
     """Whether ``value`` is one of the library's own caches, or a layer of one, whose attributes are all its state."""
-    return _is_cache_class(type(value))
+    kind: type = type(value)
+    return _is_cache_class(kind)
 
 
 @functools.lru_cache(maxsize=1024)

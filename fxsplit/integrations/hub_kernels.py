@@ -37,7 +37,9 @@ def _reset(model: Any) -> None:
     own = {
         each: each.forward for each in model.modules() if "forward" in vars(each) and "_kernel_repo" not in vars(each)
     }
-    with_cleanup(
-        lambda: with_patches([(model, "_kernels_device", torch.device("cpu"))], model.reset_kernels),
-        lambda: [setattr(layer, "forward", forward) for layer, forward in own.items()],
-    )
+
+    def restore() -> None:
+        for layer, forward in own.items():
+            layer.forward = forward
+
+    with_cleanup(lambda: with_patches([(model, "_kernels_device", torch.device("cpu"))], model.reset_kernels), restore)

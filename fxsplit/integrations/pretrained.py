@@ -79,7 +79,7 @@ def _load_into_transformers(model: Any, state: dict[str, Tensor], own: Container
 
 def _tie(model: Any, before: Mapping[str, Tensor], missing: set[str], own: Container[Tensor]) -> None:
     """Tie what the config or the user has tied, unless the checkpoint or the user has given each its own values."""
-    first = {tensor: name for name, tensor in reversed(before.items())}
+    first = {tensor: name for name, tensor in reversed([*before.items()])}
     declared = {target: source for target, source in model.all_tied_weights_keys.items() if target in before}
     paired = {*declared, *declared.values()}
     ties = {name: first[each] for name, each in before.items() if name != first[each] and name not in paired} | declared

@@ -94,7 +94,8 @@ def move_companions(owner: nn.Module, tensor: Any, device: torch.device) -> None
         tensor.quant_state.to(device)
     elif _has_8_bits(tensor):
         # The layer's first call takes these from the weight into its state. ``CB`` is the weight's own memory.
-        for holder in (tensor, getattr(owner, "state", None)):
+        holders: tuple[Any, ...] = tensor, getattr(owner, "state", None)
+        for holder in holders:
             if getattr(holder, "CB", None) is not None:
                 holder.CB = tensor.data
             if getattr(holder, "SCB", None) is not None:

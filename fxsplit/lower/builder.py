@@ -76,8 +76,9 @@ class Builder(abc.ABC):
                 return extended.get(value) or self.operand(value, location)
             return location if isinstance(value, torch.device) else self.size(value)
 
-        target, *given = call_of(node, division)
-        args, kwargs = map_aggregate(tuple(given), convert)
+        target, args, kwargs = call_of(node, division)
+        given = args, kwargs
+        args, kwargs = map_aggregate(given, convert)
         if self._is_fused_attention(node):
             # One tensor may be both the queries and the keys.
             args = (self.operand(node.all_input_nodes[0], location), *args[1:])
@@ -85,7 +86,7 @@ class Builder(abc.ABC):
             target = self._wrapped(node, target)
         if isinstance(target, Node):
             target, args = operator.call, (target, *args)
-        callee = quickest(target, tuple(given))
+        callee = quickest(target, given)
         kind = "call_method" if isinstance(callee, str) else "call_function"
         copy = self.graph.create_node(kind, callee, args, kwargs, node.name)
         copy.meta["op"] = target

@@ -46,7 +46,7 @@ def compiled(stage: StageGraph, compiler: Compiler, location: torch.device) -> C
     """A function like ``stage.graph``, which equal graphs share."""
     graph = name_ops(stage.graph.graph)
     number = {node: index for index, node in enumerate(graph.nodes)}
-    calls = (repr(map_arg((node.args, node.kwargs), lambda each: {number[each]: None})) for node in graph.nodes)
+    calls = (repr(map_arg((node.args, node.kwargs), lambda each: {str(number[each]): None})) for node in graph.nodes)
     targets = (node.target for node in graph.nodes if node.op == "call_function")
     inputs = ((each.shape, each.dtype, each.requires_grad) for each in map(info, stage.inputs))
     key = compiler, location, tuple(calls), tuple(targets), tuple(inputs)

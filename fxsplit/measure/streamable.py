@@ -22,7 +22,8 @@ _CASTS = (torch.ops.aten.to, torch.ops.aten._to_copy)
 
 def streamable_weights(model: nn.Module) -> set[torch.Tensor]:
     """Matrices and filters. Biases and norms are too small to matter, and cuDNN and TorchScript need real memory."""
-    bound = (module for module in model.modules() if isinstance(module, nn.RNNBase | torch.jit.ScriptModule))
+    layers = (module for module in model.modules() if isinstance(module, nn.RNNBase | torch.jit.ScriptModule))
+    bound = {each for layer in layers for each in layer.parameters()}
     return {
         each
         for each in model.parameters()
@@ -31,7 +32,8 @@ def streamable_weights(model: nn.Module) -> set[torch.Tensor]:
         and each.numel()
         and each.layout == torch.strided
         and not (each.is_complex() or each.is_quantized)
-    } - {each for module in bound for each in module.parameters()}
+        and each not in bound
+    }
 
 
 @dataclass(frozen=True)

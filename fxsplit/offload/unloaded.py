@@ -117,7 +117,7 @@ class Unloaded(Tensor):
     def tolist(self) -> Any:
         return self.clone().tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.clone())
 
     def __deepcopy__(self, memo: Any) -> Tensor:

@@ -92,7 +92,8 @@ class _Finder:
             return
         if _rank(query) != _rank(node) or named["is_causal"] == (mask is not None):
             return
-        operands, masks = dict.fromkeys([query, key, value], Layout(dim)), ()
+        operands = dict.fromkeys([query, key, value], Layout(dim))
+        masks: tuple[Mask, ...] = ()
         if mask is not None:
             if mask in operands or not _is_square(mask):
                 return
@@ -160,7 +161,7 @@ class _Finder:
         if any(each == -sympy.oo for each in later):
             return True
         # A finite mask hides nothing from a query for which it hides every key.
-        margin = sum(self._lowering(mask, _QUERY) for mask in masks) - sum(later)
+        margin = sympy.Add(*(self._lowering(mask, _QUERY) for mask in masks)) - sum(later)
         if margin.is_Number:
             return margin is not sympy.nan and bool(margin >= HIDING_MARGIN)
         for mask, each in zip(masks, later, strict=True):

@@ -154,7 +154,8 @@ class _Follower:
     def _add_indexing(self, node: Node, name: str, named: dict[str, Any]) -> bool:
         """Taking rows into sorted order, and putting them back."""
         (index, *more), tensor = named.get("indices") or [named.get("index")], named.get("self")
-        role, source = self._roles.get(index), named.get("source", named.get("values"))
+        role = self._roles.get(index)
+        source: Any = named.get("source", named.get("values"))
         if more or named.get("dim", 0) != 0 or tensor is None:
             return False
         rows = self._count if role is not _Role.TOKENS else quotient(self._count, self._per_token)

@@ -40,7 +40,7 @@ class RemoteTensor(StandIn):
     """Has a shape, a dtype and a place in autograd, but no memory. ``cpu()`` fetches its values."""
 
     handle: Handle
-    __torch_function__ = private.no_torch_function  # type: ignore[assignment]
+    __torch_function__ = private.no_torch_function
 
     def __new__(cls, handle: Handle, form: Form) -> RemoteTensor:
         # A view that is made in inference mode must be of the same kind as its base.

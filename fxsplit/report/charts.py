@@ -14,6 +14,7 @@ from fxsplit.report.module_names import ancestry
 from fxsplit.report.quantities import duration, size
 from fxsplit.report.summary import DeviceSummary, whole_batch_s
 from fxsplit.solve import Solution, evaluate
+from fxsplit.solve.loading import PlannedLoad
 
 MAX_DEPTH = 5
 
@@ -89,7 +90,7 @@ def loads(solution: Solution) -> list[Box]:
     evaluation = evaluate(solution.problem, solution.stages)
     rows = sorted({stage.device for stage in solution.stages})
     scale = 100 / (evaluation.step_time_s or 1.0)
-    by_action = defaultdict(list)
+    by_action: dict[tuple[int, type], list[PlannedLoad]] = defaultdict(list)
     for load in evaluation.loading.loads:
         by_action[load.stage, Backward if load.is_backward else Forward].append(load)
     boxes = []

@@ -68,10 +68,10 @@ def run_tasks(tasks: Iterable[Task], board: Board, threaded: Collection[Device])
 
     The ``threaded`` devices run theirs on their own threads, and the others on this one.
     """
-    lanes: dict[Device | None, list[Task]] = {}
+    own: list[Task] = []
+    lanes: dict[Device, list[Task]] = {}
     for device, task in tasks:
-        lanes.setdefault(device if device in threaded else None, []).append((device, task))
-    own = lanes.pop(None, [])
+        (lanes.setdefault(device, []) if device in threaded else own).append((device, task))
     futures: list[concurrent.futures.Future[None]] = []
     inference = torch.is_inference_mode_enabled()
     try:

@@ -62,7 +62,8 @@ def with_loads(problem: Problem, stages: Sequence[Stage], costs: list[list[Cost]
         for other in others if holder in streamed else ():
             reads.setdefault(other, []).append(holder)
     by_site = {site: [streamed[holder] for holder in holders] for site, holders in reads.items()}
-    loads, changed, unreserved = [], [], dict(_reserved_bytes(problem, stages))
+    loads: list[PlannedLoad] = []
+    changed, unreserved = [], dict(_reserved_bytes(problem, stages))
     for index, (stage, each) in enumerate(zip(stages, costs, strict=True)):
         own = dict(zip(stage.sites, each, strict=True))
         for site in stage.streamed:

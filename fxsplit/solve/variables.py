@@ -55,7 +55,9 @@ class Formulation:
         self.problem, self.is_contradictory = pulp.LpProblem("placement", pulp.LpMinimize), False
         self._names = count()
         self._done = {(n, s): self._binary() for n, window in enumerate(self.windows) for s in window[:-1]}
-        self._runs = [{p: self._binary() if len(each) > 1 else 1 for p in each} for each in self.places]
+        self._runs: list[dict[int, Linear]] = [
+            {p: self._binary() if len(each) > 1 else 1 for p in each} for each in self.places
+        ]
         self._crossings: dict[tuple[int, int, bool], Linear | None] = {}
         self._parts: dict[Hashable, dict[int, Linear]] = {}
         self.value = self.problem.add_variable("value", 0, TARGET)

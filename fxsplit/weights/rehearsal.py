@@ -83,7 +83,7 @@ def _identity(tensor: Tensor) -> Any:
 
 def _stand_in(tensor: Tensor) -> Tensor:
     if is_lazy(tensor):
-        return type(tensor)(tensor.requires_grad, device="meta", dtype=tensor.dtype)  # type: ignore[call-arg]
+        return type(tensor)(tensor.requires_grad, device="meta", dtype=tensor.dtype)  # type: ignore[call-arg, arg-type]
     empty = torch.empty_like(tensor) if tensor.is_meta else tensor.detach().to("meta")
     return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
 
