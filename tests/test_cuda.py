@@ -272,3 +272,53 @@ def test_a_plan_that_just_fits_needs_no_second_try_from_the_allocator(request):
     train(model, x)
     assert torch.cuda.memory_stats()["num_alloc_retries"] == retries
     assert torch.cuda.max_memory_reserved() <= room
+
+
+# ---- offloading ----------------------------------------------------------------------------------
+
+
+def offloaded(model, share, **options):
+    """On a GPU that may use ``share`` of the weights' size. Also returns the unsplit model, wholly on the GPU."""
+    room = int(share * sum(each.nbytes for each in model.parameters()))
+    model, reference = split(model, [GPU], objective="time", offload=True, max_memory={GPU: room}, **options)
+    return model, reference.cuda(), room
+
+
+@pytest.mark.parametrize("mode", ["graph", "eager"])
+def test_streamed_weights_train_as_resident_ones_do(mode):
+    model, reference, _ = offloaded(nn.Sequential(*(Then(torch.tanh, 1024) for _ in range(32))), 0.8, mode=mode)
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.1, momentum=0.9) for each in (model, reference)]
+    for _ in range(3):
+        x = torch.randn(64, 1024, device=GPU)
+        for each, optimizer in zip((model, reference), optimizers, strict=True):
+            optimizer.zero_grad()
+            for part in x.chunk(2):
+                torch.cuda._sleep(SLOW_CYCLES)  # The loads get far ahead of the kernels that read them.
+                each(part).square().sum().backward()
+            optimizer.step()
+        assert_same_state(model, reference)
+    assert any(each.is_cpu for each in model.parameters())
+
+
+@torch.no_grad()
+def test_streaming_keeps_to_the_limit_and_sees_a_change_at_once():
+    model, reference, room = offloaded(blocks(64), 0.5)
+    x = torch.randn(64, 1024, device=GPU)
+    model(x)
+    release()
+    others = torch.cuda.memory_allocated() - sum(each.nbytes for each in model.parameters() if each.is_cuda)
+    for _ in range(2):
+        got, want = model(x), reference(x)
+        for weight in (*model.parameters(), *reference.parameters()):
+            weight.mul_(1.5)
+        assert_close(got, want)
+    assert torch.cuda.max_memory_allocated() - others <= room
+    assert any(each.is_pinned() for each in model.parameters())
+
+
+def test_an_offloaded_model_generates_the_same_tokens():
+    size = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 8, "num_attention_heads": 8}
+    config = transformers.LlamaConfig(vocab_size=zoo.VOCAB, initializer_range=0.1, **size)
+    model, reference, _ = offloaded(transformers.LlamaForCausalLM(config).eval(), 0.6)
+    prompt = zoo.tokens(2, 8).cuda()
+    assert torch.equal(*(each.generate(prompt, max_new_tokens=8, do_sample=False) for each in (model, reference)))

@@ -3,9 +3,11 @@ import json
 import transformers
 from PIL import Image
 
-from examples import bert_trainer, style_transfer
+from examples import bert_trainer, lora_one_sequence, style_transfer
 from examples.benchmarks import sweep
+from tests import zoo
 from tests.integrations.conftest import fresh_accelerate  # noqa: F401
+from tests.integrations.models import tokenizer
 from tests.support import TWO, devices_of, report
 
 
@@ -15,6 +17,16 @@ def test_bert_learns_under_trainer_and_is_saved(tmp_path):
     assert devices_of(model) == set(TWO)
     saved = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
     assert saved.classifier.weight.equal(model.classifier.weight.cpu())
+
+
+def test_lora_learns_on_one_sequence_at_a_time(tmp_path):
+    zoo.llama().save_pretrained(tmp_path)
+    tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "text.txt").write_text("3 4 5 6 " * 16)
+    paths = [f"--model={tmp_path}", f"--text={tmp_path / 'text.txt'}", f"--output={tmp_path / 'adapter'}"]
+    _, before, after = lora_one_sequence.main([*paths, "--devices=sim:0,sim:1", "--length=16", "--steps=5"])
+    assert after < before
+    assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()
 
 
 def paint(tmp_path, *arguments):

@@ -106,6 +106,20 @@ def test_quantized_layers_move_with_their_scales_and_count_as_packed():
     assert_same_step(model, reference, **batch())
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("threshold", [0.0, 0.5])
+def test_8_bit_layers_run_split_and_planning_leaves_them_whole(threshold, tmp_path):
+    zoo.llama().save_pretrained(tmp_path)
+    config, tokens = T.BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=threshold), zoo.tokens(4, 8)
+    model = T.LlamaForCausalLM.from_pretrained(tmp_path, quantization_config=config, device_map="cpu")
+    with torch.compiler.set_stance("force_eager"):
+        fxsplit.plan(model, devices=TWO, example_args=(tokens,))
+        want = model(tokens).logits
+        fxsplit.compile(model, devices=TWO, objective="memory")
+        assert_close(model(tokens).logits, want, tolerance=0.02)
+    assert (devices_of(model), report(model)["mode"]) == (set(TWO), "graph")
+
+
 @pytest.mark.parametrize("build", [zoo.llama, zoo.bert_classifier])
 def test_attention_without_padding_stays_free_of_masks(build):
     model, _ = split(build())

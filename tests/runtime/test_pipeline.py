@@ -36,7 +36,7 @@ def test_real_models_match_with_uneven_and_tiny_batches(name):
     for rows in (5, 2):
         args, kwargs = make_inputs(rows, 0)
         assert_same_step(model, reference, *args, device="sim:0", **kwargs)
-        assert report(model)["microbatches"] == (3 if name == "gpt2" else min(3, rows))
+        assert report(model)["microbatches"] == (3 if name in ("gpt2", "clip") else min(3, rows))
 
 
 @pytest.mark.filterwarnings("error:.*mix samples")
