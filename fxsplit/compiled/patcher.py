@@ -50,11 +50,11 @@ class Patcher:
 
         A ``self_contained`` module is on one device and can run alone, so keeping it does not keep the whole model.
         """
-        integrations.take_over(self._model)
         modules = list(self._model.modules())
         for module in modules:
             if (inner := vars(module).get(overrides.STATE)) not in (None, self._handler):
                 inner.patcher.detach()
+        integrations.take_over(self._model)
         routed = [module for module in modules if _holds_tensors(module)]
         # Another thread may be in a call, so a module that stays is never without its route.
         self._unroute({*self._routed, *modules}.difference(routed))

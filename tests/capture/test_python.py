@@ -525,7 +525,8 @@ def many_updates_in_place(wrap):
 
 
 @pytest.mark.parametrize("name", STORIES)
-def test_a_story_ends_the_same(name, tmp_path):
+def test_a_story_ends_the_same(name, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)  # Importing Lightning sets it.
     tell, mode, options = STORIES[name]
     tell = functools.partial(tell, tmp_path=tmp_path) if "tmp_path" in tell.__code__.co_varnames else tell
     options, models = {"devices": WORKERS, "split_at": ["b"], "microbatches": 2} | options, []

@@ -66,7 +66,7 @@ def test_each_length_gets_as_many_parts_as_it_pays_for(tmp_path):
     assert report(model)["divided"] == "tokens"
     fxsplit.plan(reference, example_kwargs=labelled(128), devices=TWO, split_at=CUT).save(tmp_path / "plan.json")
     assert report(fxsplit.Plan.load(tmp_path / "plan.json"))["divided"] == "tokens"
-    assert_same_step(model, reference, **labelled(3))
+    assert_same_step(model, reference, **labelled(4))
     assert division(model) == (1, None)
 
 
