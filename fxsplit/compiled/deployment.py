@@ -31,6 +31,7 @@ from fxsplit.compiled.placement import held_memory, move, planned_homes, provisi
 from fxsplit.compiled.planner import PLANNING, Planner, allocated_bytes, room_in_ensemble
 from fxsplit.compiled.relatives import Relatives, WantsRoomError
 from fxsplit.compiled.request import Request
+from fxsplit.compiled.splicing import spliced
 from fxsplit.compiled.streaming import buffer_bytes, shelves_for, streamed_by
 from fxsplit.devices import CPU
 from fxsplit.errors import DoesNotFitError, FxsplitError, warn
@@ -254,7 +255,7 @@ class Deployment:
             at.location: now - then for at, now, then in zip(devices, allocated_bytes(devices), before, strict=True)
         }
         planner = Planner(self.model, self.options, request, call_bytes=held, relatives=self._relatives)
-        planner.known = planner.guarded(lambda: observer.program(result))
+        planner.known = planner.guarded(lambda: spliced(postponed.stopped, observer.program(result)))
         if planner.fault is not None:
             warn(f"fxsplit could not work out what the model's call costs, because it {planner.fault.reason}.")
         self._has_observed = True

@@ -11,9 +11,9 @@ import operator
 from collections.abc import Hashable, Iterable, Iterator
 
 import torch
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 
-from fxsplit.capture.program import Program, alias_of, arguments, base_of, info, op_name, origin, writes
+from fxsplit.capture.program import Program, alias_of, arguments, base_of, copy_node, info, op_name, origin, writes
 from fxsplit.passes.fills import Fill, find_fills
 from fxsplit.passes.norms import find_rms_norms
 
@@ -25,8 +25,6 @@ _RESHAPES = {"alias", "detach", "view", "reshape", "_unsafe_view", "flatten", "e
 _CAST_WINDOW = 32
 #: The gradients of merged casts are added in the lower precision, so only a few are, such as query, key and value.
 _MOST_CASTS = 4
-#: The entries of a node's ``meta`` that name other nodes.
-_LINKS = ("alias_of", "writes")
 
 
 def simplified(program: Program) -> Program:
@@ -34,8 +32,7 @@ def simplified(program: Program) -> Program:
     graph = Graph()
     copies: dict[Node, Node] = {}
     for node in program.graph.nodes:
-        copies[node] = new = graph.node_copy(node, copies.__getitem__)
-        new.meta.update({key: map_arg(node.meta[key], copies.__getitem__) for key in _LINKS if key in node.meta})
+        copy_node(graph, node, copies)
     cache_bytes = {copies[node]: size for node, size in program.cache_bytes.items() if node in copies}
     copy = dataclasses.replace(program, graph=graph, cache_bytes=cache_bytes)
     _Rewriter(copy).run()

@@ -1,5 +1,6 @@
 """Language models on one sequence, which is pipelined along its tokens."""
 
+import os
 import threading
 
 import pytest
@@ -90,8 +91,8 @@ def test_stages_with_experts_have_a_thread_each_on_the_callers_streams(monkeypat
     monkeypatch.setattr(StageGraph, "run", noting)
     experts = T.MixtralForCausalLM(T.MixtralConfig(**SIZE, num_local_experts=4, attention_dropout=0.5))
     model, _ = split(experts, split_at=CUT, microbatches=2, recompute=True)
-    batch, streams = labelled(6, 2), [torch.Stream(device) for device in TWO]
-    with streams[0], streams[1]:
+    batch, streams = labelled(6, 2), [torch.Stream(TWO[0]), torch.accelerator.current_stream(TWO[1])]
+    with streams[0]:
         losses = []
         for _ in range(2):
             torch.manual_seed(0)
@@ -99,3 +100,26 @@ def test_stages_with_experts_have_a_thread_each_on_the_callers_streams(monkeypat
             losses[-1].backward()
     assert losses[0] == losses[1]
     assert seen == {(f"fxsplit {device}_0", stream) for device, stream in zip(TWO, streams, strict=True)}
+
+
+class FusedHead(torch.nn.Module):
+    """Its trace ends after the decoder, as it does at a trainer's Triton kernel."""
+
+    def __init__(self):
+        super().__init__()
+        self.decoder = T.LlamaModel(T.LlamaConfig(**SIZE, use_cache=False))
+        self.head = torch.nn.Linear(SIZE["hidden_size"], 4)
+
+    def forward(self, input_ids):
+        hidden = self.decoder(input_ids).last_hidden_state[:, :-1]
+        with open(os.devnull):
+            return self.head(hidden) * torch.tensor(2.0, device=hidden.device)
+
+
+def test_a_decoder_is_pipelined_though_the_trace_stops_after_it():
+    for device in TWO:
+        simdev.set_device(device, slowdown=300)
+    model, reference = split(FusedHead(), objective="time")
+    for _ in range(3):
+        assert_same_step(model, reference, zoo.tokens(1, 128))
+    assert (report(model)["mode"], report(model)["divided"]) == ("eager", "tokens")
