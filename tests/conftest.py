@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -25,6 +26,19 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("cuda") and not (ON_CUDA and torch.cuda.is_available()):
             item.add_marker(pytest.mark.skip(reason="needs a GPU, and `make test-cuda`"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def small_heap():
+    """Planning searches the heap. Hiding what all the tests' imports have put there makes the suite much faster."""
+    from fxsplit.capture import memoizers
+
+    search = memoizers.all_memoizers
+    imported = search()
+    gc.freeze()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(memoizers, "all_memoizers", lambda: imported + search())
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -49,13 +49,17 @@ def provisional_homes(model: nn.Module, options: Options, room_bytes: Sequence[i
     for name, tensor in named_tensors(model):
         sizes[owner[name]] += integrations.stored_bytes(tensor)
     free_bytes = (options.max_memory.get(each.name) or each.free_bytes() for each in options.devices)
-    room = list(accumulate(room_bytes or free_bytes))
+    left = dict(zip(options.devices, room_bytes or free_bytes, strict=True))
+    room = list(accumulate(left.values()))
     total = max(sum(sizes.values()), 1)
     homes = {}
     for (path, size), end in zip(sizes.items(), accumulate(sizes.values()), strict=True):
         allowed = options.allowed(path)
         share = options.devices[sum((end - size / 2) / total * room[-1] > limit for limit in room[:-1])]
         homes[path] = share if share in allowed else allowed[0]
+        if size > left[homes[path]] and total <= room[-1]:
+            homes[path] = max(allowed, key=left.__getitem__)
+        left[homes[path]] -= size
     return {name: homes[path] for name, path in owner.items()}
 
 

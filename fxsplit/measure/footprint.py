@@ -177,6 +177,8 @@ class _Meter(private.TorchDispatchMode):
         for storage in (tensor.untyped_storage() for tensor in fresh):
             self._allocate(storage.nbytes())
             weakref.finalize(storage, self._allocate, -storage.nbytes())
+        if func.overloadpacket is aten._safe_softmax:  # Its kernel makes a mask of booleans.
+            self.peak_bytes = max(self.peak_bytes, self._live_bytes + written[0].numel())
         if (fresh or (written and private.schema(func).is_mutable)) and func.overloadpacket not in _ALLOCATIONS:
             touched = written + (written if func.overloadpacket in _GATHERS else read)
             moved = sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in touched)

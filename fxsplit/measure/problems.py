@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -121,13 +122,12 @@ def _costs(step: Step, profile: DeviceProfile, counts: Sequence[int]) -> dict[in
         for regions in (checkpoint_regions(step.program), recompute_regions(step.program, traced))
     )
     lasting = [_lasting(step, index) for index in range(len(step.sites))]
-    shares = {count: _largest_share(step, count) for count in counts}
     costs = {
         count: [
             replace(
                 _times(step, site, profile.timings[count], count),
-                memory=held + _passing(step, site, plain, shares[count]),
-                recomputing=held + _passing(step, site, recomputing, shares[count]),
+                memory=held + _passing(step, site, plain, count),
+                recomputing=held + _passing(step, site, recomputing, count),
             )
             for site, held in zip(step.sites, lasting, strict=True)
         ]
@@ -198,15 +198,20 @@ def _lasting(step: Step, index: int) -> Memory:
 
 def _largest_share(step: Step, count: int) -> float:
     """The largest micro-batch's part of the batch."""
-    if not (step.batching.is_along_tokens and step.tokens):
-        return 1 / count
-    return max(step.tokens.lengths(step.batching.example, count)) / step.batching.example
+    rows = step.batching.example
+    if step.batching.is_along_tokens and step.tokens:
+        return max(step.tokens.lengths(rows, count)) / rows
+    return math.ceil(rows / count) / rows
 
 
-def _passing(step: Step, site: Site, activations: Activations, share: float) -> Memory:
+def _passing(step: Step, site: Site, activations: Activations, count: int) -> Memory:
+    share = _largest_share(step, count)
     carried = sum(activations.carried[node] + (share < 1) * activations.shared[node] for node in site.nodes)
     kept = sum(activations.kept[node] for node in site.nodes)
     undivided = sum(activations.kept[node] for node in site.nodes if not step.batching.is_main(node))
+    if step.schedule == "1f1b":
+        # The micro-batches that a stage holds at once may all be of the largest size.
+        kept = undivided + round((kept - undivided) * share * count)
     transient = max((activations.transient_bytes(node, share) for node in site.nodes), default=0)
     # Each step copies a layer's keys and values, and attention may repeat them for every head.
     cached = (_largest_copy(node) for node in site.nodes if node in step.program.cache_bytes and step.cache_growth > 1)

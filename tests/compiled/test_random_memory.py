@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -147,6 +147,7 @@ def check(kind, options, calls, home, free_bytes):
 
 
 @settings(max_examples=8)
+@example(Wide, {"recompute": True, "microbatches": 2}, [(backward, (3, 192), False)], "cpu", (500_000, 500_000))
 @given(
     MODELS,
     OPTIONS,

@@ -15,9 +15,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxsplit
+from fxsplit.api import planner_for
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.program import op_name
-from fxsplit.compiled.deployment import trace_for_planning
 from fxsplit.measure import clock, probes
 from fxsplit.measure.cases import case_of
 from fxsplit.measure.optimizers import optimizer_cost
@@ -49,7 +49,7 @@ def traced(function, *rest, devices="sim:0"):
     model = Applying(function)
     options = parse_options(model, {"devices": devices})
     inputs = Inputs.of((torch.randn(4, 8), *rest), {})
-    return trace_for_planning(model, model.forward, inputs, options).program, options.devices
+    return planner_for(model, inputs, options).program, options.devices
 
 
 def measured(function, *rest, devices="sim:0"):
