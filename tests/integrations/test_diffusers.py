@@ -71,7 +71,7 @@ def test_the_recipe(tmp_path):
 
 
 @pytest.mark.filterwarnings("error:fxsplit tries the call again", "error:.*keep moving")
-@pytest.mark.parametrize(("devices", "share", "offload"), [(TWO, 0.8, False), (TWO[:1], 0.6, True)])
+@pytest.mark.parametrize(("devices", "share", "offload"), [(TWO, 0.8, False), (TWO[:1], 0.7, True)])
 def test_no_device_holds_it_all_and_the_weights_come_to_rest(devices, share, offload):
     pipe = stable_diffusion()
     want = paint(pipe)

@@ -201,9 +201,7 @@ def test_calibration_waits_for_the_clocks_to_rise(monkeypatch):
     assert clock.Clock(device).calibrate().flops_per_s == pytest.approx(warm.flops_per_s, rel=0.1)
 
 
-@pytest.mark.parametrize(
-    "limit", [None, pytest.param("1TiB", marks=pytest.mark.xfail(reason="a limit lifts the reserve"))]
-)
+@pytest.mark.parametrize("limit", [None, "1TiB"])
 def test_some_memory_is_held_back_whatever_the_limit(limit):
     simdev.set_device(0, memory=torch.accelerator.memory_allocated(0) + (100 << 20))
     limits = limit and {"sim:0": limit}
