@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from cost_models.link import Link
+from fxsplit import solve
 from fxsplit.backends.local import HOST
 from fxsplit.capture.program import Program
 from fxsplit.errors import DoesNotFitError
@@ -19,7 +20,7 @@ from fxsplit.options import Options
 from fxsplit.paths import nearest
 from fxsplit.plans import Plan
 from fxsplit.report.quantities import duration, size
-from fxsplit.solve import Goal, Host, Problem, Solution, Stage, evaluate, solve
+from fxsplit.solve import Goal, Host, Problem, Solution, Stage, evaluate
 
 #: The host's memory beside cards from the catalogue, unless ``max_memory`` says.
 _UNLIMITED_BYTES = 1 << 50
@@ -41,18 +42,18 @@ class Offloading:
     held_bytes: int = 0
     copies: int = 0
 
-    def solve(
+    def place(
         self, problems: Sequence[Problem], goal: Goal, keep: Plan | None = None
     ) -> tuple[Solution, set[torch.Tensor]]:
         """The solution, and the weights that it streams. With ``keep``, they are the ones that are streamed now."""
         if keep is not None:
             problems, stages = self.as_planned(problems, goal.stages or (), keep)
-            return solve(problems, replace(goal, stages=stages)), self._streamed_by(keep)
+            return solve.solve(problems, replace(goal, stages=stages)), self._streamed_by(keep)
         can_stream = any(device.takes_loads for device in self.options.devices)
         if self.options.offload and can_stream:
             return self._choose(problems, goal)
         try:
-            return solve(problems, goal), set()
+            return solve.solve(problems, goal), set()
         except DoesNotFitError as error:
             offer = self._offer(problems, goal) if can_stream else ""
             raise DoesNotFitError(f"{error}{offer}", error.needed_bytes, error.available_bytes) from None
@@ -79,7 +80,7 @@ class Offloading:
     def _choose(self, problems: Sequence[Problem], goal: Goal) -> tuple[Solution, set[torch.Tensor]]:
         by_site = offered(self.model, self.program, self.weights)
         links = probe_host_links(HOST, self.options.devices, self.options.catalogue)
-        solution = solve(self._with_host(problems, by_site, links), replace(goal, offload=True))
+        solution = solve.solve(self._with_host(problems, by_site, links), replace(goal, offload=True))
         return solution, {each for stage in solution.stages for site in stage.streamed for each in by_site[site]}
 
     def _offer(self, problems: Sequence[Problem], goal: Goal) -> str:

@@ -101,9 +101,9 @@ def plan_for(
     offloading = Offloading(
         model, step.program, step.weights, options, situation.resident_bytes.get(CPU, 0), step.copies
     )
-    solution, streamed = offloading.solve(problems, goal, keep)
+    solution, streamed = offloading.place(problems, goal, keep)
     if solution.problem.microbatches > 1 and not _is_pipelined(step, solution.stages):
-        solution, streamed = offloading.solve(formulate(step, cluster, profiles, [1]), goal, keep)
+        solution, streamed = offloading.place(formulate(step, cluster, profiles, [1]), goal, keep)
     if solution.timed_out:
         warn(f"fxsplit ran out of time planning; the plan is within {solution.gap:.1%} of the best.")
     return Plan(
@@ -173,7 +173,7 @@ def plan_by_weights(model: nn.Module, options: Options, situation: Situation, tr
     goal = solve.Goal("memory", False, None if by_hand is None else tuple(at for at in by_hand if at.sites))
     held = [weights[path] for path in paths]
     offloading = Offloading(model, None, held, options, situation.resident_bytes.get(CPU, 0))
-    solution, streamed = offloading.solve([problem], goal)
+    solution, streamed = offloading.place([problem], goal)
     homes = _weights(solution, held, streamed, options)
     return Plan(type(model).__name__, (), "memory", homes, solution, eager=reason)
 

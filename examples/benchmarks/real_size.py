@@ -124,8 +124,14 @@ def measure(job: Job, spread: Callable[[Job, list[str]], Any], best_s: float, st
         first_call_s=first_call_s,
         peak_bytes=sum(map(torch.accelerator.max_memory_allocated, devices)),
         predicted_s=report and report["step_time_s"],
-        predicted_bytes=report and sum(report["peak_bytes"].values()),
+        predicted_bytes=report and predicted_bytes(report),
     )
+
+
+def predicted_bytes(report: dict[str, Any]) -> int:
+    """The peak without the room for an optimizer, which no job has, and for gradients kept from an earlier step."""
+    unused = (each["memory_bytes"][kind] for each in report["devices"] for kind in ("optimizer", "gradients"))
+    return sum(report["peak_bytes"].values()) - sum(unused)
 
 
 def print_table(results: Results) -> None:
