@@ -170,7 +170,7 @@ def alias_of(node: Node) -> Node | None:
 def copy_node(graph: Graph, node: Node, copies: dict[Node, Node]) -> Node:
     """Add a copy of ``node`` to ``graph`` and to ``copies``, which holds those of the nodes that it refers to."""
     copies[node] = new = graph.node_copy(node, copies.__getitem__)
-    links = {key: node.meta[key] for key in ("alias_of", "writes") if key in node.meta}
+    links: dict[str, Any] = {key: node.meta[key] for key in ("alias_of", "writes") if key in node.meta}
     new.meta.update(map_arg(links, copies.__getitem__))
     return new
 
