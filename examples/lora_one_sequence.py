@@ -39,7 +39,7 @@ def main(arguments=None):
     parser.add_argument("--text", type=read_text, nargs="+", help="files to learn from")
     parser.add_argument("--length", type=int, default=2048, help="tokens in a sequence")
     parser.add_argument("--steps", type=int, default=30)
-    parser.add_argument("--microbatches", type=int, help="parts of a sequence; by default, the planner chooses")
+    parser.add_argument("--microbatches", default="auto", help="parts of a sequence; by default, the planner chooses")
     parser.add_argument("--output", default="lora-adapter", help="the folder for the trained adapter")
     options = parser.parse_args(arguments)
     if options.length < 2:

@@ -28,16 +28,22 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU, and `make test-cuda`"))
 
 
-@pytest.fixture(scope="session", autouse=True)
-def small_heap():
-    """Planning searches the heap. Hiding what all the tests' imports have put there makes the suite much faster."""
+@pytest.fixture(scope="session")
+def frozen_memoizers():
+    return []
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_heap(frozen_memoizers):
+    """Planning searches the heap. Hiding what imports and earlier tests have put there makes the suite much faster."""
     from fxsplit.capture import memoizers
 
     search = memoizers.all_memoizers
-    imported = search()
+    gc.collect()
+    frozen_memoizers += search()
     gc.freeze()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(memoizers, "all_memoizers", lambda: imported + search())
+        patch.setattr(memoizers, "all_memoizers", lambda: frozen_memoizers + search())
         yield
 
 

@@ -173,7 +173,7 @@ def test_ctrl_c_in_any_context_manager_leaves_no_mode_on(monkeypatch, tmp_path):
                 signal.raise_signal(signal.SIGINT)
 
     before = state()
-    for moment in (1, 2, 3, 5, 8, 13, 21):
+    for moment in (1, 2, 3, 5, 8, 10, 13):
         countdown = moment
         monkeypatch.setenv("FXSPLIT_CACHE_DIR", str(tmp_path / str(moment)))
         fxsplit.measure.footprint._on_fakes.cache_clear()
