@@ -11,6 +11,8 @@ ON_CUDA = os.environ.get("FXSPLIT_TEST_CUDA") == "1"
 if not ON_CUDA:
     from tests import simdev
 
+# Traces and imports make many objects that last. At Python's own threshold, collecting takes a sixth of the time.
+gc.set_threshold(50_000)
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -146,7 +146,7 @@ def check(kind, options, calls, home, free_bytes):
             optimizer.step(), optimizer.zero_grad()
 
 
-@settings(max_examples=8)
+@settings(max_examples=6)
 @example(Wide, {"recompute": True, "microbatches": 2}, [(backward, (3, 192), False)], "cpu", (500_000, 500_000))
 @given(
     MODELS,

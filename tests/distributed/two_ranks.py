@@ -94,8 +94,9 @@ def a_loss_that_keeps_changing_is_traced_again_with_a_warning():
         return lambda scores, labels: scale * F.cross_entropy(scores, labels)
 
     pair = Pair(mlp(6, 4), rows, mesh=DP)
-    with pytest.warns(UserWarning, match="Pass numbers that change as tensors"):
-        for scale in range(18):
+    few_traces = mock.patch.multiple("fxsplit.capture.cache", _BURST=3, _TRACING_SHARE=0)
+    with few_traces, pytest.warns(UserWarning, match="Pass numbers that change as tensors"):
+        for scale in range(5):
             pair.backward(loss_fn=scaled(scale))
 
 

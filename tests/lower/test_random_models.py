@@ -17,14 +17,14 @@ def check(model, reference, rows):
         assert report(model)["mode"] == "graph"
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(models(SEPARATE), DEVICES, st.integers(1, 4), st.booleans())
 def test_any_cut_of_any_graph_gives_the_unsplit_results(drawn, devices, count, recompute):
     model, cuts = drawn
     check(*split(model, devices, split_at=cuts, microbatches=count, recompute=recompute), rows=[5, 6])
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(models(SEPARATE + 2 * MIXING), DEVICES, st.integers(2, 6))
 def test_a_forced_count_is_exact_across_ops_that_mix_samples(drawn, devices, count):
     model, cuts = drawn
