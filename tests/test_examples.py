@@ -53,7 +53,7 @@ def test_the_sweep_finds_a_difference():
     model, inputs = sweep.prepare("timm/mixer")
     want = sweep.step(model, inputs, "cpu")
     got = want | {"gradient": want["gradient"] | {"head.bias": 1.01 * want["gradient"]["head.bias"]}}
-    assert "head.bias" in sweep.difference(got, want, want)
+    assert "head.bias" in sweep.difference(got, want)
 
 
 def test_experts_and_collected_hidden_states_pass_the_sweep(tmp_path):

@@ -36,7 +36,8 @@ from fxsplit.files import write_atomically
 
 #: Of a tensor's norm. Values far smaller than the largest of their kind are mostly rounding, hence the floor.
 TOLERANCE, FLOOR = 2e-3, 1e-5
-#: Under autocast, two kinds of device may also differ by this many times what autocast itself changes.
+#: Under autocast, two kinds of device may also differ by this many times what the unsplit model does, in float32 or
+#: on the other kind.
 ROUNDINGS = 4
 
 
@@ -77,18 +78,19 @@ def distance(a, b):
     return (a.detach().cpu().double() - b.detach().cpu().double()).norm()
 
 
-def difference(got, want, precise):
-    """The first tensor that differs, or None. ``precise`` is ``want`` as it would be without autocast."""
+def difference(got, want, *others):
+    """The first tensor that differs, or None. ``others`` are ``want`` with other rounding, and widen the tolerance."""
     for kind, tensors in want.items():
         if odd := tensors.keys() ^ got[kind].keys():
             return f"only one side has {kind} {min(odd)}"
         norms = {name: tensor.detach().cpu().double().norm() for name, tensor in tensors.items()}
         floor = FLOOR * max(norms.values(), default=0)
         for name, tensor in tensors.items():
-            other, exact = got[kind][name], precise[kind].get(name, tensor)
+            other = got[kind][name]
             if (other.shape, other.dtype) != (tensor.shape, tensor.dtype):
                 return f"{kind} {name} has another shape or dtype"
-            rounding = distance(exact, tensor) if exact.shape == tensor.shape else 0
+            alike = (each[kind].get(name, tensor) for each in others)
+            rounding = max((distance(each, tensor) for each in alike if each.shape == tensor.shape), default=0)
             if not (error := distance(other, tensor)) <= TOLERANCE * norms[name] + floor + ROUNDINGS * rounding:
                 return f"{kind} {name} is off by {error:.3g} of {norms[name]:.3g}"
     return None
@@ -132,21 +134,30 @@ def where(error):
     return f"{error!r:.200} at {', '.join(f'{Path(place.filename).name}:{place.lineno}' for place in places)}"
 
 
+def unsplit_steps(model, inputs, options):
+    """The oracle, on the first device. Under autocast, also the step on devices of another kind, and in float32."""
+    home = options.devices[0]
+    others = [device for device in options.devices if torch.device(device).type != torch.device(home).type]
+    runs = [(home, True), *((each, True) for each in others), (home, False)] if options.autocast else [(home, False)]
+    steps = [step(copy.deepcopy(model).to(device), inputs, device, autocast) for device, autocast in runs]
+    if any(tensor.isnan().any() for tensor in tree_leaves(steps)):
+        raise FloatingPointError("it gives NaN")
+    return steps
+
+
 def check(name, options):
-    """What each tool makes of one architecture. The oracle is the unsplit model on the first device."""
+    """What each tool makes of one architecture."""
     simdev = set_up(options.devices[0].startswith("sim"))
     model, inputs = prepare(name)
-    home = options.devices[0]
     try:
-        precise = step(copy.deepcopy(model).to(home), inputs, home)
-        want = step(copy.deepcopy(model).to(home), inputs, home, autocast=True) if options.autocast else precise
+        wanted = unsplit_steps(model, inputs, options)
     except Exception as error:
         return {"fxsplit": {"verdict": "no oracle", "why": f"the unsplit model fails too: {where(error)}"}}
-    results = {"fxsplit": attempt(with_fxsplit, model, inputs, (want, precise), options)}
+    results = {"fxsplit": attempt(with_fxsplit, model, inputs, wanted, options)}
     if simdev and (hazards := simdev.hazards()):
         results["fxsplit"] |= {"verdict": "hazard", "why": hazards[0]}
     if options.peer:
-        results["device_map"] = attempt(with_device_map, model, inputs, (want, precise), options)
+        results["device_map"] = attempt(with_device_map, model, inputs, wanted, options)
         if simdev:
             simdev.hazards()
     return results
