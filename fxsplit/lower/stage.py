@@ -145,7 +145,7 @@ class _StageBuilder(Builder):
         self.states.update({each: self.graph.placeholder(f"earlier_{index}") for index, each in enumerate(carried)})
         self.formulas: list[sympy.Basic] = []
         self._draw_key, self._watched = draw_key, watched
-        self._last_argument = next(reversed(self.graph.nodes), None)
+        self._last_argument = next(iter(reversed(self.graph.nodes)), None)
         self.seed = self.graph.placeholder("seed") if draw_key else None
 
     def operand(self, node: Node, location: torch.device) -> Node:
