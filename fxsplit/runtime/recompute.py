@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ def recompute(
         buffers: What it updates in place, such as batch norm's mean. A repeat updates copies.
     """
     if not (drawing_on or buffers):
-        return checkpoint(region.forward, *operands, use_reentrant=False, preserve_rng_state=False)
+        return _checkpoint(region.forward, operands)
     found: list[Any] = []
 
     def run(*operands: Any) -> Any:
@@ -36,4 +37,13 @@ def recompute(
                 return region.forward(*(each.clone() for each in values), *operands)
 
     # The buffers are not among its arguments, which it checks for changes.
-    return checkpoint(run, *operands, use_reentrant=False, preserve_rng_state=False)
+    return _checkpoint(run, operands)
+
+
+def _checkpoint(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    try:
+        return checkpoint(function, *operands, use_reentrant=False, preserve_rng_state=False)
+    except BaseException as error:
+        # Torch 2.11 leaves the checkpoint's hooks on this thread for as long as the error holds its frame.
+        traceback.clear_frames(error.__traceback__)
+        raise

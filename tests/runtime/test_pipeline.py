@@ -11,7 +11,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxsplit
+from fxsplit import torch_private
 from fxsplit.runtime.interpreter import Interpreter
+from fxsplit.runtime.recompute import recompute
 from tests import simdev, zoo
 from tests.support import THREE, TWO, WORKERS, assert_close, assert_same_state, assert_same_step, report, split
 
@@ -163,6 +165,8 @@ def test_a_second_backward_without_retaining_raises():
 @pytest.mark.parametrize("options", [{}, {"recompute": True}], ids=["kept", "recomputed"])
 @pytest.mark.parametrize("create_graph", [False, True])
 def test_backward_uses_the_dropout_masks_of_forward(devices, options, create_graph):
+    if create_graph and "cpu" in devices:
+        pytest.skip("the simulated device would share its generator with the CPU's thread")
     layers = [nn.Linear(32, 32, bias=False), nn.Dropout(0.5), nn.Linear(32, 32, bias=False), nn.Dropout(0.5)]
     model, _ = split(nn.Sequential(*layers), devices, split_at=[2], microbatches=4, **options)
     x = torch.ones(8, 32, requires_grad=True)
@@ -181,6 +185,14 @@ def test_workers_repeat_their_draws_for_a_seed():
         results.append(model(x))
     assert torch.equal(results[0], results[1])
     assert not torch.equal(results[0], results[2])
+
+
+def test_an_error_in_a_recomputed_region_leaves_no_hooks_on_the_thread():
+    region = torch.fx.symbolic_trace(nn.Embedding(2, 2))
+    with pytest.raises(IndexError) as held:
+        recompute(region, [], [], torch.tensor([2]))
+    assert held.value.__traceback__
+    assert torch_private.saved_tensor_hooks() is None
 
 
 def test_recomputing_updates_batch_norm_once():
