@@ -20,7 +20,8 @@ def batch():
 def test_hub_kernels_are_off_while_a_loaded_model_is_split(tmp_path):
     zoo.llama().save_pretrained(tmp_path)
     model, reference = (T.LlamaForCausalLM.from_pretrained(tmp_path).train() for _ in range(2))
-    assert model.use_kernels
+    if not model.use_kernels:
+        pytest.skip("this transformers does not turn them on by default")
     for each in (model, reference):
         each.model.norm.forward = torch.tanh
     fxsplit.compile(model, devices=TWO, objective="memory")

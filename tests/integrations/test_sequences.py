@@ -81,6 +81,7 @@ def test_expert_layers_stay_inside_the_pipeline(rows):
     assert report(model)["bottleneck"]["kind"] != "whole_batch"
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="torch cannot make a generator for a simulated device")
 def test_stages_with_experts_have_a_thread_each_on_the_callers_streams(monkeypatch):
     seen, run = set(), StageGraph.run
 
