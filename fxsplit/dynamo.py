@@ -19,14 +19,16 @@ import torch
 from torch import nn
 from torch._C._dynamo import eval_frame as interpreter
 from torch._dynamo import decorators, eval_frame
+from torch._dynamo.eval_frame import _callback_from_stance
 
-from fxsplit.cleanups import Patch, with_cleanup
+from fxsplit.cleanups import with_cleanup, with_patches
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 #: The attribute that holds the module which ``torch.compile`` has wrapped.
 WRAPPED = "_orig_mod"
+_HIGHER_ORDER = "torch._higher_order_ops", "torch.nn.attention.flex_attention"
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,10 @@ class Compiler:
             options = self.settings.config | {"triton.cudagraphs": False}
             return torch.compile(function, options=options, dynamic=self.settings.dynamic)
         return torch.compile(function, backend=self.settings, dynamic=self.settings.dynamic)
+
+
+#: Is given the frame of a compiled function that is being called, and its compiler.
+Bypass = Callable[[FrameType, Compiler | None], bool]
 
 
 def compiler_of(function: Callable[..., Any] | None) -> Compiler | None:
@@ -72,6 +78,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 class _Around(threading.local):
     compiler: Compiler | None = None
+    bypass: Bypass | None = None
 
 
 _AROUND = _Around()
@@ -111,18 +118,27 @@ def entry_point(function: Callable[P, T]) -> Callable[P, T]:
 # ---- torch.compile inside a call -----------------------------------------------------------------
 
 
-def trace_patch(is_mine: Callable[[], bool], note: Callable[[FrameType, Compiler | None], None]) -> Patch:
-    """With it, where ``is_mine``, compiled functions run their own Python, and ``note`` gets their frames."""
-    original = eval_frame._callback_from_stance
+def bypassing(bypass: Bypass, action: Callable[[], T]) -> T:
+    """Run ``action``. On this thread, a compiled function runs its own Python whenever ``bypass`` says so."""
+    outer = _AROUND.bypass
 
-    def choose_callback(callback: Any) -> Any:
-        if not (callback and is_mine()):
-            return original(callback)
-        frame = sys._getframe(1)
-        note(frame, _compiler_behind(original(callback)))
-        # With fullgraph=True, torch counts the compiled frames, and raises if there are none.
-        if frame.f_locals.get("fullgraph_count_enabled"):
-            interpreter.set_fullgraph_compiled_frame_count(-1)
-        return None
+    def run() -> T:
+        _AROUND.bypass = bypass
+        return with_patches([(eval_frame, "_callback_from_stance", _choose_callback)], action)
 
-    return eval_frame, "_callback_from_stance", choose_callback
+    return with_cleanup(run, lambda: setattr(_AROUND, "bypass", outer))
+
+
+def needs_dynamo(frame: FrameType) -> bool:
+    """Whether the compiled function is an op that takes functions, whose captured tensors only Dynamo finds."""
+    return str(getattr(frame.f_locals.get("fn"), "__module__", "")).startswith(_HIGHER_ORDER)
+
+
+def _choose_callback(callback: Any) -> Any:
+    chosen, frame = _callback_from_stance(callback), sys._getframe(1)
+    if not (callback and _AROUND.bypass and _AROUND.bypass(frame, _compiler_behind(chosen))):
+        return chosen
+    # With fullgraph=True, torch counts the compiled frames, and raises if there are none.
+    if frame.f_locals.get("fullgraph_count_enabled"):
+        interpreter.set_fullgraph_compiled_frame_count(-1)
+    return None

@@ -64,6 +64,7 @@ any_autocast_enabled = torch._C._is_any_autocast_enabled
 push_function_mode = torch._C._push_on_torch_function_stack
 pop_function_mode = torch._C._pop_torch_function_stack
 function_mode_depth = torch._C._len_torch_function_stack
+function_modes = torch.overrides._get_current_function_mode_stack
 #: Unlike entering a dispatch mode, these set no flag that other threads see.
 push_dispatch_mode = torch._C._push_on_torch_dispatch_stack
 pop_dispatch_mode = functools.partial(torch._C._pop_torch_dispatch_stack, None)

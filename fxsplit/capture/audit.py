@@ -82,6 +82,12 @@ class Audit:
         if compiler is not None and self._compiler() is None:
             self._compiled = frame, compiler
 
+    def bypasses_compiler(self, frame: FrameType, compiler: Compiler | None) -> bool:
+        """The model's compiled functions are traced like any other."""
+        if is_mine := self.is_mine():
+            self.note_compiled(frame, compiler)
+        return is_mine
+
     def _compiler(self) -> Compiler | None:
         if self._compiled and self._compiled[0] not in callers(sys._getframe(), self.base):
             self._compiled = None

@@ -19,7 +19,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from fxsplit import dynamo
 from fxsplit import torch_private as private
 from fxsplit.capture.audit import Audit
 from fxsplit.capture.libraries import Owner, callers, frame_owner
@@ -54,7 +53,6 @@ class Patches:
             (builtins, "print", self._diverted(print, self._print)),
             (warnings, "warn", self._warner()),
             (logging.Logger, "callHandlers", self._log_handler()),
-            dynamo.trace_patch(self._audit.is_mine, self._audit.note_compiled),
             *self._generators(),
         ]
         with contextlib.ExitStack() as stack:

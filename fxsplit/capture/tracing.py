@@ -153,7 +153,7 @@ class _Tracer:
             with self._isolated(), fake_mode:
                 self._recorder = Recorder(self._device, self._names, self._audit, self._listener, self._guesser)
                 with integrations.tracing(self._recorder.find), self._undoing_writes():
-                    self._call(function, inputs)
+                    dynamo.bypassing(self._audit.bypasses_compiler, lambda: self._call(function, inputs))
         for name in self._listener.settings_that_differ():
             self._audit.doubts.append(Doubt(f"asks {name}(), which a trace answers otherwise"))
 

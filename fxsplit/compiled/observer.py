@@ -43,6 +43,13 @@ class Observer(private.TorchDispatchMode):
         stopped: The call's trace, which gives the reason why it runs eagerly.
     """
 
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise Dynamo would not run under this mode, which ops such as ``flex_attention`` need it to."""
+        return True
+
     def __init__(self, model: nn.Module, inputs: Inputs, stopped: Program) -> None:
         super().__init__()
         self._stopped, self._graph = stopped, Graph()
@@ -101,7 +108,8 @@ class Observer(private.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         results = ops.tensors_of(result)
-        if self._error is None and results and all(map(_is_plain, (*results, *ops.tensors_of((args, kwargs))))):
+        is_known = isinstance(func, private.OpOverload) and self._error is None
+        if is_known and results and all(map(_is_plain, (*results, *ops.tensors_of((args, kwargs))))):
             try:
                 self._record(func, args, kwargs or {}, result)
             except Exception as error:

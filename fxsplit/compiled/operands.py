@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Sequence
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
+from fxsplit import dynamo
 from fxsplit import torch_private as private
 from fxsplit.cleanups import with_cleanup
 from fxsplit.compiled.autocast import SharedAutocast
@@ -65,7 +67,7 @@ class Colocate(TorchFunctionMode):
 
         def enter() -> T:
             private.push_function_mode(self)
-            return action()
+            return dynamo.bypassing(self._bypasses_compiler, action)
 
         def leave() -> None:
             while private.function_mode_depth() > depth:
@@ -75,6 +77,10 @@ class Colocate(TorchFunctionMode):
                 torch.accelerator.set_device_index(current)
 
         return with_cleanup(enter, leave)
+
+    def _bypasses_compiler(self, frame: FrameType, _: object) -> bool:
+        """Compiled code could not move its operands, so it runs only where this mode is off."""
+        return self in private.function_modes() and not dynamo.needs_dynamo(frame)
 
     def run_outside(self, action: Callable[[], T]) -> T:
         """Run ``action`` without this mode, if no other has been entered since."""
@@ -127,6 +133,8 @@ class Colocate(TorchFunctionMode):
         return result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **(kwargs or {}))
         name, kwargs = _name(func), kwargs or {}
         if self.loader is not None:
             args, kwargs = with_unloaded(self.loader, func, args, kwargs)

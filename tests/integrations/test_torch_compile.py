@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 import fxsplit
@@ -13,11 +14,17 @@ from tests.support import TWO, WORKERS, assert_close, assert_same_state, devices
 OPTIONS = {"devices": TWO, "objective": "memory", "microbatches": 2}
 
 
+class Block(nn.Sequential):
+    def forward(self, x):
+        """Dynamo 2.11 starts no graph in torch's own code."""
+        return super().forward(x)
+
+
 class Stack(nn.Module):
     def __init__(self, checkpointed=False, dropout=0.0):
         super().__init__()
         self.first, self.checkpointed = nn.Linear(8, 8), checkpointed
-        blocks = (nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), nn.Dropout(dropout), nn.Tanh()) for _ in range(4))
+        blocks = (Block(nn.LayerNorm(8), nn.Linear(8, 8), nn.Dropout(dropout), nn.Tanh()) for _ in range(4))
         self.blocks = nn.ModuleList(blocks)
 
     def forward(self, x):
@@ -166,6 +173,39 @@ def test_an_eager_model_says_that_it_is_not_compiled():
     with pytest.warns(UserWarning, match="without torch.compile"):
         assert_trains_alike(call, reference)
     assert not backend.graphs
+
+
+@pytest.mark.parametrize("combine", [in_place, forward_before, blocks_before, blocks_wrapped])
+def test_compiled_code_in_an_eager_model_still_moves_its_operands(combine, monkeypatch):
+    monkeypatch.setitem(OPTIONS, "mode", "eager")
+    model = Stack()
+    reference = copy.deepcopy(model)
+    assert_trains_alike(combine(model, backend=Backend(), fullgraph=True), reference)
+    assert devices_of(model) == set(TWO)
+
+
+class HigherOrder(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8)
+        self.slope = nn.Parameter(torch.randn(1))
+
+    def forward(self, x):
+        x = super().forward(x)
+        if self.training:
+            return torch.cond(x.sum() > 0, lambda x: x.sin() * self.slope, lambda x: x.cos() * self.slope, (x,))
+        x = x[None, None]
+        return flex_attention(x, x, x, lambda score, b, h, query, key: score + self.slope[0] * (query - key))[0, 0]
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:fxsplit runs the model eagerly")
+def test_ops_that_take_functions_keep_the_weights_that_those_capture():
+    model = nn.Sequential(HigherOrder(), HigherOrder())
+    reference = copy.deepcopy(model)
+    assert_trains_alike(fxsplit.compile(model, devices=WORKERS, split_at=[1]), reference)
+    x = torch.randn(4, 8)
+    with torch.no_grad():
+        assert_close(model.eval()(x), reference.eval()(x))
+    assert report(model)["mode"] == "eager"
 
 
 def test_recipes():
