@@ -55,7 +55,7 @@ class Offloading:
         try:
             return solve.solve(problems, goal), set()
         except DoesNotFitError as error:
-            offer = self._offer(problems, goal) if can_stream else ""
+            offer = self._offer(problems, goal) if can_stream and goal.advises else ""
             raise DoesNotFitError(f"{error}{offer}", error.needed_bytes, error.available_bytes) from None
 
     def as_planned(

@@ -49,6 +49,7 @@ class Situation:
         shared_bytes: What other models hold or have claimed of the same ``max_memory``.
         copies: How many copies of the model keep their weights beside its own.
         leanest: Whether to give up speed for the least memory, because a call has run out of it.
+        advises: Whether a refusal names options that would help.
     """
 
     home: torch.device | None = None
@@ -60,6 +61,7 @@ class Situation:
     shared_bytes: Mapping[torch.device, int] = field(default_factory=dict)
     copies: int = 0
     leanest: bool = False
+    advises: bool = True
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,7 @@ def plan_for(
     # After a trace that stopped early, only the weights' sizes are known.
     objective = "memory" if situation.leanest or program.error else options.objective
     recompute = bool(recompute) if situation.leanest else recompute
-    goal = solve.Goal(objective, recompute, by_hand)
+    goal = solve.Goal(objective, recompute, by_hand, advises=situation.advises)
     offloading = Offloading(
         model, step.program, step.weights, options, situation.resident_bytes.get(CPU, 0), step.copies
     )

@@ -115,6 +115,7 @@ class Question:
                 if re.search(r"\b(Long|long|int64)\b", str(error.__cause__)):
                     raise FxsplitError(f"{error}\nFor integers, add the dtype, as in --input 8x128:int64.") from error
                 raise
+            planner.advises = not leanest
             return planner.plan(keep, leanest=leanest) if keep or leanest else planner.fastest()
 
 

@@ -54,6 +54,7 @@ class Planner:
         known: A program of this very call, if there is one. Otherwise the call is traced when that is needed.
         call_bytes: What the call still holds on each device, if it has already run.
         copies: Those of the model's copies whose weights the plan counts.
+        advises: Whether a refusal names options that would help.
     """
 
     model: nn.Module
@@ -65,6 +66,7 @@ class Planner:
     copies: Sequence[nn.Module] = ()
     traced: Capture | None = None
     fault: Fallback | None = None
+    advises: bool = True
 
     @cached_property
     def program(self) -> Program | None:
@@ -247,6 +249,7 @@ class Planner:
         }
         return planning.Situation(
             home=inputs.device,
+            advises=self.advises,
             resident_bytes=Counter(resident) + Counter(self.call_bytes) + weights_bytes(self.copies),
             optimized_input_bytes=sum(
                 each.nbytes for each in inputs.tensors if isinstance(each, nn.Parameter) and each.requires_grad

@@ -42,7 +42,8 @@ def solve(problems: Sequence[Problem], goal: Goal) -> Solution:
     if goal.offload and (not best.fits or (goal.objective == "time" and len(singles) < len(alone))):
         best = _or_offloaded(best, problems, goal, deadline)
     if not best.fits:
-        raise does_not_fit(best.problem, best.stages, best.evaluation, list(_remedies(problems[-1], goal, deadline)))
+        remedies = list(_remedies(problems[-1], goal, deadline)) if goal.advises else []
+        raise does_not_fit(best.problem, best.stages, best.evaluation, remedies)
     alone_s = tuple(candidate.time_s if candidate else None for candidate in alone)
     return Solution(best.problem, best.stages, best.gap, deadline.struck, alone_s)
 

@@ -189,6 +189,7 @@ class Goal:
         recompute: ``"auto"`` recomputes only in stages that would not fit otherwise.
         stages: Cuts made by hand. They are kept, even across a tie.
         offload: Whether to choose weights to stream. Otherwise only those that ``stages`` name are.
+        advises: Whether a refusal names options that would help, which takes a search for each.
     """
 
     objective: Literal["time", "memory"] = "time"
@@ -196,6 +197,7 @@ class Goal:
     stages: tuple[Stage, ...] | None = None
     time_limit_s: float = 20.0
     offload: bool = False
+    advises: bool = True
 
 
 @dataclass(frozen=True)
