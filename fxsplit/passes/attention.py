@@ -158,11 +158,13 @@ class _Finder:
 
     def _prove(self, masks: Sequence[Mask]) -> bool | None:
         later = [self._lowering(mask, _QUERY + 1 + _GAP) for mask in masks]
-        if any(each == -sympy.oo for each in later):
+        # A finite fill replaces what earlier masks did, and so may show a key that they hid.
+        last_fill = max((at for at, mask in enumerate(masks) if mask.fill != -math.inf), default=0)
+        if any(each == -sympy.oo for each in later[last_fill:]):
             return True
         # A finite mask hides nothing from a query for which it hides every key.
         margin = sympy.Add(*(self._lowering(mask, _QUERY) for mask in masks)) - sum(later)
-        if margin.is_Number:
+        if margin.is_Number and not last_fill:
             return margin is not sympy.nan and bool(margin >= HIDING_MARGIN)
         for mask, each in zip(masks, later, strict=True):
             if each.is_Number and each is not sympy.nan and each <= -HIDING_MARGIN:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
@@ -29,8 +28,9 @@ def cut_where_causal(batch: Batch, checks: Sequence[tuple[Sequence[MaskValues], 
 def _safe_cuts(masks: Sequence[MaskValues], dtype: torch.dtype, parts: Sequence[int]) -> torch.Tensor:
     """For the cut after each part but the last, whether every query before it gives no weight to any key after it."""
     device = masks[0][0].device
-    lowerings = (_lowering(transfer(mask, device), hides, fill, dtype) for mask, hides, fill in masks)
-    lowering = functools.reduce(torch.add, lowerings)
+    lowering = torch.zeros((), dtype=dtype, device=device)
+    for mask, hides, fill in masks:
+        lowering = _masked(lowering, transfer(mask, device), hides, fill)
     # For each query and each part, its least lowered key.
     best = torch.stack([keys.amax(-1) for keys in lowering.split(list(parts), -1)], -1).float()
     before, after = best.cummax(-1).values[..., :-1], best.flip(-1).cummax(-1).values.flip(-1)[..., 1:]
@@ -39,9 +39,8 @@ def _safe_cuts(masks: Sequence[MaskValues], dtype: torch.dtype, parts: Sequence[
     return torch.stack([is_hidden[..., :end, cut].all() for cut, end in enumerate(ends)])
 
 
-def _lowering(mask: torch.Tensor, hides: bool | None, fill: float, dtype: torch.dtype) -> torch.Tensor:
-    """What the mask adds to the scores."""
+def _masked(scores: torch.Tensor, mask: torch.Tensor, hides: bool | None, fill: float) -> torch.Tensor:
     if hides is None:
-        return mask
-    lowered, kept = mask.new_full((), fill, dtype=dtype), mask.new_zeros((), dtype=dtype)
-    return torch.where(mask, lowered, kept) if hides else torch.where(mask, kept, lowered)
+        return scores + mask if scores.dim() else mask
+    filled = scores.new_full((), fill)
+    return torch.where(mask, filled, scores) if hides else torch.where(mask, scores, filled)

@@ -83,6 +83,9 @@ BY_VALUE = {
     "given, added": lambda q, k, v, given: sdpa(q, k, v, additive(given)),
     "given, written out": lambda q, k, v, given: (scores(q, k) + additive(given)).softmax(-1) @ v,
     "given, with a sink": lambda q, k, v, given: with_sink(q, k, v, mask=given),
+    "padding filled last": lambda q, k, v, given: (
+        scores(q, k).masked_fill(back(q) < 0, -torch.inf).masked_fill(~given[..., -1:, :], -1e9).softmax(-1) @ v
+    ),
     "a query sees nothing": lambda q, k, v, given: (
         scores(q, k).masked_fill(~((back(q) >= 0) & given[..., -1:, :]), -1e9).softmax(-1) @ v
     ),
@@ -94,6 +97,9 @@ AHEAD = {
     "prefix": lambda q, k, v, given: sdpa(q, k, v, (back(q) >= 0) | (back(q)[-1:] > N - 4)),
     "blocks": lambda q, k, v, given: sdpa(q, k, v, back(q)[:, :1] // 3 >= back(q)[:, :1].mT // 3),
     "weak mask": lambda q, k, v, given: (scores(q, k) + additive(back(q) >= 0, -3.0)).softmax(-1) @ v,
+    "mask overwritten": lambda q, k, v, given: (
+        scores(q, k).masked_fill(back(q) < 0, -torch.inf).masked_fill(back(q)[-1] == 0, 0.0).softmax(-1) @ v
+    ),
     "mask of ones": lambda q, k, v, given: sdpa(q, k, v, ones(q).tril().float()),
     "mask scaled away": lambda q, k, v, given: ((scores(q, k) + additive(back(q) >= 0, -1e4)) / 1e4).softmax(-1) @ v,
     "mask negated": lambda q, k, v, given: (scores(q, k) - additive(back(q) >= 0, -1e4)).softmax(-1) @ v,
