@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxsplit
 from tests import simdev
-from tests.support import TWO, assert_same_step, devices_of, report
+from tests.support import TWO, assert_close, assert_same_step, devices_of, report
 
 MIB = 1 << 20
 
@@ -71,3 +71,42 @@ def test_a_plan_without_a_call_says_that_its_costs_are_guesses():
     with pytest.warns(UserWarning, match="guesses"):
         plan = fxsplit.plan(Picking(), devices=TWO, example_args=(torch.randn(8, 64),))
     assert len(report(plan)["stages"]) == 2
+
+
+#: One entry for each time that the op is yet to run out of memory.
+SHORTAGES = []
+
+
+@torch.library.custom_op("tests::short_of_memory", mutates_args=())
+def short_of_memory(x: torch.Tensor) -> torch.Tensor:
+    if SHORTAGES:
+        raise SHORTAGES.pop()
+    return x.clone()
+
+
+short_of_memory.register_fake(torch.empty_like)
+
+
+class Unlucky(nn.Sequential):
+    calls = None
+
+    def forward(self, x):
+        if self.calls is not None:
+            self.calls += 1
+        return short_of_memory(super().forward(x))
+
+
+@pytest.mark.parametrize("mode", ["auto", "eager"])
+@torch.no_grad()
+def test_only_a_call_without_effects_gets_a_second_try(mode):
+    model, x = fxsplit.compile(Unlucky(*chain(8, 2)), devices=TWO, mode=mode), torch.randn(4, 8)
+    want = model(x)
+    SHORTAGES.append(torch.OutOfMemoryError())
+    with pytest.warns(UserWarning, match="tries the call again"):
+        assert_close(model(x), want)
+    model.calls = 0
+    model(x)
+    SHORTAGES.append(torch.OutOfMemoryError())
+    with pytest.raises(fxsplit.DoesNotFitError, match="not repeated"):
+        model(x)
+    assert model.calls == 2
