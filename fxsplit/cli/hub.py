@@ -107,14 +107,20 @@ def is_hub_model(model: nn.Module) -> bool:
     return hasattr(model, "main_input_name") and hasattr(model, "config")
 
 
-def example_inputs(model: Any, batch: int | None, seq: int | None, training: bool) -> list[InputSpec]:
-    """The model's main input and, for training, labels: the loss can take more memory than a layer."""
+def example_inputs(model: Any, batch: int | None, seq: int | None, training: bool, new: int = 0) -> list[InputSpec]:
+    """The model's main input and, for training, labels: the loss can take more memory than a layer.
+
+    Args:
+        new: How many tokens are generated after the input.
+    """
     config, batch = model.config, batch or DEFAULT_BATCH
     text = config.get_text_config()
     longest = getattr(text, "max_position_embeddings", None) or getattr(text, "max_target_positions", None)
     if seq and longest and seq > longest > 0:
         warn(f"--seq {seq} is more than the {longest} positions in the model's config.")
     seq = seq or (min(DEFAULT_SEQ, longest) if longest and longest > 0 else DEFAULT_SEQ)
+    if longest and seq <= longest < new + seq * (not getattr(config, "is_encoder_decoder", False)):
+        warn(f"--generate {new} after --seq {seq} goes past the {longest} positions in the model's config.")
     accepted = inspect.signature(model.forward).parameters
     shapes = {model.main_input_name: _sample_shape(model.main_input_name, config, seq)}
     if _does(model, ("ZERO_SHOT_IMAGE_CLASSIFICATION",)):

@@ -98,7 +98,7 @@ def _inputs(model: nn.Module, flags: Flags) -> list[InputSpec]:
         specs = [replace(specs[0], name=str(model.main_input_name))]
     elif hub.is_hub_model(model) and not specs:
         batch = flags.batch or (1 if flags.generate else None)
-        specs = hub.example_inputs(model, batch, flags.seq, training=model.training)
+        specs = hub.example_inputs(model, batch, flags.seq, training=model.training, new=flags.generate or 0)
     elif not specs and flags.batch and flags.seq:
         specs = [InputSpec(None, (flags.batch, flags.seq), torch.int64)]
     elif not specs:

@@ -120,3 +120,7 @@ def test_a_refusal_offers_offloading_which_then_fits_and_is_saved(llama, explain
     assert report["offload"]["host_bytes"] > 256 << 20
     assert explain("plan.json", "--json").report["offload"] == report["offload"]
     assert "on the host, which has" in llama(f"{flags} --offload --max-memory cpu=100MiB").err
+
+
+def test_generating_past_the_last_position_warns(llama):
+    assert "past the 64 positions" in llama("--generate 9 -d t4", max_position_embeddings=64).err
