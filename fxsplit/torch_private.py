@@ -61,6 +61,9 @@ without_function_modes = torch._C.DisableTorchFunction
 symbolic_kernels = enable_python_dispatcher
 without_autocast = torch._C._DisableAutocast
 any_autocast_enabled = torch._C._is_any_autocast_enabled
+has_storage = torch._C._has_storage
+#: Unlike ``F.linear``, no library replaces it.
+aten_linear = torch._C._nn.linear
 push_function_mode = torch._C._push_on_torch_function_stack
 pop_function_mode = torch._C._pop_torch_function_stack
 function_mode_depth = torch._C._len_torch_function_stack

@@ -1,4 +1,4 @@
-"""Nested arguments and results: torch's pytrees, and also dataclasses, namespaces and mapping classes."""
+"""Nested arguments and results: torch's pytrees, dataclasses, namespaces, mapping classes and distributions."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from fxsplit.errors import FxsplitError
 from fxsplit.torch_private import pytree
 
 MAX_DEPTH = 100
+#: Classes whose instances are no more than their attributes.
+_RECORDS = SimpleNamespace, UserDict, torch.distributions.Distribution
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ def _open(tree: Any) -> tuple[Sequence[Any], Any] | None:
         return children, copy.copy(context)
     if isinstance(tree, dict | torch.nn.Module):
         return None
-    if isinstance(tree, SimpleNamespace | UserDict) or (dataclasses.is_dataclass(kind) and hasattr(tree, "__dict__")):
+    if isinstance(tree, _RECORDS) or (dataclasses.is_dataclass(kind) and hasattr(tree, "__dict__")):
         return list(vars(tree).values()), tuple(vars(tree))
     if dataclasses.is_dataclass(kind):
         names = tuple(field.name for field in dataclasses.fields(kind))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -18,13 +18,14 @@ from fxsplit.capture.tracing import named_tensors
 from fxsplit.cleanups import with_cleanup
 from fxsplit.compiled.optimizers import align_state, live_optimizers, optimizer_states
 from fxsplit.devices import CPU, REMOTES, Device, States
-from fxsplit.errors import DoesNotFitError
+from fxsplit.errors import DoesNotFitError, warn
 from fxsplit.interrupts import signals_deferred
 from fxsplit.offload.shelves import Shelf, Shelves
 from fxsplit.options import Options
 from fxsplit.passes.sites import layers_of
 from fxsplit.paths import nearest
 from fxsplit.plans import Plan
+from fxsplit.torch_private import has_storage
 from fxsplit.trees import tensors_in
 from fxsplit.weights.origins import check_file_of, guard_state_dicts, is_in_file
 
@@ -100,6 +101,7 @@ def _move_tensors(model: nn.Module, targets: Mapping[str, torch.device], shelves
     if not moving:
         return
     _check_room(moving)
+    _warn_of_aliases(model, moving)
     states = optimizer_states(list(moving), live_optimizers())
     with torch.inference_mode(False), torch.no_grad():
         ends = (*moving.values(), *(tensor.device for tensor in moving))
@@ -150,6 +152,20 @@ def _check_room(moving: Mapping[torch.Tensor, torch.device]) -> None:
                 needed_bytes,
                 free_bytes,
             )
+
+
+def _warn_of_aliases(model: nn.Module, moving: Container[torch.Tensor]) -> None:
+    """Each tensor moves on its own, as under ``.to()``, so two that begin at one address stop following each other."""
+    first: dict[tuple[torch.device, int], tuple[str, torch.Tensor]] = {}
+    for name, tensor in named_tensors(model):
+        if type(tensor) in (torch.Tensor, nn.Parameter) and has_storage(tensor) and tensor.data_ptr():
+            other_name, other = first.setdefault((tensor.device, tensor.data_ptr()), (name, tensor))
+            if other is not tensor and (other in moving or tensor in moving):
+                warn(
+                    f"{other_name} and {name} share memory, and no longer will on their devices: a change to one "
+                    "will not reach the other. Use one Parameter or buffer in both places, and view it in forward."
+                )
+                return
 
 
 def _itinerary(moving: Mapping[torch.Tensor, torch.device]) -> Iterator[tuple[torch.Tensor, torch.device]]:

@@ -55,7 +55,9 @@ def results_to(device: torch.device | None, results: Any) -> Any:
         if device is None or tensor.device == device:
             return tensor
         if tensor not in copies:
-            copies[tensor] = transfer(tensor, device)
+            # The model may have turned gradients on for itself.
+            with torch.set_grad_enabled(tensor.requires_grad):
+                copies[tensor] = transfer(tensor, device)
         return copies[tensor]
 
     results = map_tensors(bring, results)

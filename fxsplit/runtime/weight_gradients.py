@@ -11,7 +11,8 @@ from collections import defaultdict
 from typing import Any
 
 import torch
-import torch.nn.functional as F
+
+from fxsplit.torch_private import aten_linear
 
 #: The attribute of a watched weight.
 _PENDING = "_fxsplit_pending"
@@ -73,7 +74,7 @@ class PendingGradients:
 def linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """ATen's op, for a weight that may be watched."""
     pending = getattr(weight, _PENDING, None)
-    return F.linear(input, weight, bias) if pending is None else _Linear.apply(input, weight, bias, pending)
+    return aten_linear(input, weight, bias) if pending is None else _Linear.apply(input, weight, bias, pending)
 
 
 def embedding(weight: torch.Tensor, indices: torch.Tensor, padding_index: int = -1) -> torch.Tensor:
@@ -91,7 +92,7 @@ class _Linear(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(input, weight)
         ctx.pending = pending
-        return F.linear(input, weight, bias)
+        return aten_linear(input, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:

@@ -104,3 +104,34 @@ def test_functional_call_passes_gradients_to_the_given_weights():
         result = torch.func.functional_call(each, {name: 2 * weight for name, weight in weights.items()}, x)
         slopes.append(torch.autograd.grad(result.sum(), weights["0.weight"])[0])
     assert_close(*slopes)
+
+
+class Policy(nn.Sequential):
+    def forward(self, x):
+        with torch.enable_grad():
+            return torch.distributions.Independent(torch.distributions.Normal(super().forward(x), 1.0), 1)
+
+
+@pytest.mark.filterwarnings("ignore:fxsplit runs the model eagerly")
+@pytest.mark.parametrize("grad", [True, False])
+def test_a_distribution_comes_back_with_the_gradient_that_the_model_gave_it(grad):
+    models, x = split(Policy(nn.Linear(8, 8), nn.Linear(8, 8)), split_at=[1]), torch.randn(4, 8)
+    with torch.set_grad_enabled(grad):
+        results = [each(x) for each in models]
+    for result in results:
+        result.log_prob(x).sum().backward()
+    assert_close(*(each[0].weight.grad for each in models))
+
+
+def test_a_replaced_linear_function_acts_once(monkeypatch):
+    original = torch.nn.functional.linear
+    monkeypatch.setattr(torch.nn.functional, "linear", lambda *args: original(*args) * 2)
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    assert_same_step(*split(model, split_at=[1], microbatches=2), torch.randn(4, 8))
+
+
+def test_weights_that_only_share_memory_are_not_separated_silently():
+    model = nn.Sequential(nn.Linear(8, 4), nn.Linear(4, 8))
+    model[1].weight = nn.Parameter(model[0].weight.t())
+    with pytest.warns(UserWarning, match=r"0\.weight and 1\.weight share memory"):
+        fxsplit.compile(model, devices=TWO, split_at=[1])(torch.randn(4, 8))
