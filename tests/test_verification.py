@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxsplit
+from tests.support import live_bytes
 
 TWO = ["sim:0", "sim:1"]
 
@@ -93,8 +94,8 @@ def test_weights_are_not_copied_on_their_devices():
     with torch.no_grad():
         layers = nn.Sequential(*(nn.Linear(512, 512) for _ in range(4)))
         model = split(layers, 2, x.shape)
+        held = live_bytes(1)
         torch.accelerator.reset_peak_memory_stats(1)
-        held = torch.accelerator.memory_allocated(1)
         assert fxsplit.verify(model, x)
     assert torch.accelerator.max_memory_allocated(1) - held < 0.39 * layers[-1].weight.nbytes
 

@@ -10,7 +10,7 @@ import fxsplit
 from tests import zoo
 from tests.integrations.models import adapted, quantized_llama
 from tests.recipes import run_recipe
-from tests.support import TWO, assert_close, assert_same_step, devices_of, report, split
+from tests.support import TWO, assert_close, assert_same_step, devices_of, live_bytes, report, split
 
 
 def batch():
@@ -84,7 +84,7 @@ def test_checkpointing_of_both_kinds_saves_memory(mode):
             model.gradient_checkpointing_enable(checkpointing)
         model, reference = split(model, mode=mode, microbatches=2)
         assert_same_step(model, reference, **inputs)
-        before = sum(map(torch.accelerator.memory_allocated, range(2)))
+        before = sum(map(live_bytes, range(2)))
         output = model(**inputs)
         kept = sum(map(torch.accelerator.memory_allocated, range(2))) - before
         output.loss.backward()

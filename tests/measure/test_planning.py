@@ -12,7 +12,7 @@ import fxsplit.measure.links
 import fxsplit.measure.timing
 from fxsplit.runtime.transfers import Parcel
 from tests import simdev, zoo
-from tests.support import THREE, TWO, assert_same_step, devices_of, report, split
+from tests.support import THREE, TWO, assert_same_step, devices_of, live_bytes, report, split
 
 MIB = 1 << 20
 
@@ -114,7 +114,7 @@ def test_predicted_memory_is_what_training_uses(build, make_inputs, cut, options
 
 def test_a_model_too_big_for_any_one_device_is_planned_and_trained():
     for index in range(3):
-        simdev.set_device(index, memory=torch.accelerator.memory_allocated(index) + 9 * MIB)
+        simdev.set_device(index, memory=live_bytes(index) + 9 * MIB)
     model = fxsplit.compile(mlp(*[256] * 16), devices=THREE)
     train(model, torch.randn(8, 256))
     assert devices_of(model) == set(THREE)

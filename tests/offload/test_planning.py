@@ -10,7 +10,7 @@ import fxsplit
 from tests import simdev, zoo
 from tests.integrations.test_trainer import assert_same_updates, classified_rows, trainer_for
 from tests.offload.support import ONE, cap, chain, loading, offloaded, on_host, size_of
-from tests.support import TWO, assert_close, assert_same_state, assert_same_step, report, split
+from tests.support import TWO, assert_close, assert_same_state, assert_same_step, live_bytes, report, split
 
 
 def llama():
@@ -49,7 +49,7 @@ def test_every_weight_trains_within_the_predicted_memory(devices):
     optimizers = [torch.optim.AdamW(each.parameters(), eps=1e-3) for each in (model, reference)]
     for step in range(3):
         if step == 1:
-            before = {each: torch.accelerator.memory_allocated(each) for each in devices}
+            before = {each: live_bytes(each) for each in devices}
             [torch.accelerator.reset_peak_memory_stats(each) for each in devices]
         for _ in range(2):
             assert_same_step(model, reference, torch.randn(8, 256))

@@ -16,7 +16,7 @@ from tests import zoo
 from tests.integrations.models import adapted, quantized_llama
 from tests.offload.support import ONE, chain, on_host
 from tests.random_models import MIXING, SEPARATE, WIDTH, models
-from tests.support import TWO, assert_close, assert_same_state, assert_same_step, report, split
+from tests.support import TWO, assert_close, assert_same_state, assert_same_step, live_bytes, report, split
 
 pytestmark = [
     pytest.mark.usefixtures("streaming_everything"),
@@ -164,7 +164,7 @@ def test_a_step_between_forward_and_backward_is_an_error_as_it_is_unsplit():
 def test_a_call_that_fails_leaves_nothing_on_the_device():
     model, reference = streamed(Using(lambda h, weight: h @ weight[: int(h.size(0) == 4) * 8]), mode="eager")
     assert_same_step(model, reference, torch.randn(4, 8))
-    before = torch.accelerator.memory_allocated(0)
+    before = live_bytes(0)
     with pytest.raises(RuntimeError, match="shapes"):
         model(torch.randn(3, 8))
     assert torch.accelerator.memory_allocated(0) == before

@@ -15,7 +15,17 @@ from fxsplit import torch_private
 from fxsplit.runtime.interpreter import Interpreter
 from fxsplit.runtime.recompute import recompute
 from tests import simdev, zoo
-from tests.support import THREE, TWO, WORKERS, assert_close, assert_same_state, assert_same_step, report, split
+from tests.support import (
+    THREE,
+    TWO,
+    WORKERS,
+    assert_close,
+    assert_same_state,
+    assert_same_step,
+    live_bytes,
+    report,
+    split,
+)
 
 everywhere = pytest.mark.parametrize(
     "devices", [TWO, WORKERS, ["cpu", "sim:0"]], ids=["accelerators", "workers", "mixed"]
@@ -102,8 +112,8 @@ def test_accumulating_holds_no_second_copy_of_the_gradients():
     model, _ = split(nn.Sequential(*(nn.Linear(128, 128) for _ in range(16))), split_at=[8], microbatches=2)
     x = torch.randn(2, 128)
     model(x).sum().backward()
+    held = live_bytes(0)
     torch.accelerator.reset_peak_memory_stats(0)
-    held = torch.accelerator.memory_allocated(0)
     model(x).sum().backward()
     assert torch.accelerator.max_memory_allocated(0) - held < 3 * model[0].weight.nbytes
 
@@ -324,8 +334,8 @@ def test_train_step_memory_does_not_grow_with_the_number_of_microbatches():
         x, target = torch.randn(128 * count, 64), torch.randint(64, (128 * count,))
         model = fxsplit.compile(copy.deepcopy(start), devices=TWO, split_at=[4], microbatches=count)
         fxsplit.train_step(model, x, target=target, loss_fn=F.cross_entropy)
+        held = live_bytes(0)
         torch.accelerator.reset_peak_memory_stats(0)
-        held = torch.accelerator.memory_allocated(0)
         fxsplit.train_step(model, x, target=target, loss_fn=F.cross_entropy)
         return torch.accelerator.max_memory_allocated(0) - held - x.nbytes
 

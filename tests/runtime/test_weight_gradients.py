@@ -6,7 +6,17 @@ from cost_models.actions import Backward, WeightGradients
 from cost_models.schedule import StageCost, Transfer, make_schedule
 from fxsplit import solve
 from tests import simdev
-from tests.support import TWO, WORKERS, assert_close, assert_same_state, assert_same_step, loss_of, report, split
+from tests.support import (
+    TWO,
+    WORKERS,
+    assert_close,
+    assert_same_state,
+    assert_same_step,
+    live_bytes,
+    loss_of,
+    report,
+    split,
+)
 
 
 class Tied(nn.Module):
@@ -92,7 +102,7 @@ def test_the_casts_that_micro_batches_share_are_in_the_plan_for_inference():
     model, _ = split(nn.Sequential(*(nn.Linear(256, 256) for _ in range(16))), split_at=["8"], microbatches=2)
     with torch.autocast("sim", torch.bfloat16), torch.no_grad():
         model(x := torch.randn(4, 256, device="sim:0"))
-        others = torch.accelerator.memory_allocated(1) - sum(each.nbytes for each in model[8:].parameters())
+        others = live_bytes(1) - sum(each.nbytes for each in model[8:].parameters())
         simdev.reset()
         model(x)
     assert 1.0 <= report(model)["peak_bytes"]["sim:1"] / (torch.accelerator.max_memory_allocated(1) - others) < 1.2
