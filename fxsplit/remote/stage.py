@@ -81,8 +81,16 @@ class _Call(torch.autograd.Function):
     ) -> tuple[torch.Tensor, ...]:
         stream = stage.stream
         operands, dtypes = [operand(each, stream) for each in inputs], [each.dtype for each in forms]
+        first_carried = len(stage.stage.outputs)
         tape, *handles = stream.enqueue(
-            "forward", stage.shipped.ref, operands, numbers, differentiable, dtypes, results=1 + len(forms)
+            "forward",
+            stage.shipped.ref,
+            operands,
+            numbers,
+            differentiable,
+            dtypes,
+            first_carried,
+            results=1 + len(forms),
         )
         stream.flush([handle for handle, leaves in zip(handles, stage.leaving, strict=True) if leaves])
         results = [RemoteTensor(handle, form) for handle, form in zip(handles, forms, strict=True)]

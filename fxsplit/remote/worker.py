@@ -182,15 +182,21 @@ class Worker:
         numbers: Sequence[Any],
         differentiable: Sequence[int],
         dtypes: Sequence[torch.dtype],
+        first_carried: int,
     ) -> Sequence[Any]:
-        """Run a stage. Return what ``backward`` needs, and then the outputs, contiguous as the client expects."""
+        """Run a stage. Return what ``backward`` needs, and then the outputs, contiguous as the client expects.
+
+        Outputs from ``first_carried`` on stay as they are: views of the buffers that the next micro-batch appends to.
+        """
         inputs, tape = list(inputs), Tape()
         for index in differentiable:
             inputs[index] = inputs[index].detach().requires_grad_()
         with torch.set_grad_enabled(bool(differentiable)):
             outputs = [each.to(dtype) for each, dtype in zip(graph.forward(*inputs, *numbers), dtypes, strict=True)]
             tape.end(outputs)
-        return [_Recording(tape, inputs) if differentiable else None, *(each.detach().contiguous() for each in outputs)]
+        results = [each.detach() for each in outputs]
+        results[:first_carried] = [each.contiguous() for each in results[:first_carried]]
+        return [_Recording(tape, inputs) if differentiable else None, *results]
 
     def backward(
         self, recording: _Recording, gradients: Gradients, wanted: Sequence[int], retain_graph: bool

@@ -24,6 +24,19 @@ def test_bert_matches_on_new_shapes_and_in_eval(host):
         assert_same_step(model.eval(), reference.eval(), **make_inputs(4, 0)[1])
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+def test_one_sequence_is_divided_along_its_tokens(host, recompute):
+    model, reference = split(
+        zoo.llama(), ["cpu", host.cpu], split_at="model.layers.1", microbatches=3, recompute=recompute
+    )
+    tokens = zoo.tokens(1, 12)
+    assert_same_step(model, reference, tokens, labels=tokens)
+    assert (report(model)["mode"], report(model)["microbatches"]) == ("graph", 3)
+    assert report(model)["divided"] == "tokens"
+    with torch.inference_mode():
+        assert_same_step(model.eval(), reference.eval(), tokens)
+
+
 @pytest.mark.parametrize("microbatches", [1, 2])
 def test_accelerators_at_both_ends_work_with_recomputation(host, microbatches):
     model, reference = spread(Net(), host.gpus[0], "sim:0", microbatches=microbatches, recompute=True)
