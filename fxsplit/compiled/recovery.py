@@ -68,8 +68,10 @@ def _leaves(route: GraphCall | Fallback) -> list[torch.Tensor]:
 def _is_repeatable(deployment: Deployment, request: Request, route: GraphCall | Fallback) -> bool:
     """Whether a part of the call may have run without anything but its result showing that."""
     if isinstance(route, Fallback):
+        if request.is_train_step:
+            return False
         planner = Planner(deployment.model, deployment.options, request)
-        if planner.program is None or planner.traced is None or request.is_train_step:
+        if planner.program is None or planner.traced is None:
             return False
         return planner.traced.redo is None and planner.traced.change is None and _is_pure(planner.program)
     program = route.entry.program
