@@ -1,7 +1,6 @@
 """What "the split model behaves like the unsplit one" means, as assertions."""
 
 import copy
-import gc
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -20,12 +19,6 @@ def report(model):
 
 def devices_of(model):
     return {str(parameter.device) for parameter in model.parameters()}
-
-
-def live_bytes(device):
-    """Memory in use, as a baseline: without the garbage that Python might free in the middle of a measurement."""
-    gc.collect()
-    return torch.accelerator.memory_allocated(device)
 
 
 def to(device, tree):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxsplit
-from tests.support import live_bytes
+from tests.device_memory import live_bytes
 
 TWO = ["sim:0", "sim:1"]
 

@@ -1,14 +1,13 @@
 """A deepcopy of a compiled model keeps its weights beside those of its original."""
 
 import copy
-import gc
 
 import pytest
 import torch
 from torch import nn
 
 import fxsplit
-from tests import simdev
+from tests.device_memory import cap
 from tests.support import TWO, assert_close, devices_of
 
 WIDTH = 256
@@ -21,12 +20,6 @@ def chain():
 
 def homes(model):
     return [each.device for each in model.parameters()]
-
-
-def cap(**layers):
-    gc.collect()
-    for device, count in zip(TWO, layers.values(), strict=True):
-        simdev.set_device(device, memory=torch.accelerator.memory_allocated(device) + int(count * LAYER_BYTES))
 
 
 def test_it_follows_each_new_plan_even_if_it_was_called_first():
@@ -48,7 +41,7 @@ def test_it_follows_each_new_plan_even_if_it_was_called_first():
 def test_the_plan_leaves_room_for_it():
     model = fxsplit.compile(chain().requires_grad_(False), devices=TWO)
     reference = copy.deepcopy(model)
-    cap(first=11, second=11)
+    cap(TWO, 11 * LAYER_BYTES)
     x = torch.randn(2, WIDTH)
     assert_close(model(x), reference(x))
     assert homes(reference) == homes(model)
@@ -58,7 +51,7 @@ def test_the_plan_leaves_room_for_it():
 def test_without_room_it_stays_and_says_so():
     model = fxsplit.compile(chain().requires_grad_(False), devices=TWO)
     snapshot = copy.deepcopy(model)
-    cap(first=6, second=6)
+    cap(TWO, 6 * LAYER_BYTES)
     with pytest.warns(UserWarning, match="could not follow"):
         model(torch.randn(2, WIDTH))
     assert (devices_of(model), devices_of(snapshot)) == (set(TWO), {"cpu"})

@@ -9,21 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxsplit
-from tests import simdev
 from tests.support import TWO, assert_close, assert_same_step, devices_of, report
-
-MIB = 1 << 20
-
-
-def cap(size_bytes, devices=TWO):
-    """Leave ``size_bytes`` free on each device."""
-    gc.collect()
-    for device in devices:
-        simdev.set_device(device, memory=torch.accelerator.memory_allocated(device) + int(size_bytes))
-
-
-def refusals():
-    return sum(simdev.usage(device).refusals for device in TWO)
 
 
 def chain(width, depth):

@@ -1,12 +1,11 @@
-import gc
-
 import diffusers
 import pytest
 import torch
 import transformers as T
 
 import fxsplit
-from tests import simdev, zoo
+from tests import zoo
+from tests.device_memory import cap
 from tests.integrations.models import tokenizer
 from tests.recipes import run_recipe
 from tests.support import TWO, assert_close, devices_of, report
@@ -50,12 +49,6 @@ def homes(pipe):
     return [each.device for name in MODELS for each in getattr(pipe, name).parameters()]
 
 
-def cap(size_bytes, devices):
-    gc.collect()
-    for device in devices:
-        simdev.set_device(device, memory=torch.accelerator.memory_allocated(device) + int(size_bytes))
-
-
 def test_the_recipe(tmp_path):
     pipe = stable_diffusion()
     pipe.unet.register_to_config(sample_size=8)
@@ -75,7 +68,7 @@ def test_the_recipe(tmp_path):
 def test_no_device_holds_it_all_and_the_weights_come_to_rest(devices, share, offload):
     pipe = stable_diffusion()
     want = paint(pipe)
-    cap(share * weights_bytes(pipe), devices)
+    cap(devices, share * weights_bytes(pipe))
     fxsplit.compile(pipe, devices=devices, offload=offload)
     placements = []
     for _ in range(3):

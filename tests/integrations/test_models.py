@@ -8,9 +8,10 @@ import transformers as T
 
 import fxsplit
 from tests import zoo
+from tests.device_memory import live_bytes
 from tests.integrations.models import adapted, quantized_llama
 from tests.recipes import run_recipe
-from tests.support import TWO, assert_close, assert_same_step, devices_of, live_bytes, report, split
+from tests.support import TWO, assert_close, assert_same_step, devices_of, report, split
 
 
 def batch():

@@ -8,10 +8,11 @@ import transformers as T
 from torch import nn
 
 import fxsplit
-from tests import simdev, zoo
+from tests import zoo
+from tests.device_memory import cap
 from tests.integrations.models import tokenizer
 from tests.recipes import run_recipe
-from tests.support import TWO, assert_close, assert_same_state, assert_same_step, devices_of, live_bytes, report, split
+from tests.support import TWO, assert_close, assert_same_state, assert_same_step, devices_of, report, split
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model is split by fxsplit")
 
@@ -92,8 +93,7 @@ def test_accelerate_prepares_and_unwraps():
 
 def test_accelerate_finds_a_batch_that_fits():
     model = fxsplit.compile(chain(64), devices=TWO, recompute=False)
-    for device in TWO:
-        simdev.set_device(device, memory=live_bytes(device) + (1 << 20))
+    cap(TWO, 1 << 20)
     sizes = iter([1024, 256])
 
     @accelerate.find_executable_batch_size(starting_batch_size=1 << 14, reduce_batch_size_fn=lambda: next(sizes))

@@ -1,6 +1,5 @@
 """Plans follow the devices, the links and the memory that are really there."""
 
-import gc
 from itertools import pairwise
 
 import pytest
@@ -12,7 +11,8 @@ import fxsplit.measure.links
 import fxsplit.measure.timing
 from fxsplit.runtime.transfers import Parcel
 from tests import simdev, zoo
-from tests.support import THREE, TWO, assert_same_step, devices_of, live_bytes, report, split
+from tests.device_memory import cap, live_bytes
+from tests.support import THREE, TWO, assert_same_step, devices_of, report, split
 
 MIB = 1 << 20
 
@@ -101,8 +101,7 @@ def train(model, *args, **kwargs):
 )
 def test_predicted_memory_is_what_training_uses(build, make_inputs, cut, options):
     args, kwargs = make_inputs()
-    gc.collect()
-    others = {device: torch.accelerator.memory_allocated(device) for device in TWO}
+    others = {device: live_bytes(device) for device in TWO}
     model = fxsplit.compile(build(), devices=TWO, split_at=[cut], example_args=args, example_kwargs=kwargs, **options)
     for device in TWO:
         torch.accelerator.reset_peak_memory_stats(device)
@@ -113,8 +112,7 @@ def test_predicted_memory_is_what_training_uses(build, make_inputs, cut, options
 
 
 def test_a_model_too_big_for_any_one_device_is_planned_and_trained():
-    for index in range(3):
-        simdev.set_device(index, memory=live_bytes(index) + 9 * MIB)
+    cap(THREE, 9 * MIB)
     model = fxsplit.compile(mlp(*[256] * 16), devices=THREE)
     train(model, torch.randn(8, 256))
     assert devices_of(model) == set(THREE)

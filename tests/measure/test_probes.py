@@ -26,7 +26,8 @@ from fxsplit.measure.values import can_make_up, made_up
 from fxsplit.options import parse_options
 from fxsplit.passes.batching import Batching
 from tests import simdev
-from tests.support import live_bytes, report
+from tests.device_memory import cap
+from tests.support import report
 
 SIM = torch.device("sim:0")
 
@@ -203,7 +204,7 @@ def test_calibration_waits_for_the_clocks_to_rise(monkeypatch):
 
 @pytest.mark.parametrize("limit", [None, "1TiB"])
 def test_some_memory_is_held_back_whatever_the_limit(limit):
-    simdev.set_device(0, memory=live_bytes(0) + (100 << 20))
+    cap(["sim:0"], 100 << 20)
     limits = limit and {"sim:0": limit}
     plan = fxsplit.plan(nn.Linear(8, 8), devices="sim:0", max_memory=limits, example_args=(torch.randn(4, 8),))
     assert report(plan)["devices"][0]["capacity_bytes"] == pytest.approx(95 << 20, rel=0.01)

@@ -2,13 +2,12 @@
 
 import contextlib
 import copy
-import gc
 
-import torch
 from torch import nn
 
 import fxsplit
 from tests import simdev
+from tests.device_memory import cap
 
 ONE = ["sim:0"]
 
@@ -19,12 +18,6 @@ def size_of(model):
 
 def chain(width=256, depth=12):
     return nn.Sequential(*(layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.Tanh())))
-
-
-def cap(devices, size_bytes):
-    gc.collect()
-    for device in devices:
-        simdev.set_device(device, memory=torch.accelerator.memory_allocated(device) + int(size_bytes))
 
 
 def offloaded(model, devices=ONE, share=0.6, **options):

@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_model
 import fxsplit
 from fxsplit.weights.origins import is_in_file
 from tests import zoo
-from tests.offload.support import ONE, cap, chain, size_of
+from tests.device_memory import cap
+from tests.offload.support import ONE, chain, size_of
 from tests.support import assert_close, assert_same_step, report
 
 X = torch.linspace(-1, 1, 1024).view(4, 256)

@@ -8,9 +8,10 @@ import transformers as T
 
 import fxsplit
 from tests import simdev, zoo
+from tests.device_memory import cap, live_bytes
 from tests.integrations.test_trainer import assert_same_updates, classified_rows, trainer_for
-from tests.offload.support import ONE, cap, chain, loading, offloaded, on_host, size_of
-from tests.support import TWO, assert_close, assert_same_state, assert_same_step, live_bytes, report, split
+from tests.offload.support import ONE, chain, loading, offloaded, on_host, size_of
+from tests.support import TWO, assert_close, assert_same_state, assert_same_step, report, split
 
 
 def llama():

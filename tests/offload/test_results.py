@@ -13,10 +13,11 @@ from torch.utils.checkpoint import checkpoint
 
 import fxsplit
 from tests import zoo
+from tests.device_memory import live_bytes
 from tests.integrations.models import adapted, quantized_llama
 from tests.offload.support import ONE, chain, on_host
 from tests.random_models import MIXING, SEPARATE, WIDTH, models
-from tests.support import TWO, assert_close, assert_same_state, assert_same_step, live_bytes, report, split
+from tests.support import TWO, assert_close, assert_same_state, assert_same_step, report, split
 
 pytestmark = [
     pytest.mark.usefixtures("streaming_everything"),

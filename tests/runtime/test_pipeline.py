@@ -15,17 +15,8 @@ from fxsplit import torch_private
 from fxsplit.runtime.interpreter import Interpreter
 from fxsplit.runtime.recompute import recompute
 from tests import simdev, zoo
-from tests.support import (
-    THREE,
-    TWO,
-    WORKERS,
-    assert_close,
-    assert_same_state,
-    assert_same_step,
-    live_bytes,
-    report,
-    split,
-)
+from tests.device_memory import live_bytes
+from tests.support import THREE, TWO, WORKERS, assert_close, assert_same_state, assert_same_step, report, split
 
 everywhere = pytest.mark.parametrize(
     "devices", [TWO, WORKERS, ["cpu", "sim:0"]], ids=["accelerators", "workers", "mixed"]

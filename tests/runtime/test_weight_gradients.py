@@ -6,17 +6,8 @@ from cost_models.actions import Backward, WeightGradients
 from cost_models.schedule import StageCost, Transfer, make_schedule
 from fxsplit import solve
 from tests import simdev
-from tests.support import (
-    TWO,
-    WORKERS,
-    assert_close,
-    assert_same_state,
-    assert_same_step,
-    live_bytes,
-    loss_of,
-    report,
-    split,
-)
+from tests.device_memory import live_bytes
+from tests.support import TWO, WORKERS, assert_close, assert_same_state, assert_same_step, loss_of, report, split
 
 
 class Tied(nn.Module):
