@@ -11,7 +11,7 @@ test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PYTEST_ARGS)
 
 test-cuda: $(VENV)/.dev
-	FXSPLIT_TEST_CUDA=1 $(BIN)/python -m pytest tests/test_cuda.py tests/distributed/test_cuda_ranks.py
+	FXSPLIT_TEST_CUDA=1 $(BIN)/python -m pytest tests/test_cuda.py tests/ranks/test_cuda_ranks.py
 
 # The tests again, in an environment of their own, where each "name>=version" of pyproject.toml is "name==version".
 test-oldest: | $(OLDEST)/bin/python

@@ -5,13 +5,14 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from fxsplit._compat.former_names import register_former_modules
 from fxsplit.errors import DoesNotFitError, FxsplitError
 
 if TYPE_CHECKING:
     from fxsplit.api import clip_grad_norm_, compile, explain, graph_module, plan, restore, train_step
+    from fxsplit.frontend.verification import verify
     from fxsplit.plans import Plan
     from fxsplit.runtime.transfers import transfer
-    from fxsplit.verification import verify
 
 __all__ = [
     "DoesNotFitError",
@@ -28,9 +29,11 @@ __all__ = [
     "verify",
 ]
 
-_DEFINED_IN = {"Plan": "plans", "transfer": "runtime.transfers", "verify": "verification"}
+_DEFINED_IN = {"Plan": "plans", "transfer": "runtime.transfers", "verify": "frontend.verification"}
 #: Saved models call it when they are loaded.
-_DEFINED_IN["_rebuild"] = "compiled.saving"
+_DEFINED_IN["_rebuild"] = "frontend.saving"
+
+register_former_modules()
 
 
 def __getattr__(name: str) -> Any:

@@ -14,24 +14,24 @@ from torch import nn
 from torch.fx import GraphModule
 
 from fxsplit import integrations
+from fxsplit._compat.dynamo import unwrapped
+from fxsplit.backends.names import parse_devices
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.tracing import named_tensors
-from fxsplit.cleanups import with_cleanup
-from fxsplit.compiled import training, wrappers
-from fxsplit.compiled.ensembles import compile_pipeline, compiled_models
-from fxsplit.compiled.placement import move, planned_homes, provisional_homes
-from fxsplit.compiled.planner import Planner, check_plan
-from fxsplit.compiled.request import Request
-from fxsplit.compiled.split import Split, split_of
-from fxsplit.compiled.standalone import standalone
-from fxsplit.compiled.streaming import load_weights, streamed_by
-from fxsplit.device_names import parse_devices
-from fxsplit.dynamo import unwrapped
 from fxsplit.errors import FxsplitError, warn
+from fxsplit.frontend import training, wrappers
+from fxsplit.frontend.ensembles import compile_pipeline, compiled_models
+from fxsplit.frontend.split import Split, split_of
+from fxsplit.frontend.standalone import standalone
 from fxsplit.integrations import Lengths
+from fxsplit.interrupts import with_cleanup
 from fxsplit.options import Options, Settings, check_names, load_catalogue, parse_options
 from fxsplit.plans import Plan
 from fxsplit.report import Report
+from fxsplit.residency.call_planner import Planner, check_plan
+from fxsplit.residency.moving import move, planned_homes, provisional_homes
+from fxsplit.residency.request import Request
+from fxsplit.residency.streamed_weights import load_weights, streamed_by
 from fxsplit.weights import Source, Weights
 from fxsplit.weights.takeover import take_back_weights
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from cost_models.link import Link
     from fxsplit.lower.partition import Place
     from fxsplit.measure.timing import Timer
-    from fxsplit.runtime.stage import StageFunction, StageGraph
+    from fxsplit.runtime.stage_graph import StageFunction, StageGraph
     from fxsplit.weights import Source, Weights
 
 CPU = torch.device("cpu")

@@ -15,14 +15,14 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from torch import nn
 
 from cost_models.catalogue import Catalogue, CatalogueError
+from fxsplit._compat.dynamo import WRAPPED
 from fxsplit.backends.local import HOST
-from fxsplit.device_names import find, listed, parse_devices
+from fxsplit.backends.names import find, listed, parse_devices
 from fxsplit.devices import Device
-from fxsplit.dynamo import WRAPPED
 from fxsplit.errors import FxsplitError
 from fxsplit.measure.optimizers import OptimizerCost, optimizer_cost
-from fxsplit.paths import is_within
 from fxsplit.plans import Plan
+from fxsplit.plans.paths import is_within
 from fxsplit.weights import Source
 from fxsplit.weights.origins import FileOrigin
 

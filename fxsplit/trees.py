@@ -12,8 +12,8 @@ from typing import Any, cast
 
 import torch
 
+from fxsplit._compat.torch_private import pytree
 from fxsplit.errors import FxsplitError
-from fxsplit.torch_private import pytree
 
 MAX_DEPTH = 100
 #: Classes whose instances are no more than their attributes.

@@ -38,7 +38,7 @@ def frozen_memoizers():
 @pytest.fixture(scope="module", autouse=True)
 def small_heap(frozen_memoizers):
     """Planning searches the heap. Hiding what imports and earlier tests have put there makes the suite much faster."""
-    from fxsplit.capture import memoizers
+    from fxsplit.capture.audit import memoizers
 
     search = memoizers.all_memoizers
     gc.collect()

@@ -22,10 +22,10 @@ import torch
 import transformers as T
 
 import fxsplit
-import fxsplit.compiled.split
+import fxsplit.frontend.split
 import fxsplit.solve
 from fxsplit.capture.inputs import Inputs
-from fxsplit.compiled.request import Request
+from fxsplit.residency.request import Request
 
 WORKERS = ["cpu:0", "cpu:1"]
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
@@ -55,7 +55,7 @@ def first_call() -> None:
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, FXSPLIT_CACHE_DIR=folder):
         fxsplit.compile(model, devices=WORKERS)
         first, _, later = (seconds(lambda: model(**batch).loss.backward()) for _ in range(3))
-    split = fxsplit.compiled.split.split_of(model)
+    split = fxsplit.frontend.split.split_of(model)
     guards = statistics.median(
         seconds(lambda: split.prepare(Request(model, split.forward, Inputs.of((), batch)))) for _ in range(50)
     )
@@ -86,7 +86,7 @@ def padding() -> None:
     model = fxsplit.compile(tiny_bert(2), devices=WORKERS, objective="memory", microbatches=2)
     lengths, resident = random.Random(0), []
     with (
-        mock.patch.object(fxsplit.compiled.split, "capture", wraps=fxsplit.compiled.split.capture) as recaptures,
+        mock.patch.object(fxsplit.frontend.split, "capture", wraps=fxsplit.frontend.split.capture) as recaptures,
         mock.patch.object(fxsplit.solve, "solve", wraps=fxsplit.solve.solve) as solves,
     ):
         for step in range(1, 1001):

@@ -21,7 +21,7 @@ from rich.table import Table
 from torch import nn
 
 import fxsplit
-from tests.remote.loopback import Relay, sshd
+from tests.backends.ssh.loopback import Relay, sshd
 
 WIDTH, LENGTH, BATCH = 256, 128, 32
 

@@ -1,1 +1,1 @@
-"""The backends of this process. That of other machines is ``fxsplit.remote``."""
+"""What drives each kind of device: this machine's, cards from the catalogue, and those of other machines."""

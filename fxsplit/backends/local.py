@@ -17,7 +17,7 @@ from fxsplit.devices import CPU, Backend, Device
 from fxsplit.errors import FxsplitError
 from fxsplit.lower.partition import Place
 from fxsplit.measure.timing import Timer, calibrated
-from fxsplit.runtime.stage import StageFunction, StageGraph
+from fxsplit.runtime.stage_graph import StageFunction, StageGraph
 
 _PASCAL = (
     "Maxwell, Pascal and Volta cards, such as the Titan Xp, need a CUDA 12.6 build of torch 2.14 or older: "

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from fxsplit._compat.torch_private import GROUPED_MM, OpOverload, unset_fake_temporarily
 from fxsplit.capture.ops import tensors_of
 from fxsplit.capture.program import Doubt, bind
 from fxsplit.capture.sizes import example_of
-from fxsplit.torch_private import GROUPED_MM, OpOverload, unset_fake_temporarily
 from fxsplit.trees import map_tensors
 
 #: After this many guesses the answer to "is it true?" starts to change, which ends `while` loops.

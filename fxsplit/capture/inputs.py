@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from fxsplit import devices
+from fxsplit._compat.torch_private import FakeTensor, autocast_state
 from fxsplit.capture.carriers import Packing, unpack
 from fxsplit.capture.guards import VALUES
 from fxsplit.capture.sizes import Shapes
-from fxsplit.torch_private import FakeTensor, autocast_state
 from fxsplit.trees import flatten
 
 _LOCAL_TYPES = (torch.Tensor, torch.nn.Parameter)

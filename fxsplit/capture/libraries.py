@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from fxsplit import integrations
-from fxsplit.paths import is_within
-from fxsplit.torch_private import TRACING_MODULES
+from fxsplit._compat.torch_private import TRACING_MODULES
+from fxsplit.plans.paths import is_within
 
 _FRAMEWORK = frozenset({"torch", "numpy", "typing_extensions"})
 #: Standard modules that compute from their arguments alone, or whose effects the audit handles by itself.

@@ -15,8 +15,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
+from fxsplit._compat.torch_private import OpOverload, schema, without_autocast
 from fxsplit.capture.program import Doubt, alias_of, base_of, info, infos, origin, writes
-from fxsplit.torch_private import OpOverload, schema, without_autocast
 
 aten = torch.ops.aten
 

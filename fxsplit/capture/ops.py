@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from fxsplit import torch_private as private
-from fxsplit.torch_private import OpOverload
+from fxsplit._compat import torch_private as private
+from fxsplit._compat.torch_private import OpOverload
 
 aten = torch.ops.aten
 

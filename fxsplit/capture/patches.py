@@ -19,10 +19,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from fxsplit import torch_private as private
-from fxsplit.capture.audit import Audit
+from fxsplit._compat import torch_private as private
+from fxsplit.capture.audit.doubts import Audit
+from fxsplit.capture.audit.watch import Watch
 from fxsplit.capture.libraries import Owner, callers, frame_owner
-from fxsplit.capture.watch import Watch
 
 _ASSIGNING = (nn.Module.__setattr__.__code__, nn.Module.__delattr__.__code__)
 #: The code that looks in a module's ``__dict__`` only for its tables of parameters, buffers and submodules.

@@ -11,9 +11,9 @@ import sympy
 import torch
 from torch.fx import Graph, Node, map_arg
 
+from fxsplit._compat.dynamo import Compiler
+from fxsplit._compat.torch_private import OpOverload, schema
 from fxsplit.capture.carriers import Packing
-from fxsplit.dynamo import Compiler
-from fxsplit.torch_private import OpOverload, schema
 
 #: A size, or a formula for it in the sizes of the inputs.
 Size: TypeAlias = int | sympy.Expr

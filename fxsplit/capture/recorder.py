@@ -16,14 +16,14 @@ from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
 from fxsplit import devices, integrations
-from fxsplit import torch_private as private
+from fxsplit._compat import torch_private as private
+from fxsplit._compat.torch_private import FakeTensor, OpOverload
 from fxsplit.capture import guesses, losses, ops
-from fxsplit.capture.audit import Audit
-from fxsplit.capture.frames import Listener
+from fxsplit.capture.audit.doubts import Audit
+from fxsplit.capture.audit.frames import Listener
 from fxsplit.capture.libraries import Owner, frame_owner
 from fxsplit.capture.program import TensorInfo, bind, info
 from fxsplit.capture.sizes import example_of
-from fxsplit.torch_private import FakeTensor, OpOverload
 
 aten = torch.ops.aten
 

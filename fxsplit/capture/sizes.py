@@ -9,7 +9,7 @@ from typing import Any
 import sympy
 import torch
 
-from fxsplit.torch_private import SYMPY_INTERP, PythonPrinter, ShapeEnv, symbolic_size
+from fxsplit._compat.torch_private import SYMPY_INTERP, PythonPrinter, ShapeEnv, symbolic_size
 
 Shapes = tuple[tuple[int, ...], ...]
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)

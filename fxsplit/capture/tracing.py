@@ -16,23 +16,24 @@ from torch import nn
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
-from fxsplit import dynamo, integrations
-from fxsplit import torch_private as private
-from fxsplit.capture import memoizers
-from fxsplit.capture.audit import Audit, DoubtError
+from fxsplit import integrations
+from fxsplit._compat import dynamo
+from fxsplit._compat import torch_private as private
+from fxsplit.capture.audit import memoizers
+from fxsplit.capture.audit.doubts import Audit, DoubtError
+from fxsplit.capture.audit.frames import Listener
+from fxsplit.capture.audit.places import Write
+from fxsplit.capture.audit.writes import Redo, is_repeatable, stand_ins_in, undo_writes
 from fxsplit.capture.carriers import Packing, unpack
-from fxsplit.capture.frames import Listener
 from fxsplit.capture.guards import VALUES, Guard, same
 from fxsplit.capture.guesses import Guesser
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.libraries import defined_in, is_framework, is_trusted
 from fxsplit.capture.mutation import functionalize
 from fxsplit.capture.patches import Patches
-from fxsplit.capture.places import Write
 from fxsplit.capture.program import Doubt, Program, descendants, info
 from fxsplit.capture.recorder import Recorder
 from fxsplit.capture.sizes import InputSizes, Shapes, formula_of
-from fxsplit.capture.writes import Redo, is_repeatable, stand_ins_in, undo_writes
 from fxsplit.interrupts import signals_deferred
 
 #: Tracing patches ``nn.Module`` for the whole process, so traces take turns. No guard holds in the meantime.

@@ -123,8 +123,8 @@ def explain(
         plan: Any = Plan.load(target)
         report = Report(plan)
     else:
+        from fxsplit.cli.answer import plan_for
         from fxsplit.cli.flags import Flags
-        from fxsplit.cli.planning import plan_for
 
         flags = Flags(**{name: value for name, value in context.params.items() if name not in _ABOUT_OUTPUT})
         if save and flags.is_for_a_job:

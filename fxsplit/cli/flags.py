@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from fxsplit.backends.names import parse_devices
+from fxsplit.cli.example_inputs import dtype_called
 from fxsplit.cli.failures import suggestion
-from fxsplit.cli.inputs import dtype_called
-from fxsplit.device_names import parse_devices
 from fxsplit.errors import FxsplitError
 from fxsplit.options import load_catalogue
 

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from fxsplit.cli.adapting import Quantization
+from fxsplit.cli.example_inputs import InputSpec
 from fxsplit.cli.failures import failing_as
-from fxsplit.cli.inputs import InputSpec
 from fxsplit.errors import FxsplitError, warn
 from fxsplit.integrations import is_packed
 

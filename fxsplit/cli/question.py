@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from fxsplit import api
+from fxsplit.cli.example_inputs import InputSpec, arguments
 from fxsplit.cli.failures import failing_as
-from fxsplit.cli.inputs import InputSpec, arguments
 from fxsplit.errors import FxsplitError
 from fxsplit.integrations import Lengths, is_carrier
 from fxsplit.options import load_catalogue, parse_options
@@ -23,7 +23,7 @@ from fxsplit.plans import Plan
 from fxsplit.solve import evaluate
 
 if TYPE_CHECKING:
-    from fxsplit.distributed.mesh_plan import MeshPlan
+    from fxsplit.ranks.mesh_plan import MeshPlan
 
 
 @dataclass(frozen=True)

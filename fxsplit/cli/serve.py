@@ -16,15 +16,15 @@ def serve() -> None:
     Run it on the host of an ssh:// device, as the user that clients log in as. They find it by themselves.
     What they load with weights= stays in memory until it stops, and no client sees another's training.
     """
-    from fxsplit.remote import greeting, ssh
+    from fxsplit.backends.ssh import greeting, process
 
     if missing := [package for package in greeting.PACKAGES if package not in greeting.installed_versions()]:
-        raise FxsplitError(f"fxsplit serve needs {' and '.join(missing)}. Run {ssh.INSTALL}.")
+        raise FxsplitError(f"fxsplit serve needs {' and '.join(missing)}. Run {process.INSTALL}.")
     if running := greeting.running_server():
         raise FxsplitError(f"fxsplit serve is already running here, as process {running.pid}.")
 
     # The worker imports torch, which the first client would otherwise wait for.
-    from fxsplit.remote import server, worker  # noqa: F401
+    from fxsplit.backends.ssh import server
 
     def announce(ready: greeting.Greeting) -> None:
         try:

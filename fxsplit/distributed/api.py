@@ -15,21 +15,21 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from cost_models.catalogue import CatalogueError
 from fxsplit import api
+from fxsplit.backends.names import parse_devices
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.tracing import named_tensors
-from fxsplit.compiled.split import split_of
-from fxsplit.device_names import parse_devices
-from fxsplit.distributed.mesh import AXES, Rank, Topology
-from fxsplit.distributed.mesh_options import MeshOptions, MeshSettings, parse_mesh_options
-from fxsplit.distributed.mesh_plan import MeshPlan
-from fxsplit.distributed.model import MeshModel
-from fxsplit.distributed.part import Part
-from fxsplit.distributed.report import MeshReport
-from fxsplit.distributed.retired import is_retired, retire
-from fxsplit.distributed.study import Study
-from fxsplit.distributed.world import World
 from fxsplit.errors import FxsplitError
+from fxsplit.frontend.split import split_of
 from fxsplit.options import load_catalogue
+from fxsplit.ranks.mesh import AXES, Rank, Topology
+from fxsplit.ranks.mesh_options import MeshOptions, MeshSettings, parse_mesh_options
+from fxsplit.ranks.mesh_plan import MeshPlan
+from fxsplit.ranks.model import MeshModel
+from fxsplit.ranks.part import Part
+from fxsplit.ranks.report import MeshReport
+from fxsplit.ranks.retired import is_retired, retire
+from fxsplit.ranks.study import Study
+from fxsplit.ranks.world import World
 from fxsplit.weights import Source, Weights
 
 MAX_DESCRIBED_DEVICES = 1024

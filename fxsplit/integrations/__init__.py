@@ -4,6 +4,14 @@ from __future__ import annotations
 
 from fxsplit.integrations.adapters import is_adapted_layer, methods_across_layers
 from fxsplit.integrations.caches import is_carrier
+from fxsplit.integrations.diffusers_pipelines import (
+    check_pipeline,
+    denoiser_of,
+    hold_device,
+    is_pipeline,
+    models_of,
+    take_over_pipeline,
+)
 from fxsplit.integrations.generation import Lengths, can_generate, generation_patches, lengths_of, prompt_device
 from fxsplit.integrations.huggingface import (
     announce,
@@ -15,14 +23,6 @@ from fxsplit.integrations.huggingface import (
     withdraw,
 )
 from fxsplit.integrations.offloaded import check_not_offloaded, declared_ties, offloaded_tensors, stop_offloading
-from fxsplit.integrations.pipelines import (
-    check_pipeline,
-    denoiser_of,
-    hold_device,
-    is_pipeline,
-    models_of,
-    take_over_pipeline,
-)
 from fxsplit.integrations.pretrained import initialize, load_state
 from fxsplit.integrations.quantized import (
     OpaqueLayer,

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from fxsplit.torch_private import CALL
+from fxsplit._compat.torch_private import CALL
 
 
 def is_adapted_layer(module: nn.Module) -> bool:

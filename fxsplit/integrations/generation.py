@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxsplit.cleanups import Patch
 from fxsplit.integrations.pretrained import is_pretrained
+from fxsplit.interrupts import Patch
 
 #: What transformers generates when no length is given.
 _DEFAULT_NEW_TOKENS = 20

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxsplit.cleanups import with_cleanup, with_patches
 from fxsplit.integrations.pretrained import is_pretrained
+from fxsplit.interrupts import with_cleanup, with_patches
 
 _SUSPENDED = "_fxsplit_suspended_kernels"
 

@@ -14,11 +14,11 @@ import torch
 from torch import nn
 from torch.fx import Node
 
+from fxsplit._compat.torch_private import patched
+from fxsplit.integrations.diffusers_pipelines import release_device
 from fxsplit.integrations.hub_kernels import resume_kernels, suspend_kernels
 from fxsplit.integrations.offloaded import check_not_offloaded
-from fxsplit.integrations.pipelines import release_device
 from fxsplit.integrations.pretrained import is_pretrained
-from fxsplit.torch_private import patched
 
 aten = torch.ops.aten
 _MARK = "_fxsplit"

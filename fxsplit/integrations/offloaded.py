@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from fxsplit.checkpoints import read_view
 from fxsplit.errors import FxsplitError
+from fxsplit.integrations.checkpoints import read_view
 
 
 class Offloaded(NamedTuple):

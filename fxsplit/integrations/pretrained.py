@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxsplit._compat.torch_private import patched, swap_contents, without_any_mode
 from fxsplit.errors import FxsplitError, some_of, warn
-from fxsplit.paths import is_within
-from fxsplit.torch_private import patched, swap_contents, without_any_mode
+from fxsplit.plans.paths import is_within
 
 
 def is_pretrained(module: nn.Module) -> bool:

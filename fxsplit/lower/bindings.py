@@ -14,7 +14,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 from torch.fx.node import map_aggregate
 
-from fxsplit import torch_private as private
+from fxsplit._compat import torch_private as private
 from fxsplit.capture.program import bind, info
 from fxsplit.interrupts import signals_deferred
 

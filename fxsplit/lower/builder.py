@@ -13,6 +13,7 @@ from torch import nn
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
+from fxsplit._compat.torch_private import OpOverload
 from fxsplit.capture.program import alias_of, arguments, info, origin, writes
 from fxsplit.integrations import OpaqueLayer
 from fxsplit.lower.bindings import quickest
@@ -21,7 +22,6 @@ from fxsplit.passes.experts import is_grouped_product
 from fxsplit.passes.samples import START, Carry, Division, call_of
 from fxsplit.runtime.carrying import carry, with_earlier_keys
 from fxsplit.runtime.current import autocasting, placed
-from fxsplit.torch_private import OpOverload
 
 
 class Builder(abc.ABC):

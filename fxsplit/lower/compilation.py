@@ -15,13 +15,13 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
+from fxsplit._compat.dynamo import Compiler
+from fxsplit._compat.torch_private import OpOverload
 from fxsplit.capture.program import Call, Program, alias_of, info, op_name, origin
 from fxsplit.devices import is_plain
-from fxsplit.dynamo import Compiler
 from fxsplit.lower.bindings import name_ops
 from fxsplit.lower.partition import CompiledPart, Place
-from fxsplit.runtime.stage import StageGraph
-from fxsplit.torch_private import OpOverload
+from fxsplit.runtime.stage_graph import StageGraph
 
 _COMPILED: weakref.WeakValueDictionary[Hashable, Callable[..., Any]] = weakref.WeakValueDictionary()
 

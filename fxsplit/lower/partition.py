@@ -11,15 +11,15 @@ import torch
 from torch import nn
 from torch.fx import Node
 
+from fxsplit._compat.dynamo import Compiler
 from fxsplit.capture.mutation import write_groups
 from fxsplit.capture.program import Call, Program, base_of, writes
 from fxsplit.devices import Device
-from fxsplit.dynamo import Compiler
 from fxsplit.integrations import OpaqueLayer
 from fxsplit.passes.regions import checkpoint_regions, recompute_regions
 from fxsplit.passes.sites import Site, find_sites
-from fxsplit.paths import nearest
 from fxsplit.plans import Plan
+from fxsplit.plans.paths import nearest
 
 
 class UnplaceableError(Exception):

@@ -13,8 +13,8 @@ import sympy
 import torch
 from torch.fx import Node
 
+from fxsplit._compat.dynamo import Compiler
 from fxsplit.capture.program import op_name, writes
-from fxsplit.dynamo import Compiler
 from fxsplit.lower.builder import Builder, boundary, may_draw
 from fxsplit.lower.compilation import compiled
 from fxsplit.lower.partition import Place
@@ -23,7 +23,7 @@ from fxsplit.passes.samples import Carry, Division
 from fxsplit.runtime import weight_gradients
 from fxsplit.runtime.draws import seeded
 from fxsplit.runtime.recompute import recompute
-from fxsplit.runtime.stage import StageGraph
+from fxsplit.runtime.stage_graph import StageGraph
 
 #: Gives a random op its key. Ops with equal keys and seeds draw the same numbers.
 DrawKey = Callable[[Node], str]

@@ -14,7 +14,7 @@ from fxsplit.capture.program import describe, writes
 from fxsplit.errors import FxsplitError
 from fxsplit.lower.partition import Place
 from fxsplit.passes.samples import Division
-from fxsplit.runtime.stage import StageGraph
+from fxsplit.runtime.stage_graph import StageGraph
 from fxsplit.runtime.wiring import Wiring
 
 

@@ -12,11 +12,11 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
+from fxsplit._compat.torch_private import OpOverload, has_kernel, schema
 from fxsplit.capture.guesses import stand_in_for
 from fxsplit.capture.program import Program, arguments, bind, info, origin
 from fxsplit.integrations import OpaqueLayer
 from fxsplit.passes.samples import PART, Division, call_of
-from fxsplit.torch_private import OpOverload, has_kernel, schema
 from fxsplit.trees import tensors_in
 
 aten = torch.ops.aten

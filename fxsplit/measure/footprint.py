@@ -16,7 +16,7 @@ import torch
 from torch.utils.flop_counter import flop_registry
 
 from cost_models.compute import Kernel
-from fxsplit import torch_private as private
+from fxsplit._compat import torch_private as private
 from fxsplit.devices import Device
 from fxsplit.interrupts import signals_deferred
 from fxsplit.measure.cases import Case

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from cost_models.catalogue import Card
-from fxsplit import torch_private as private
+from fxsplit._compat import torch_private as private
 from fxsplit.measure.cases import Case
 
 aten = torch.ops.aten

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from fxsplit import torch_private as private
+from fxsplit._compat import torch_private as private
 from fxsplit.devices import Device
 from fxsplit.interrupts import signals_deferred
-from fxsplit.measure.cache import Timing
 from fxsplit.measure.cases import Case
 from fxsplit.measure.clock import Clock
-from fxsplit.measure.draws import OwnGenerator, draws
+from fxsplit.measure.random_ops import OwnGenerator, draws
+from fxsplit.measure.timing_cache import Timing
 from fxsplit.measure.values import made_up
 from fxsplit.runtime.workers import run_on
 

@@ -19,11 +19,11 @@ from cost_models.tokens import TokenCosts
 from fxsplit.capture.program import Program, arguments, info
 from fxsplit.devices import Device
 from fxsplit.interrupts import signals_deferred
-from fxsplit.measure.cache import Timing
 from fxsplit.measure.cases import Case, case_of
 from fxsplit.measure.footprint import Footprint, footprint
 from fxsplit.measure.probes import NO_KERNEL
 from fxsplit.measure.timing import LAUNCH_HOST_S, Timer, estimate, timers_for
+from fxsplit.measure.timing_cache import Timing
 from fxsplit.passes.batching import Batching
 from fxsplit.passes.samples import Division
 from fxsplit.passes.weight_work import trained_weight

@@ -8,12 +8,12 @@ from typing import Protocol
 
 from cost_models.compute import Kernel
 from fxsplit.devices import Device
-from fxsplit.measure.cache import Kind, Timing, load_kind, save_kind
 from fxsplit.measure.cases import Case
 from fxsplit.measure.clock import Clock
-from fxsplit.measure.draws import draws, without_dropout
 from fxsplit.measure.footprint import Footprint, footprint
 from fxsplit.measure.probes import NO_KERNEL, probing, time_case
+from fxsplit.measure.random_ops import draws, without_dropout
+from fxsplit.measure.timing_cache import Kind, Timing, load_kind, save_kind
 from fxsplit.measure.values import can_make_up
 
 #: An op that would take longer is scaled up from a smaller batch.

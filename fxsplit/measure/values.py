@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from fxsplit import torch_private as private
+from fxsplit._compat import torch_private as private
 from fxsplit.measure.cases import Case
 
 aten = torch.ops.aten

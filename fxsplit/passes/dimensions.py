@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from fxsplit._compat.torch_private import OpOverload
 from fxsplit.capture.program import arguments, info, infos, op_name, operands_of
 from fxsplit.capture.recorder import require_grad
 from fxsplit.integrations import OpaqueLayer
-from fxsplit.torch_private import OpOverload
 
 Labels = tuple[int | None, ...]
 Labelled = list[tuple[Node, Labels]]

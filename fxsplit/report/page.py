@@ -7,7 +7,7 @@ from html import escape
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from fxsplit.report import charts, offloading, quantities, wording
+from fxsplit.report import charts, quantities, wording
 from fxsplit.report.module_names import span
 from fxsplit.report.summary import Summary
 from fxsplit.solve import Solution
@@ -25,7 +25,7 @@ def as_html(solution: Solution, summary: Summary, reasons: Sequence[str]) -> str
         summary=summary,
         reasons=reasons,
         wording=wording,
-        offloading=offloading,
+        offloading=streaming_figures,
         used=used,
         position={device.name: at for at, device in enumerate(summary.devices)},
         model_map=charts.model_map(solution),

@@ -11,7 +11,7 @@ from cost_models.memory import Memory
 from fxsplit.plans import Findings, LastCall, Plan
 from fxsplit.report.alternatives import Outcome, even_split, moved_cut
 from fxsplit.report.module_names import outermost
-from fxsplit.report.offloading import OffloadSummary, summarize_offload
+from fxsplit.report.streaming_figures import OffloadSummary, summarize_offload
 from fxsplit.solve import Evaluation, Solution, evaluate
 
 

@@ -9,7 +9,7 @@ from rich.console import Console, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from fxsplit.report import offloading, wording
+from fxsplit.report import streaming_figures, wording
 from fxsplit.report.module_names import shortened, span
 from fxsplit.report.quantities import duration, size, work
 from fxsplit.report.summary import Summary
@@ -39,8 +39,8 @@ def _blocks(summary: Summary, reasons: Sequence[str]) -> Iterator[RenderableType
     yield from (table("<><", None, wording.overview(summary)), "")
     yield from (_stages(summary), "", _memory(summary), "")
     if summary.offload:
-        yield table("<>>>>>>", offloading.HEADERS, offloading.rows(summary.offload))
-        yield from (offloading.host_share(summary.offload), "")
+        yield table("<>>>>>>", streaming_figures.HEADERS, streaming_figures.rows(summary.offload))
+        yield from (streaming_figures.host_share(summary.offload), "")
     if summary.cuts:
         yield from (*_cuts(summary), "")
     yield "Why"

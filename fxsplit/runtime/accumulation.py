@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from fxsplit import torch_private as private
+from fxsplit._compat import torch_private as private
 from fxsplit.runtime.shared import SharedInputs
 
 

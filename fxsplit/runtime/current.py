@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from fxsplit import torch_private as private
+from fxsplit._compat import torch_private as private
 from fxsplit.devices import made_current
 from fxsplit.runtime.transfers import transfer
 from fxsplit.trees import map_tensors

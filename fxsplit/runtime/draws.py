@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fxsplit.torch_private import new_generator
+from fxsplit._compat.torch_private import new_generator
 
 #: Held by a thread that swaps or records a generator's state. All CPU workers share torch's one CPU generator.
 DRAWING = threading.RLock()

@@ -10,6 +10,7 @@ from typing import Any, assert_never
 import torch
 
 from cost_models.actions import Action, Backward, Forward, WeightGradients
+from fxsplit._compat.torch_private import without_autocast
 from fxsplit.devices import made_current
 from fxsplit.runtime.batch import Batch
 from fxsplit.runtime.carrying import Carried
@@ -19,7 +20,6 @@ from fxsplit.runtime.tapes import Gradients, Tape, anchor
 from fxsplit.runtime.transfers import send, transfer
 from fxsplit.runtime.wiring import CALLER, Wiring
 from fxsplit.runtime.workers import Board, Task, run_tasks
-from fxsplit.torch_private import without_autocast
 
 
 class Interpreter:

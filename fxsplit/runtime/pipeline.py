@@ -11,9 +11,9 @@ from torch.fx import GraphModule
 
 from cost_models.actions import Schedule, ScheduleKind
 from cost_models.schedule import make_schedule
-from fxsplit import torch_private as private
+from fxsplit._compat import torch_private as private
+from fxsplit._compat.dynamo import entry_point
 from fxsplit.capture.program import info
-from fxsplit.dynamo import entry_point
 from fxsplit.runtime.accumulation import accumulating_in_place
 from fxsplit.runtime.batch import Batch
 from fxsplit.runtime.current import restored_on_error

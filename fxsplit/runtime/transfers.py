@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fxsplit import torch_private as private
+from fxsplit._compat import torch_private as private
 from fxsplit.devices import REMOTES, Arriving, made_current
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from fxsplit.torch_private import aten_linear
+from fxsplit._compat.torch_private import aten_linear
 
 #: The attribute of a watched weight.
 _PENDING = "_fxsplit_pending"

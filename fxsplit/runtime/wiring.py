@@ -15,7 +15,7 @@ from fxsplit.capture.program import info
 from fxsplit.devices import Device
 from fxsplit.passes.samples import Layout
 from fxsplit.runtime.batch import Batch
-from fxsplit.runtime.stage import StageFunction
+from fxsplit.runtime.stage_graph import StageFunction
 
 #: Stands for the pipeline's caller among the readers of a value. The others are stages' indices.
 CALLER = -1

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from fxsplit import torch_private as private
-from fxsplit.checkpoints import Checkpoint, Location, read_view
+from fxsplit._compat import torch_private as private
 from fxsplit.errors import FxsplitError, some_of
+from fxsplit.integrations.checkpoints import Checkpoint, Location, read_view
 from fxsplit.weights.origins import FileOrigin
 from fxsplit.weights.recipes import Recipe
 from fxsplit.weights.rehearsal import Loaded, assign, members, rehearse

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxsplit import torch_private as private
+from fxsplit._compat import torch_private as private
 from fxsplit.errors import FxsplitError
 
 

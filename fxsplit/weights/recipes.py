@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxsplit import torch_private as private
-from fxsplit.checkpoints import Checkpoint
+from fxsplit._compat import torch_private as private
+from fxsplit._compat.torch_private import pytree
 from fxsplit.errors import FxsplitError
-from fxsplit.torch_private import pytree
+from fxsplit.integrations.checkpoints import Checkpoint
 
 aten = torch.ops.aten
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}

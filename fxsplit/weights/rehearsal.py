@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from fxsplit import integrations
-from fxsplit.checkpoints import Checkpoint
 from fxsplit.errors import FxsplitError, some_of, warn
+from fxsplit.integrations.checkpoints import Checkpoint
 from fxsplit.weights.recipes import Recipe, RecipeRecorder
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fxsplit import integrations
-from fxsplit import torch_private as private
+from fxsplit._compat import torch_private as private
 from fxsplit.weights.origins import FileOrigin
 
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch import nn
 
-import fxsplit.compiled.split
+import fxsplit.frontend.split
 import fxsplit.solve
-from fxsplit.capture import cache
+from fxsplit.capture import program_cache
 from tests import zoo
 from tests.support import assert_same_step, report, split
 
@@ -21,7 +21,7 @@ def counted(monkeypatch, owner, name):
 @pytest.mark.parametrize("build", [zoo.bert_masked_lm, zoo.llama])
 def test_dynamic_padding_needs_one_more_capture_and_no_new_plan(build, monkeypatch):
     captures, solves = (
-        counted(monkeypatch, fxsplit.compiled.split, "capture"),
+        counted(monkeypatch, fxsplit.frontend.split, "capture"),
         counted(monkeypatch, fxsplit.solve, "solve"),
     )
     model, reference = split(build(), microbatches=2)
@@ -38,7 +38,7 @@ class Annealed(nn.Sequential):
 
 
 def test_a_value_that_keeps_changing_stops_being_captured(monkeypatch):
-    captures = counted(monkeypatch, fxsplit.compiled.split, "capture")
+    captures = counted(monkeypatch, fxsplit.frontend.split, "capture")
     model, reference = split(Annealed(nn.Linear(8, 8), nn.Linear(8, 8)))
     for step in range(40):
         model.temperature = reference.temperature = 1 + step / 10
@@ -48,7 +48,7 @@ def test_a_value_that_keeps_changing_stops_being_captured(monkeypatch):
 
 
 def test_an_attribute_that_forward_does_not_read_is_not_guarded(monkeypatch):
-    captures = counted(monkeypatch, fxsplit.compiled.split, "capture")
+    captures = counted(monkeypatch, fxsplit.frontend.split, "capture")
     model, _ = split(Annealed(nn.Linear(8, 8), nn.Linear(8, 8)))
     for model.step in range(3):
         model(torch.randn(4, 8))
@@ -66,13 +66,13 @@ def test_a_second_trace_finds_what_no_guard_can(monkeypatch):
     exec("import array\nSCALES = array.array('d', [1])\ndef scale(): return SCALES[0]", vars(library))
     model, reference = split(Scaled(nn.Linear(8, 8), nn.Linear(8, 8)))
     x = torch.randn(4, 8)
-    monkeypatch.setattr(cache, "RECHECK_PATIENCE", 0)
-    for _ in range(cache.RECHECK_CALLS + 1):
+    monkeypatch.setattr(program_cache, "RECHECK_PATIENCE", 0)
+    for _ in range(program_cache.RECHECK_CALLS + 1):
         model(x)
     assert report(model)["mode"] == "graph"
     library.SCALES[0] = 3
     with pytest.warns(UserWarning, match=r"traced again, it differs at mul .*test_cache.py"):
-        for _ in range(cache.RECHECK_CALLS):
+        for _ in range(program_cache.RECHECK_CALLS):
             model(x)
     library.SCALES[0] = 5
     assert_same_step(model, reference, x)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fxsplit
-from fxsplit.capture import cache
+from fxsplit.capture import program_cache
 from tests.support import WORKERS, assert_close
 
 pytestmark = [
@@ -158,8 +158,8 @@ def plan():
 @given(programs())
 def test_results_and_state_are_the_unsplit_models_and_no_second_trace_differs(plan, program):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cache, "RECHECK_CALLS", 0)
-        patch.setattr(cache, "RECHECK_PATIENCE", 0)
+        patch.setattr(program_cache, "RECHECK_CALLS", 0)
+        patch.setattr(program_cache, "RECHECK_PATIENCE", 0)
         got = run(*program, lambda model: fxsplit.compile(model, plan=plan))
     for (ours, our_state), (theirs, their_state) in zip(got, run(*program, lambda model: model), strict=True):
         assert_close(ours, theirs)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fxsplit.cli.inputs import InputSpec, arguments
+from fxsplit.cli.example_inputs import InputSpec, arguments
 from fxsplit.errors import FxsplitError
 
 

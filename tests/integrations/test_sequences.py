@@ -8,7 +8,7 @@ import torch
 import transformers as T
 
 import fxsplit
-from fxsplit.runtime.stage import StageGraph
+from fxsplit.runtime.stage_graph import StageGraph
 from tests import simdev, zoo
 from tests.integrations.models import adapted, quantized_llama
 from tests.support import TWO, assert_close, assert_same_step, report, split

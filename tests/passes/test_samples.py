@@ -10,8 +10,8 @@ from fxsplit.backends.local import HOST
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.tracing import capture
 from fxsplit.devices import CPU
+from fxsplit.lower.outer_graph import Target, lower
 from fxsplit.lower.partition import Place
-from fxsplit.lower.program import Target, lower
 from fxsplit.passes.batching import find_batching
 from fxsplit.runtime.batch import Batch
 from tests.support import assert_close

@@ -16,8 +16,8 @@ from fxsplit.backends.local import HOST
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.tracing import capture
 from fxsplit.devices import CPU
+from fxsplit.lower.outer_graph import Target, lower
 from fxsplit.lower.partition import Place
-from fxsplit.lower.program import Target, lower
 from fxsplit.passes.batching import find_batching, with_tokens
 from fxsplit.passes.regions import checkpoint_regions
 from fxsplit.runtime.batch import Batch

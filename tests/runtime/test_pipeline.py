@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxsplit
-from fxsplit import torch_private
+from fxsplit._compat import torch_private
 from fxsplit.runtime.interpreter import Interpreter
 from fxsplit.runtime.recompute import recompute
 from tests import simdev, zoo

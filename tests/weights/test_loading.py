@@ -90,7 +90,7 @@ def test_a_hub_name_is_fetched(saved, tmp_path, monkeypatch):
 
 
 def test_one_tensor_is_in_host_memory_at_a_time(saved, monkeypatch):
-    from fxsplit.checkpoints import Checkpoint
+    from fxsplit.integrations.checkpoints import Checkpoint
 
     read, earlier = Checkpoint.read, []
 

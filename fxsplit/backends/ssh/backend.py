@@ -1,0 +1,57 @@
+"""All that the rest of fxsplit sees of a device on another machine."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from fxsplit.backends.ssh import relocation, remote_copies, remote_timer, weights
+from fxsplit.backends.ssh.address import Address
+from fxsplit.backends.ssh.optimizer_hooks import watch_optimizers
+from fxsplit.backends.ssh.remote_stage import RemoteStage
+from fxsplit.backends.ssh.stream import Stream, open_stream
+from fxsplit.backends.ssh.worker import Worker
+from fxsplit.devices import REMOTES, Device
+from fxsplit.lower.partition import Place
+from fxsplit.measure.timing import Timer
+from fxsplit.runtime.stage_graph import StageFunction, StageGraph
+
+
+def open_remote(address: Address, neighbours: Sequence[Address]) -> Device:
+    """Connect to a device. ``neighbours`` are all the remote devices of one model."""
+    watch_optimizers()
+    stream = open_stream(address, neighbours, Worker)
+    REMOTES[stream.location] = backend = Ssh(stream)
+    return Device(backend.address, stream.location, backend, threads=1)
+
+
+@dataclass(frozen=True)
+class Ssh:
+    """A ``RemoteBackend``."""
+
+    stream: Stream
+
+    link = staticmethod(remote_timer.link_between)
+    send = staticmethod(remote_copies.send)
+    transfer = staticmethod(remote_copies.transfer)
+    relocate = staticmethod(relocation.relocate)
+    open_weights = staticmethod(weights.open_weights)
+
+    @property
+    def address(self) -> str:
+        return str(self.stream.address)
+
+    def free_bytes(self) -> int:
+        return self.stream.ask("free_bytes")
+
+    def total_bytes(self) -> int:
+        """Only what is free is known."""
+        return self.free_bytes()
+
+    def timer(self, device: Device, earlier: Sequence[Timer]) -> Timer:
+        return remote_timer.RemoteTimer(self.stream)
+
+    def runner(self, stage: StageGraph, places: Mapping[Node, Place]) -> StageFunction:
+        return RemoteStage(stage, places, self.stream)

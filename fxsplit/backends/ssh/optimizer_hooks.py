@@ -1,0 +1,81 @@
+"""Hooks around every optimizer's step, for what queuing its ops on the host does not take care of."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from fxsplit.backends.ssh.tensor import RemoteTensor, check, download_all, upload
+from fxsplit.errors import FxsplitError
+from fxsplit.trees import map_tensors, tensors_in
+
+_HOOKED: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+
+@functools.cache
+def watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+
+
+def _remote_parameters(optimizer: Optimizer) -> list[RemoteTensor]:
+    return [each for group in optimizer.param_groups for each in group["params"] if isinstance(each, RemoteTensor)]
+
+
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    if not callable(closure):
+        return _prepare(optimizer)
+
+    # It is the closure that makes the gradients and, at a model's first call, sends the weights away.
+    def then_prepare(*args: Any, **kwargs: Any) -> Any:
+        loss = closure(*args, **kwargs)
+        _prepare(optimizer)
+        return loss
+
+    if "closure" in kwargs:
+        return args, kwargs | {"closure": then_prepare}
+    return (args[0], then_prepare, *args[2:]), kwargs
+
+
+def _prepare(optimizer: Optimizer) -> None:
+    if not (parameters := _remote_parameters(optimizer)):
+        return
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise FxsplitError(
+            f"L-BFGS joins all gradients into one vector, and some are on {parameters[0].handle.stream.address}. "
+            "Give it only parameters of this machine, or use an optimizer that updates each on its own, such as AdamW."
+        )
+    try:
+        check(each for parameter in parameters if parameter.grad is not None for each in (parameter, parameter.grad))
+    except FxsplitError as error:
+        raise FxsplitError(f"The optimizer's step was not applied to any parameter. {error}") from None
+    for parameter in parameters:
+        # State that came from a checkpoint is still here. Counters stay, where reading them is free.
+        state = optimizer.state.get(parameter, {})
+        for name, value in state.items():
+            if isinstance(value, torch.Tensor) and name != "step" and (value.dim() or not parameter.dim()):
+                state[name] = upload(value, parameter.handle.stream)
+    if optimizer not in _HOOKED:
+        _HOOKED.add(optimizer)
+        optimizer.register_state_dict_post_hook(_fetch_state)
+
+
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    try:
+        check(each for each in _remote_parameters(optimizer) if each.grad is not None)
+    except FxsplitError as error:
+        raise FxsplitError(
+            "The optimizer's step is half applied: some parameters were updated, and others may not be. "
+            f"Load the model and the optimizer from a checkpoint. {error}"
+        ) from None
+
+
+def _fetch_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    copies = download_all(each for each in tensors_in(saved) if isinstance(each, RemoteTensor))
+    return map_tensors(lambda each: copies[each.handle] if isinstance(each, RemoteTensor) else each, saved)

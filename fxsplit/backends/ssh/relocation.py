@@ -1,0 +1,105 @@
+"""Moves a model's tensors to other machines and back. Each stays the same object, so ties and optimizers hold."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import torch
+from rich.console import Console
+from rich.progress import DownloadColumn, Progress
+from torch import Tensor, nn
+
+from fxsplit._compat import torch_private as private
+from fxsplit.backends.ssh.stream import stream_at
+from fxsplit.backends.ssh.tensor import RemoteParameter, RemoteTensor, check, download_all, upload
+from fxsplit.devices import States, is_plain
+from fxsplit.errors import FxsplitError
+
+_LOG_EVERY_S = 10
+
+T = TypeVar("T")
+
+
+def relocate(model: nn.Module, targets: Mapping[Tensor, torch.device], states: States) -> None:
+    """Do the part of a move that crosses machines. What comes back to this one is left on its CPU."""
+    returning = [each for each, target in targets.items() if isinstance(each, RemoteTensor) and not stream_at(target)]
+    leaving = {each: stream for each, target in targets.items() if (stream := stream_at(target))}
+    if not (returning or leaving):
+        return
+    if odd := next((type(each) for each in leaving if not is_plain(each)), None):
+        raise FxsplitError(f"A {odd.__name__} cannot be sent to another machine. Pin its layer to a device here.")
+
+    # Nothing of the model changes until every copy has arrived.
+    held = {each: _belongings(each, states) for each in (*returning, *leaving)}
+    remote = [each for tensor in returning for each in held[tensor] if isinstance(each, RemoteTensor)]
+    fetched = download_all(remote)
+    copies: dict[Tensor, Tensor] = {each: fetched[each.handle] for each in remote}
+    sizes = {tensor: sum(each.nbytes for each in held[tensor]) for tensor in leaving}
+    for tensor in with_progress(sizes, "sending weights", least_bytes=32 << 20):
+        copies |= {each: upload(each.detach(), leaving[tensor]) for each in held[tensor]}
+    check(copies.values())
+
+    for tensor in held:
+        gradient = tensor.grad if tensor.is_leaf else None
+        become(tensor, copies[tensor])
+        if gradient is not None:
+            tensor.grad = copies.get(gradient, gradient)
+        for state, _ in states.get(tensor, ()):
+            state.update({name: copies.get(each, each) for name, each in state.items() if isinstance(each, Tensor)})
+    adopt(model)
+
+
+def become(tensor: Tensor, values: Tensor) -> None:
+    """Turn ``tensor`` into ``values``, which is used up. It keeps its identity, attributes and hooks."""
+    is_parameter = isinstance(tensor, nn.Parameter)
+    values.requires_grad_(tensor.requires_grad and tensor.is_leaf)
+    vars(tensor).pop("handle", None)
+    if isinstance(values, RemoteTensor):
+        vars(tensor)["handle"] = values.handle
+        private.swap_contents(tensor, values, RemoteParameter if is_parameter else RemoteTensor)
+    else:
+        private.swap_contents(tensor, values, nn.Parameter if is_parameter else Tensor)
+
+
+def adopt(model: nn.Module) -> None:
+    """Have ``state_dict`` fetch the model's remote tensors, if it has any."""
+    for module in model.modules():
+        private.remove_state_dict_hooks(module, (_fetch_state, _fetch_state_if_outermost))
+        if any(isinstance(each, RemoteTensor) for each in (*module.parameters(), *module.buffers())):
+            module.register_state_dict_post_hook(_fetch_state if module is model else _fetch_state_if_outermost)
+
+
+def with_progress(sizes_bytes: Mapping[T, int], activity: str, least_bytes: int = 1) -> Iterator[T]:
+    """Each key in turn, with a bar if they add up to ``least_bytes``."""
+    console, total_bytes = Console(stderr=True), sum(sizes_bytes.values())
+    columns = *Progress.get_default_columns(), DownloadColumn()
+    with Progress(*columns, console=console, disable=total_bytes < least_bytes) as progress:
+        task = progress.add_task(f"fxsplit: {activity}", total=total_bytes)
+        logged = time.monotonic()
+        for item, size_bytes in sizes_bytes.items():
+            yield item
+            progress.advance(task, size_bytes)
+            # A log file would get nothing until the end.
+            if not (console.is_terminal or console.is_jupyter) and time.monotonic() > logged + _LOG_EVERY_S:
+                console.print(progress.get_renderable())
+                logged = time.monotonic()
+
+
+def _belongings(tensor: Tensor, states: States) -> list[Tensor]:
+    state: Iterable[Any] = (each for own, _ in states.get(tensor, ()) for name, each in own.items() if name != "step")
+    return [each for each in (tensor, tensor.grad if tensor.is_leaf else None, *state) if isinstance(each, Tensor)]
+
+
+def _fetch_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """Checkpoint formats read a tensor's memory. With ``keep_vars``, the caller gets the model's own tensors."""
+    own = {*module.parameters(), *module.buffers()}
+    remote = {name: each for name, each in state.items() if isinstance(each, RemoteTensor) and each not in own}
+    copies = download_all(remote.values())
+    state.update({name: copies[each.handle] for name, each in remote.items()})
+
+
+def _fetch_state_if_outermost(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    if not prefix:
+        _fetch_state(module, state, prefix, metadata)

@@ -1,0 +1,188 @@
+"""The client's end of one remote device: a queue of commands, sent in batches without waiting for replies."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import pickle
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fxsplit.backends.ssh.address import Address, SshHost
+from fxsplit.backends.ssh.commands import Command, Failure, Packed, Ref, dumps
+from fxsplit.backends.ssh.connection import Connection
+from fxsplit.errors import FxsplitError
+
+#: torch has no device type for another machine, so each remote device passes for a CPU with one of these indices.
+#: Real CPU tensors have no index, so torch and fxsplit alike tell the two apart, and copy between them.
+_LOCATIONS = [torch.device("cpu", index) for index in range(64, 128)]
+_BATCH_COMMANDS = 1024
+_BATCH_BYTES = 4 << 20
+_MAX_BYTES_IN_FLIGHT = 64 << 20
+
+_OPENING = threading.Lock()
+_CONNECTIONS: dict[tuple[SshHost, str | None], Connection] = {}
+_STREAMS: dict[torch.device, Stream] = {}
+
+
+def stream_at(location: torch.device) -> Stream | None:
+    """The remote device that ``location`` stands for, if it stands for one."""
+    return _STREAMS.get(location)
+
+
+def open_stream(address: Address, neighbours: Sequence[Address], actor: type) -> Stream:
+    """Start an ``actor`` for the device, unless it has one. Models share a host's process for as long as it lives."""
+    names = tuple(sorted({each.device for each in neighbours if each.host == address.host}))
+    route = address.host, os.environ.get("FXSPLIT_SSH_COMMAND")
+    with _OPENING:
+        if route not in _CONNECTIONS or not _CONNECTIONS[route].is_alive:
+            _CONNECTIONS[route] = Connection(address.host)
+        connection = _CONNECTIONS[route]
+        for stream in _STREAMS.values():
+            if (stream.connection, stream.address, stream.neighbours) == (connection, address, names):
+                return stream
+        dead = (location for location, stream in _STREAMS.items() if not stream.connection.is_alive)
+        location = next(itertools.chain((each for each in _LOCATIONS if each not in _STREAMS), dead), None)
+        if location is None:
+            raise FxsplitError(f"Cannot open {address}: a process can use {len(_LOCATIONS)} remote devices at once.")
+        _STREAMS[location] = Stream(connection, address, names, location, actor)
+        return _STREAMS[location]
+
+
+class Handle:
+    """Keeps a value on the worker. ``reply`` is a copy of it that was asked for ahead of need."""
+
+    def __init__(self, stream: Stream, key: int) -> None:
+        self.stream, self.key, self.ref = stream, key, Ref(key)
+        self.reply: Reply | None = None
+        # Made now, because at exit a handle may outlive this module's names.
+        self._free = Command("free", (key,))
+
+    def __del__(self) -> None:
+        self.stream.release(self._free)
+
+
+@dataclass(eq=False)
+class Reply:
+    """The answer to a batch, which may still be on its way."""
+
+    stream: Stream
+    call: Any
+    values: dict[int, Any] | None = None
+
+    def value(self, key: int) -> Any:
+        if self.values is None:
+            self.values = pickle.loads(self.stream.connection.result(self.call))
+        value = self.values[key]
+        if isinstance(value, Failure):
+            raise FxsplitError(f"{self.stream.address} failed: {value.description}")
+        return value.unpack(torch.device("cpu")) if isinstance(value, Packed) else value
+
+
+class Stream:
+    """
+    Attributes:
+        location: The ``device`` of its tensors here; ``true_location`` is theirs on the host.
+    """
+
+    def __init__(
+        self, connection: Connection, address: Address, neighbours: tuple[str, ...], location: torch.device, actor: type
+    ) -> None:
+        self.connection, self.address, self.neighbours, self.location = connection, address, neighbours, location
+        self._scalars: weakref.WeakSet[Handle] = weakref.WeakSet()
+        self._actor = connection.start_actor(actor)
+        self._keys = itertools.count()
+        self._queued: list[Command] = []
+        self._queued_bytes = 0
+        self._sent = 0
+        self._in_flight: deque[tuple[Any, int]] = deque()
+        self._sending = threading.RLock()
+        self.true_location = self.ask("open", neighbours, neighbours.index(address.device))
+
+    def enqueue(
+        self, action: str, *args: Any, results: int = 1, writes: Sequence[Handle] = (), base: int | None = None
+    ) -> list[Handle]:
+        keys = tuple(itertools.islice(self._keys, results))
+        handles = [Handle(self, key) for key in keys]
+        self._queued.append(Command(action, args, keys, tuple(each.key for each in writes), base))
+        if len(self._queued) > _BATCH_COMMANDS or self._queued_bytes > _BATCH_BYTES:
+            self.flush()
+        return handles
+
+    def pack(self, tensor: torch.Tensor) -> Packed:
+        self._queued_bytes += tensor.numel() * tensor.element_size()
+        return Packed.of(tensor)
+
+    def release(self, free: Command) -> None:
+        # The garbage collector may call this at any point, so it takes no lock.
+        self._queued.append(free)
+
+    def flush(self, wanted: Sequence[Handle] = ()) -> None:
+        """Send what is queued, and have the values ``wanted`` sent back after it."""
+        with self._sending:
+            # Commands leave the queue only once they are sent, so that Ctrl-C loses none.
+            commands = self._queued.copy()
+            batch = dumps(commands)
+            call = self.connection.call(self._actor, "run", self._sent, batch, [each.key for each in wanted])
+            self._sent, self._queued_bytes = self._sent + 1, 0
+            del self._queued[: len(commands)]
+            reply = Reply(self, call)
+            for handle in wanted:
+                handle.reply = reply
+            self._in_flight.append((call, len(batch)))
+            # A model's weights must not pile up in memory, waiting for the link.
+            while self._in_flight and (
+                self._in_flight[0][0].done() or sum(size for _, size in self._in_flight) > _MAX_BYTES_IN_FLIGHT
+            ):
+                self.connection.result(self._in_flight.popleft()[0])
+
+    def fetch(self, *handles: Handle) -> list[Callable[[], Any]]:
+        """Start bringing values here. Return for each a function that waits for it."""
+        with self._sending:
+            if wanted := {handle for handle in handles if handle.reply is None}:
+                if any(handle in self._scalars for handle in wanted):
+                    wanted.update(self._scalars)
+                    self._scalars.clear()
+                self.flush(list(wanted))
+            waits = [_waiter(handle) for handle in handles]
+            for handle in handles:
+                handle.reply = None
+        return waits
+
+    def expect(self, scalar: Handle) -> None:
+        """Note a result of one number. Reading any of those brings them all, in one round trip."""
+        with self._sending:
+            self._scalars.add(scalar)
+
+    def forget_copy(self, handle: Handle) -> None:
+        """For a value that may change from now on."""
+        with self._sending:
+            handle.reply = None
+            self._scalars.discard(handle)
+
+    def ask(self, action: str, *args: Any) -> Any:
+        return self.fetch(*self.enqueue(action, *args))[0]()
+
+    def apply(self, function: Callable[..., Any], *args: Any, held: Sequence[Handle] = ()) -> Handle:
+        """Queue ``function(device, *held, *args)``, where the device is the host's own."""
+        return self.enqueue("apply", function, dumps(args), *(each.ref for each in held))[0]
+
+    def evaluate(self, function: Callable[..., Any], *args: Any, held: Sequence[Handle] = ()) -> Any:
+        return self.fetch(self.apply(function, *args, held=held))[0]()
+
+    def echo(self, payload: bytes = b"", reply_bytes: int = 0, delay_s: float = 0.0) -> Callable[[], object]:
+        """Start a round trip that does no work, and return a function that waits for it."""
+        call = self.connection.call(self._actor, "echo", payload, reply_bytes, delay_s)
+        return lambda: self.connection.result(call)
+
+
+def _waiter(handle: Handle) -> Callable[[], Any]:
+    reply, key = handle.reply, handle.key
+    assert reply is not None
+    return lambda: reply.value(key)

@@ -1,0 +1,166 @@
+"""Collects the doubts about a trace: the reasons why its graph might not do what the model's Python does."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
+from typing import Any
+
+from torch import nn
+
+from fxsplit._compat import torch_private as private
+from fxsplit._compat.dynamo import Compiler
+from fxsplit.capture.libraries import Owner, callers, frame_owner, model_frame
+from fxsplit.capture.program import Call, Doubt, Origin
+
+Callback = Callable[[FrameType, str, Any], Any]
+
+
+class DoubtError(BaseException):
+    """Ends a trace. The model's own ``except Exception`` must not catch it."""
+
+
+class Audit:
+    """Knows which module and line is running, and whether it is the model or the tracer that runs.
+
+    A ``thorough`` audit goes on past its doubts, since planning wants the whole model.
+    """
+
+    def __init__(self, paths: Mapping[int, str], *, thorough: bool) -> None:
+        self.doubts: list[Doubt] = []
+        self.calls: list[Call] = []
+        #: The tracer's frame, above which all frames are the call's.
+        self.base: FrameType | None = None
+        self.has_ended = False
+        self._paths = paths
+        self._thorough = thorough
+        self._stack: tuple[Call, ...] = ()
+        self._times_called: Counter[str] = Counter()
+        self._position = 0
+        self._checkpoint: int | None = None
+        self._compiled: tuple[FrameType, Compiler] | None = None
+        self._thread = threading.get_ident()
+        self._callbacks: tuple[Callback, Callback] | None = None
+        self._listening = False
+
+    def doubt(self, what: str, *, fatal: bool = False, passing: bool = False) -> None:
+        """A ``fatal`` doubt is about something that must not even happen in a trace. See ``Doubt`` for ``passing``."""
+        if not self.has_ended:
+            self.doubts.append(Doubt(what, self.line(), self._stack, passing))
+        if fatal or self.has_ended or not self._thorough:
+            self.has_ended = True
+            raise DoubtError
+
+    # ---- who is running --------------------------------------------------------------------------
+
+    def is_tracing_thread(self) -> bool:
+        return threading.get_ident() == self._thread
+
+    def is_mine(self) -> bool:
+        """Whether the model is running on this thread, rather than the tracer or somebody else."""
+        return self._listening and threading.get_ident() == self._thread
+
+    def is_users_doing(self) -> bool:
+        """Whether the innermost code of the model is the user's, rather than a trusted library's."""
+        frame = model_frame(sys._getframe(), self.base)
+        return frame is not None and frame_owner(frame) is Owner.USER
+
+    def line(self) -> str:
+        frame = model_frame(sys._getframe(), self.base)
+        return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
+    def origin(self, autocast: Any) -> Origin:
+        self._position += 1
+        return Origin(self._position - 1, self._stack, self.line(), self._checkpoint, autocast, self._compiler())
+
+    def note_compiled(self, frame: FrameType, compiler: Compiler | None) -> None:
+        """What runs above ``frame`` would be compiled."""
+        if compiler is not None and self._compiler() is None:
+            self._compiled = frame, compiler
+
+    def bypasses_compiler(self, frame: FrameType, compiler: Compiler | None) -> bool:
+        """The model's compiled functions are traced like any other."""
+        if is_mine := self.is_mine():
+            self.note_compiled(frame, compiler)
+        return is_mine
+
+    def _compiler(self) -> Compiler | None:
+        if self._compiled and self._compiled[0] not in callers(sys._getframe(), self.base):
+            self._compiled = None
+        return self._compiled[1] if self._compiled else None
+
+    @contextlib.contextmanager
+    def calling(self, module: nn.Module) -> Iterator[None]:
+        outer = self._stack
+        if path := self._paths.get(id(module)):
+            earlier = self._times_called[path]
+            self._times_called[path] += 1
+            self.calls.append(Call(f"{path}@{earlier}" if earlier else path, module, self._position, self.line()))
+            self._stack += (self.calls[-1],)
+        try:
+            yield
+        finally:
+            self._stack = outer
+
+    @contextlib.contextmanager
+    def checkpointed(self) -> Iterator[None]:
+        outer = self._checkpoint
+        self._checkpoint = self._position if outer is None else outer
+        try:
+            yield
+        finally:
+            self._checkpoint = outer
+
+    # ---- listening to the interpreter ------------------------------------------------------------
+
+    @contextlib.contextmanager
+    def listening(self, base: FrameType, on_frame: Callback, on_native: Callback) -> Iterator[None]:
+        """Have this thread's interpreter report to the callbacks. A debugger or a profiler resumes afterwards."""
+        tracer, profiler = sys.gettrace(), sys.getprofile()
+        self.base, self._callbacks = base, (on_frame, on_native)
+        self._listen(True)
+        try:
+            yield
+        finally:
+            self._listen(False)
+            self.base = self._callbacks = self._compiled = None
+            sys.settrace(tracer)
+            # A profiler written in C, such as cProfile, is resumed by its own method.
+            sys.setprofile(profiler if callable(profiler) else None)
+            getattr(profiler, "enable", lambda: None)()
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Run the tracer's own code unaudited, which is also several times faster."""
+        if not self._listening:
+            yield
+            return
+        self._listen(False)
+        try:
+            yield
+        finally:
+            self._listen(True)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Like ``suspended``, for use inside a callback: the interpreter goes on reporting, and is ignored."""
+        listening, self._listening = self._listening, False
+        try:
+            yield
+        finally:
+            self._listening = listening
+
+    def aside(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call the tracer's ``function`` from the midst of the model's code, where no mode and no audit sees it."""
+        with self.paused(), private.without_function_modes():
+            return function(*args)
+
+    def _listen(self, listening: bool) -> None:
+        on_frame, on_native = self._callbacks if listening and self._callbacks else (None, None)
+        self._listening = listening
+        sys.setprofile(on_native)
+        sys.settrace(on_frame)

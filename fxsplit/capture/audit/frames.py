@@ -1,0 +1,319 @@
+"""Audits the code that runs in a trace, frame by frame and line by line, whoever called it.
+
+Each line's globals and attributes go to the watch. The user's code may call only such C code as is known to be pure,
+and must not be able to tell the trace from a real call. A library's is trusted, except with random numbers and with
+torch's settings.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.metadata
+import importlib.util
+import inspect
+import logging
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxsplit._compat import torch_private as private
+from fxsplit.capture.audit import bytecode, natives
+from fxsplit.capture.audit.doubts import Audit, Callback
+from fxsplit.capture.audit.natives import Effect
+from fxsplit.capture.audit.watch import Watch
+from fxsplit.capture.audit.writes import stand_ins_in
+from fxsplit.capture.guards import MISSING, VALUES, same
+from fxsplit.capture.libraries import Owner, callers, frame_owner
+from fxsplit.capture.sizes import SYMBOLIC
+from fxsplit.plans.paths import is_within
+
+#: The ways into the import system, whose finders and modules are anybody's code.
+_IMPORTING = [
+    each.__code__
+    for each in (
+        vars(importlib)["_bootstrap"]._find_and_load,
+        importlib.util.find_spec,
+        importlib.metadata.distribution,
+    )
+]
+_SUPPRESS = (contextlib.suppress.__enter__.__code__, contextlib.suppress.__exit__.__code__)
+#: What these return for a symbolic size is not what they would for an int.
+_SYMBOL_AS_TEXT = {
+    id(method.__code__)
+    for kind in SYMBOLIC
+    for name in ("__repr__", "__str__", "__format__", "__hash__")
+    if (method := vars(kind).get(name))
+}
+_CONSTRUCTORS = ("__init__", "__post_init__", "__new__")
+
+
+class Listener:
+    """The interpreter's callbacks.
+
+    Args:
+        outside: A context in which none of the trace's modes is on.
+        deliver_signals: Runs the signal handlers that are waiting, in such a context.
+        is_symbolic: Whether some sizes are symbols.
+    """
+
+    def __init__(
+        self,
+        audit: Audit,
+        paths: dict[int, str],
+        outside: Callable[[], contextlib.AbstractContextManager[Any]],
+        deliver_signals: Callable[..., None],
+        *,
+        is_symbolic: bool,
+    ) -> None:
+        self.watch = Watch(paths, audit.doubt, self._judge_reached)
+        self.has_run_library = False
+        self._audit, self._outside, self._is_symbolic = audit, outside, is_symbolic
+        self._deliver_signals = partial(deliver_signals, outside)
+        self._lines: dict[int, tuple[CodeType, dict[int | None, bytecode.Line]]] = {}
+        self._lines_run: set[tuple[int, int, int, bool]] = set()
+        self._settings: dict[Any, Any] = {}
+        # The context managers that could now swallow an op's error: generators' frames, and `suppress` objects.
+        self._swallowing: set[int] = set()
+        # Set while an import or a logger runs, which is not the model's doing.
+        self._muted: contextlib.ExitStack | None = None
+
+    def before_op(self) -> None:
+        if self._audit.has_ended:
+            self._audit.doubt("catches BaseException")
+        self._deliver_signals()
+        is_caught = self._swallowing or any(
+            frame_owner(frame) is Owner.USER and _is_catching(frame)
+            for frame in callers(sys._getframe(), self._audit.base)
+        )
+        if is_caught:
+            self._audit.doubt("runs an op inside try or suppress, where it may fail on its values")
+
+    def settings_that_differ(self) -> list[str]:
+        """After the trace: those of torch's settings that the user's code saw otherwise than a real call would."""
+        return [natives.name_of(getter) for getter, seen in self._settings.items() if not _is_still(getter, seen)]
+
+    # ---- Python code -----------------------------------------------------------------------------
+
+    def on_frame(self, frame: FrameType, event: str, arg: Any) -> Callback | None:
+        if self._muted is not None or not self._audit.is_mine():
+            return None
+        owner = frame_owner(frame)
+        if owner is Owner.PURE_STANDARD and (frame.f_code in _IMPORTING or frame.f_globals["__name__"] == "logging"):
+            return self._mute(frame)
+        if id(frame.f_code) in _SYMBOL_AS_TEXT:
+            self._check_symbol_as_text(frame)
+        if owner is Owner.TRACER and self.watch.has_run(frame.f_code):
+            return None
+        return self._audit.aside(self._begin, frame, owner)
+
+    def _begin(self, frame: FrameType, owner: Owner) -> Callback | None:
+        code = frame.f_code
+        is_known = self.watch.function(code)
+        self.has_run_library |= owner is Owner.LIBRARY
+        if owner is Owner.USER:
+            return self._begin_users(frame, is_known)
+        if self._is_symbolic and owner not in (Owner.LIBRARY, Owner.TRACER):
+            self._check_symbols_passed(frame)
+        if code in _SUPPRESS and self._responsible(frame) is Owner.USER:
+            (self._swallowing.add if code is _SUPPRESS[0] else self._swallowing.discard)(id(frame.f_locals["self"]))
+        elif owner in (Owner.LIBRARY, Owner.FRAMEWORK):
+            return self._on_library_line
+        elif owner is Owner.STANDARD and self._responsible(frame, through=()) is Owner.USER:
+            return self._on_users_event
+        return None
+
+    def _begin_users(self, frame: FrameType, is_known: bool) -> Callback:
+        code = frame.f_code
+        if not is_known:
+            self._audit.doubt(f"runs {code.co_qualname}, which it found in a way that cannot be checked", fatal=True)
+        if code.co_name == "__exit__" and not bytecode.returns_only_nothing(code):
+            self._audit.doubt(f"uses {code.co_qualname}, which may swallow an op's error")
+        self._swallowing.discard(id(frame))
+        return self._on_users_event
+
+    def _on_library_line(self, frame: FrameType, event: str, arg: Any) -> Callback:
+        if event == "line" and (line := self._new_line(frame, is_models=False)):
+            self._audit.aside(partial(self.watch.line, line, frame, is_models=False))
+        return self._on_library_line
+
+    def _on_users_event(self, frame: FrameType, event: str, arg: Any) -> Callback:
+        if event == "line":
+            self._audit.aside(self._users_line, frame)
+        elif event == "return":
+            self._audit.aside(self._users_return, frame, arg)
+        return self._on_users_event
+
+    def _new_line(self, frame: FrameType, *, is_models: bool) -> bytecode.Line | None:
+        """The frame's line, if it has not run before."""
+        key = id(frame.f_code), frame.f_lineno, id(frame.f_globals), is_models
+        line = self._line_of(frame)
+        if "__setattr__" in line.attributes and frame_owner(frame) is not Owner.FRAMEWORK:
+            self._audit.aside(self._watch_modules_whole, frame)
+        if key in self._lines_run:
+            return None
+        self._lines_run.add(key)
+        return line
+
+    def _line_of(self, frame: FrameType) -> bytecode.Line:
+        code = frame.f_code
+        if id(code) not in self._lines:
+            self._lines[id(code)] = code, bytecode.lines_of(code)
+        return self._lines[id(code)][1].get(frame.f_lineno) or bytecode.Line()
+
+    def _users_line(self, frame: FrameType) -> None:
+        if new := self._new_line(frame, is_models=True):
+            self.watch.line(new, frame, is_models=True)
+        line = self._line_of(frame)
+        if line.loops:
+            self._deliver_signals()
+        for test in line.type_tests if frame_owner(frame) is Owner.USER else ():
+            subject = _value_of(test.subject, frame)
+            stand_ins = (*SYMBOLIC, private.FakeTensor) if test.is_exact else SYMBOLIC
+            if (test.is_exact or self._is_symbolic) and (subject is MISSING or issubclass(type(subject), stand_ins)):
+                self._audit.doubt(f"asks for the exact type of {'.'.join(test.subject) or 'a value'}")
+
+    def _users_return(self, frame: FrameType, result: Any) -> None:
+        code = frame.f_code
+        if code.co_flags & inspect.CO_GENERATOR and _is_catching(frame) and _is_context_manager(frame):
+            self._swallowing.add(id(frame))
+        if (memoizer := self.watch.memoizers.get(id(code))) is None:
+            return
+        if not stand_ins_in([result], self.watch):
+            self.watch.value(result, f"the cache of {code.co_name}")
+        elif memoizer.cache_info().currsize:
+            # The only way to get a fake tensor out of a cache is to empty it.
+            self._audit.doubt(f"writes the cache of {code.co_name}", fatal=True, passing=True)
+
+    def _watch_modules_whole(self, frame: FrameType) -> None:
+        """``object.__setattr__`` writes to a module without its knowledge."""
+        if frame.f_code.co_name not in _CONSTRUCTORS:
+            for module in (each for each in frame.f_locals.values() if issubclass(type(each), nn.Module)):
+                self.watch.attribute(module, vars(module), "__dict__")
+
+    def _check_symbol_as_text(self, frame: FrameType) -> None:
+        caller = next(
+            (each for each in callers(frame.f_back, None) if frame_owner(each) is not Owner.PURE_STANDARD), None
+        )
+        if caller and frame_owner(caller) is Owner.USER and not self._line_of(caller).asserts:
+            self._audit.doubt("turns a size into text, or uses it as a key")
+
+    def _check_symbols_passed(self, frame: FrameType) -> None:
+        """Code that knows nothing of torch, such as ``numpy.isscalar``, may take a symbolic size for no number."""
+        is_users = frame.f_back is not None and frame_owner(frame.f_back) is Owner.USER
+        knows = is_within(frame.f_globals.get("__name__", ""), "torch") or frame.f_code.co_name == "__instancecheck__"
+        if is_users and not knows and any(issubclass(type(each), SYMBOLIC) for each in frame.f_locals.values()):
+            self._audit.doubt(f"passes a size to {frame.f_code.co_qualname}")
+
+    def _mute(self, frame: FrameType) -> Callback:
+        self._muted = contextlib.ExitStack()
+        is_import, is_users = frame.f_code in _IMPORTING, self._responsible(frame) is Owner.USER
+        if is_import:
+            # A module is imported only once, so its tensors must be real ones.
+            self._muted.enter_context(self._outside())
+        elif is_users and isinstance(logger := frame.f_locals.get("self", logging.root), logging.Logger):
+            self.watch.setting(partial(_threshold_of, logger))
+
+        def until_return(frame: FrameType, event: str, result: Any) -> Callback:
+            if event == "return" and self._muted is not None:
+                self._muted.close()
+                self._muted = None
+                if is_users and isinstance(result, ModuleType):
+                    self._audit.aside(self.watch.value, result, "a module that it imports")
+            return until_return
+
+        return until_return
+
+    # ---- C code ----------------------------------------------------------------------------------
+
+    def on_native(self, frame: FrameType, event: str, function: Any) -> None:
+        if event != "c_call" or self._muted is not None or not self._audit.is_mine():
+            return
+        if frame_owner(frame) not in (Owner.TRACER, Owner.PURE_STANDARD):
+            self._audit.aside(self._judge, function, frame)
+
+    def _judge_reached(self, native: Any) -> None:
+        """The interpreter reports neither a call that C code makes, as ``map`` does, nor most of NumPy's."""
+        self._judge(native, None)
+
+    def _judge(self, native: Any, frame: FrameType | None) -> None:
+        """``frame`` is about to call ``native``. Without one, the user's code has got hold of it."""
+        if (effect := natives.effect_of(native)) is Effect.NONE:
+            return
+        is_users = frame is None or self._responsible(frame) is Owner.USER
+        is_direct = frame is None or frame_owner(frame) is Owner.USER
+        reason = effect.value.format(natives.name_of(native))
+        match effect:
+            case Effect.GETS_SETTING:
+                if not self._guard_setting(native, compare=is_direct) and is_users:
+                    self._audit.doubt(reason)
+            case Effect.SETS_SETTING:
+                # A context manager puts back what it changes.
+                frames = callers(frame, self._audit.base)
+                self._audit.doubt(
+                    reason, fatal=not any(each.f_code.co_name in ("__enter__", "__exit__") for each in frames)
+                )
+            case Effect.DRAWS | Effect.SEEDS if frame is None or self._responsible(frame) is not Owner.TRACER:
+                self._audit.doubt(reason, fatal=True)
+            case Effect.READS_CLOCK if is_users:
+                self._audit.doubt(reason)
+            case Effect.READS_IDENTITY if is_direct:
+                self._audit.doubt(reason)
+            case Effect.UNKNOWN if is_users and (is_direct or native is not sys._getframe):
+                self._audit.doubt(reason, fatal=True)
+
+    def _guard_setting(self, getter: Any, *, compare: bool) -> bool:
+        """Return whether ``getter`` takes no arguments and gives a plain value, as it must to be guarded."""
+        try:
+            value = getter()
+        except (TypeError, RuntimeError):
+            return False
+        if not isinstance(value, (*VALUES, tuple)):
+            return False
+        if getter not in self._settings:
+            self.watch.setting(getter)
+        if compare or getter not in self._settings:
+            self._settings[getter] = value if compare else MISSING
+        return True
+
+    def _responsible(self, frame: FrameType, through: tuple[Owner, ...] = (Owner.FRAMEWORK,)) -> Owner:
+        """On whose behalf ``frame`` runs. torch's layers run on the tracer's, which calls them."""
+        owners = map(frame_owner, callers(frame, self._audit.base))
+        return next(
+            (each for each in owners if each not in (*through, Owner.STANDARD, Owner.PURE_STANDARD)), Owner.TRACER
+        )
+
+
+def _is_still(getter: Callable[[], Any], seen: Any) -> bool:
+    return seen is MISSING or same(getter(), seen)
+
+
+def _is_catching(frame: FrameType) -> bool:
+    return any(frame.f_lasti in offsets for offsets in bytecode.catching_ranges(frame.f_code))
+
+
+def _is_context_manager(generator: FrameType) -> bool:
+    return generator.f_back is not None and generator.f_back.f_code.co_name == "__enter__"
+
+
+def _threshold_of(logger: logging.Logger) -> tuple[int, bool, int]:
+    return logger.getEffectiveLevel(), logger.disabled, logger.manager.disable
+
+
+def _value_of(path: tuple[str, ...], frame: FrameType) -> Any:
+    """The value of a variable and its attributes, found without running any code. ``MISSING`` if that takes code."""
+    if not path:
+        return MISSING
+    value = frame.f_locals.get(path[0], frame.f_globals.get(path[0], MISSING))
+    for name in path[1:]:
+        if isinstance(value, nn.Module) and any(name in vars(value)[table] for table in private.MEMBER_TABLES):
+            value = nn.Module.__getattr__(value, name)
+        elif isinstance(value, torch.Tensor) or hasattr(
+            value := inspect.getattr_static(value, name, MISSING), "__set__"
+        ):
+            return MISSING
+    return value

@@ -1,0 +1,205 @@
+"""Records the ops of a real call, to cost a model whose trace stops early.
+
+A detector picks boxes by their scores, and a trace on guessed values soon raises an error. The program that is
+recorded here is for planning only. It is never run, so the call has no effect twice.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+import sys
+from collections import Counter
+from collections.abc import Callable, Hashable
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
+
+from fxsplit._compat import torch_private as private
+from fxsplit.capture import ops
+from fxsplit.capture.carriers import Packing
+from fxsplit.capture.inputs import Inputs
+from fxsplit.capture.libraries import callers, model_frame
+from fxsplit.capture.mutation import functionalize
+from fxsplit.capture.program import Call, Origin, Program, TensorInfo, bind, info, infos
+from fxsplit.capture.tracing import named_tensors
+from fxsplit.interrupts import with_cleanup
+from fxsplit.trees import tensors_in
+
+T = TypeVar("T")
+
+_MODULE_CALL = getattr(nn.Module, private.CALL).__code__
+_MAX_NODES = 200_000
+
+
+class Observer(private.TorchDispatchMode):
+    """Builds the graph of one eager call, as if it were on one device. It keeps none of the call's tensors alive.
+
+    Args:
+        stopped: The call's trace, which gives the reason why it runs eagerly.
+    """
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise Dynamo would not run under this mode, which ops such as ``flex_attention`` need it to."""
+        return True
+
+    def __init__(self, model: nn.Module, inputs: Inputs, stopped: Program) -> None:
+        super().__init__()
+        self._stopped, self._graph = stopped, Graph()
+        self._paths = {module: path for path, module in model.named_modules() if path}
+        self._weights = {_place(tensor): (name, tensor) for name, tensor in named_tensors(model) if _is_plain(tensor)}
+        self._tensors: dict[str, Tensor] = {}
+        #: By a tensor's place in memory, and whether it requires a gradient. A new tensor there replaces the old one.
+        self._nodes: dict[Hashable, dict[bool, Node]] = {}
+        self._calls: list[Call] = []
+        self._running: dict[FrameType, Call] = {}
+        self._times_called: Counter[str] = Counter()
+        self._checkpoints: dict[Any, int | None] = {private.saved_tensor_hooks(): None}
+        self._base: FrameType | None = None
+        self._error: Exception | None = None
+        for name, tensor in zip(inputs.names(), inputs.tensors, strict=True):
+            if _is_plain(tensor):
+                self._bind(tensor, self._graph.placeholder(name), tensor.requires_grad)
+
+    def run(self, action: Callable[[], T]) -> T:
+        depth = private.dispatch_mode_depth()
+
+        def observed() -> T:
+            self._base = sys._getframe()
+            private.push_dispatch_mode(self)
+            return action()
+
+        def leave() -> None:
+            while private.dispatch_mode_depth() > depth:
+                private.pop_dispatch_mode()
+            self._base, self._running, self._checkpoints = None, {}, {}
+
+        return with_cleanup(observed, leave)
+
+    def program(self, result: Any) -> Program:
+        """The program of the call that returned ``result``. An error that the recording met is raised here."""
+        if self._error is not None:
+            raise self._error
+        returned = tuple(self._node(tensor) for tensor in tensors_in(result) if _is_plain(tensor))
+        self._graph.output(returned)
+        functionalize(self._graph, self._tensors, (), prune=False)
+        # No part of this program is known to have a graph, so the doubt is about every call in it.
+        doubt = dataclasses.replace(self._stopped.doubts[0], calls=tuple(self._calls), passing=False)
+        return Program(
+            graph=self._graph,
+            tensors=self._tensors,
+            constants=frozenset(),
+            symbols={},
+            results=Packing(own_leaves=len(returned)),
+            calls=tuple(self._calls),
+            device_type=self._stopped.device_type,
+            training=any(each.requires_grad for node in self._graph.nodes for each in infos(node) if node.args),
+            cache_bytes={},
+            doubts=(doubt,),
+        )
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        results = ops.tensors_of(result)
+        is_known = isinstance(func, private.OpOverload) and self._error is None
+        if is_known and results and all(map(_is_plain, (*results, *ops.tensors_of((args, kwargs))))):
+            try:
+                self._record(func, args, kwargs or {}, result)
+            except Exception as error:
+                self._error = error
+        return result
+
+    def _record(self, op: private.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        if len(self._graph.nodes) > _MAX_NODES:
+            raise RecursionError(f"over {_MAX_NODES:,} ops ran in one call")
+        operands = ops.tensors_of((args, kwargs))
+        has_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
+        has_gradient = has_gradient and op is not torch.ops.aten.detach.default
+        if op is torch.ops.aten._to_copy.default and result.device != args[0].device and result.dtype == args[0].dtype:
+            self._nodes[_place(result)] = {has_gradient: self._node(args[0])}
+            return
+        results = ops.tensors_of(result)
+        storages = set(map(private.storage_id, results))
+        base = next((self._node(each) for each in operands if private.storage_id(each) in storages), None)
+        written = tuple(map(self._node, ops.written_by(op, bind(op, args, kwargs))))
+        origin = self._origin()
+        node = self._graph.call_function(op, *map_aggregate((tuple(args), kwargs), self._argument))
+        node.meta.update(origin=origin, alias_of=base, writes=written)
+        if base is None:
+            for tensor in results:
+                self._nodes.pop(_place(tensor), None)
+        if isinstance(result, Tensor):
+            self._bind(result, node, has_gradient)
+            return
+        node.meta["tensors"] = tuple(_describe(each, has_gradient) for each in results)
+        for index, part in enumerate(result):
+            if isinstance(part, Tensor):
+                item = self._graph.call_function(operator.getitem, (node, index))
+                item.meta.update(origin=origin, alias_of=base and node)
+                self._bind(part, item, has_gradient)
+
+    def _argument(self, value: Any) -> Any:
+        """Timing an op must not draw from the user's generator, nor may the graph hold a storage."""
+        if isinstance(value, Tensor):
+            return self._node(value)
+        return None if isinstance(value, torch.Generator | torch.UntypedStorage) else value
+
+    def _node(self, tensor: Tensor) -> Node:
+        place = _place(tensor)
+        if place not in self._nodes:
+            name, held = self._weights.get(place) or (f"_tensor{len(self._tensors)}", torch.empty(0, device="meta"))
+            self._tensors[name] = held
+            self._bind(tensor, self._graph.create_node("get_attr", name), held.requires_grad or tensor.requires_grad)
+        known = self._nodes[place]
+        if tensor.requires_grad and True not in known:
+            # A custom function's result gets its history after its ops have run.
+            self._bind(tensor, known[False], True)
+        return known.get(tensor.requires_grad) or known[True]
+
+    def _bind(self, tensor: Tensor, node: Node, has_gradient: bool) -> None:
+        node.meta["tensor"] = _describe(tensor, has_gradient)
+        self._nodes.setdefault(_place(tensor), {})[info(node).requires_grad] = node
+
+    def _origin(self) -> Origin:
+        """The modules that are running are read off the stack, so that nothing has to be patched."""
+        position, running = len(self._graph.nodes), {}
+        frames = [frame for frame in callers(sys._getframe(), self._base) if frame.f_code is _MODULE_CALL]
+        for frame in reversed(frames):
+            if frame in self._running:
+                running[frame] = self._running[frame]
+            elif path := self._paths.get(module := frame.f_locals["self"]):
+                earlier = self._times_called[path]
+                self._times_called[path] += 1
+                running[frame] = Call(f"{path}@{earlier}" if earlier else path, module, position, self._line(frame))
+                self._calls.append(running[frame])
+        self._running = running
+        checkpoint = self._checkpoints.setdefault(private.saved_tensor_hooks(), position)
+        return Origin(position, tuple(running.values()), self._line(sys._getframe()), checkpoint)
+
+    def _line(self, inner: FrameType) -> str:
+        frame = model_frame(inner, self._base)
+        return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
+
+def is_observing() -> bool:
+    return isinstance(private.innermost_dispatch_mode(), Observer)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
+
+
+def _place(tensor: Tensor) -> Hashable:
+    return private.storage_id(tensor), tensor.storage_offset(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _describe(tensor: Tensor, has_gradient: bool) -> TensorInfo:
+    shape, is_continuous = tuple(tensor.shape), tensor.is_floating_point() or tensor.is_complex()
+    return TensorInfo(shape, shape, tensor.stride(), tensor.dtype, has_gradient and is_continuous)

@@ -1,0 +1,176 @@
+"""Finds the program that is true for a call, and captures one when none is."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from fxsplit.capture.audit.writes import Redo
+from fxsplit.capture.comparison import does_the_same, first_difference
+from fxsplit.capture.guards import Guard
+from fxsplit.capture.inputs import Inputs
+from fxsplit.capture.program import Program
+from fxsplit.capture.sizes import Shapes
+from fxsplit.capture.tracing import TRACE_LOCK, Capture
+from fxsplit.errors import warn
+
+MAX_ENTRIES = 24
+KEEPS_CHANGING = "keeps changing its attributes or arguments, so that capturing costs more than it saves"
+#: How many traces may come in a row, and the share of the time that further ones may take.
+_BURST, _TRACING_SHARE = 16, 0.05
+#: If this many calls in a row each change state that they read, it is a counter and not a flag.
+_RECURRING = 3
+#: A graph is compared with a second trace after this many calls, and this many times as long as a trace takes.
+RECHECK_CALLS, RECHECK_PATIENCE = 20, 120
+
+Trace = Callable[[Inputs, Sequence[Shapes]], Capture]
+
+
+@dataclass(eq=False)
+class Entry:
+    """A program, or the reason why there is none, and when that holds.
+
+    Attributes:
+        built: What has been made from the program.
+        redo: The call's effects outside the graph. Call it with the input tensors whenever the program runs.
+        captured: The trace that the program is from.
+    """
+
+    program: Program | None
+    reason: str | None = None
+    signature: tuple[Any, ...] = ()
+    shapes: Shapes = ()
+    fits: Callable[[Shapes], bool] = lambda _: True
+    guard: Guard = field(default_factory=Guard)
+    built: dict[Any, Any] = field(default_factory=dict)
+    redo: Redo | None = None
+    captured: Capture | None = None
+    calls_unchecked: int = 0
+
+
+class _Allowance:
+    """How many traces may be made now. Each one takes from it, and time that passes adds to it."""
+
+    def __init__(self) -> None:
+        self._traces, self._counted_at_s, self._trace_s = float(_BURST), time.monotonic(), math.inf
+
+    def is_left(self) -> bool:
+        earned = _TRACING_SHARE * (time.monotonic() - self._counted_at_s) / self._trace_s
+        self._traces, self._counted_at_s = min(self._traces + earned, _BURST), time.monotonic()
+        return self._traces >= 1
+
+    def spend(self, trace: Trace, inputs: Inputs, earlier: Sequence[Shapes]) -> Capture:
+        capture = trace(inputs, earlier)
+        self._traces, self._counted_at_s, self._trace_s = self._traces - 1, time.monotonic(), capture.cost_s
+        return capture
+
+
+class ProgramCache:
+    """The programs of one function."""
+
+    def __init__(self) -> None:
+        self._entries: list[Entry] = []
+        self._allowance = _Allowance()
+        self._changes_in_a_row = 0
+        self._recheck_at_s = -math.inf
+
+    def lookup(self, inputs: Inputs, trace: Trace) -> Entry:
+        if inputs.opaque:
+            return Entry(None, f"takes an object of type {inputs.opaque}")
+        entry, _ = self._find(inputs)
+        if entry is None:
+            with TRACE_LOCK:
+                # Another thread's trace may have been in the way, or may have added what is wanted.
+                entry, similar = self._find(inputs)
+                if entry is None:
+                    return self._capture(inputs, trace, similar)
+        self._changes_in_a_row = 0
+        entry.calls_unchecked += 1
+        if entry.captured and entry.calls_unchecked >= RECHECK_CALLS and time.monotonic() >= self._recheck_at_s:
+            entry = self._recheck(entry, entry.captured, inputs, trace)
+        return _unless_aliased(entry, inputs)
+
+    def add(self, inputs: Inputs, capture: Capture, similar: Sequence[Entry] = ()) -> Entry:
+        program, change = capture.program, capture.change
+        self._changes_in_a_row = self._changes_in_a_row + 1 if change else 0
+        recurs = self._changes_in_a_row >= _RECURRING
+        doubt = program.doubts[0] if program.doubts else change if recurs else None
+        guard = (capture.lasting_guard if doubt else capture.guard).with_tensors(capture.tensors)
+        entry = Entry(None, str(doubt) if doubt else None, inputs.signature(), inputs.shapes, capture.fits, guard)
+        if doubt is None:
+            entry.program, entry.redo, entry.captured = program, capture.redo, capture
+        elif not program.rejected and any(other.reason == entry.reason for other in similar):
+            entry.fits = lambda _: True
+        # A refusal for a write that does not recur would outlast its cause.
+        if recurs or doubt is None or change is None:
+            self._remember(entry)
+        self._postpone_recheck(capture)
+        return _unless_aliased(entry, inputs)
+
+    def _find(self, inputs: Inputs) -> tuple[Entry | None, list[Entry]]:
+        """The entry for this call, or else those that differ from it only in shapes."""
+        signature, shapes = inputs.signature(), inputs.shapes
+        similar = []
+        for entry in self._entries:
+            if entry.signature == signature and entry.guard.holds():
+                if entry.fits(shapes):
+                    self._remember(entry)
+                    return entry, []
+                similar.append(entry)
+        return None, similar
+
+    def _capture(self, inputs: Inputs, trace: Trace, similar: Sequence[Entry]) -> Entry:
+        if self._allowance.is_left():
+            return self.add(inputs, _most_general(inputs, partial(self._allowance.spend, trace), similar), similar)
+        return similar[0] if similar and similar[0].reason else Entry(None, KEEPS_CHANGING)
+
+    def _recheck(self, entry: Entry, first: Capture, inputs: Inputs, trace: Trace) -> Entry:
+        """The net under the audit. If a second trace differs although every guard holds, the graph is dropped."""
+        second = trace(inputs, [*first.earlier, entry.shapes] if first.program.symbols else ())
+        entry.calls_unchecked = 0
+        self._postpone_recheck(second)
+        # Another thread may have changed the model since its guard was checked.
+        with TRACE_LOCK:
+            if (difference := first_difference(first, second)) is None or not entry.guard.holds():
+                return entry
+        reason = f"depends on something that fxsplit cannot watch: traced again, it {difference}"
+        refusal = Entry(None, reason, entry.signature, entry.shapes, guard=entry.guard)
+        self._entries = [refusal, *(other for other in self._entries if other.signature != entry.signature)]
+        warn(
+            f"The model {reason}. Its latest calls may have differed from the unsplit model's, and it runs eagerly "
+            "from now on. Pass what changed as an argument, or keep it in an attribute of the model."
+        )
+        return refusal
+
+    def _postpone_recheck(self, capture: Capture) -> None:
+        self._recheck_at_s = time.monotonic() + RECHECK_PATIENCE * capture.cost_s
+
+    def _remember(self, entry: Entry) -> None:
+        """Keep the latest first, but any program before any refusal."""
+        if not self._entries or self._entries[0] is not entry:
+            latest = [entry, *(other for other in self._entries if other is not entry)][:MAX_ENTRIES]
+            self._entries = sorted(latest, key=lambda each: each.program is None)
+
+
+def _unless_aliased(entry: Entry, inputs: Inputs) -> Entry:
+    """A trace takes an input for a new tensor, so it gets ``is`` wrong for one that the model also holds."""
+    if entry.program and any(map(entry.guard.watches, inputs.tensors)):
+        return Entry(None, "is passed a tensor that it also holds")
+    return entry
+
+
+def _most_general(inputs: Inputs, trace: Trace, similar: Sequence[Entry]) -> Capture:
+    """Trace with the sizes that have changed left symbolic, if the model does the same with those."""
+    captures = [entry.captured for entry in similar if entry.captured]
+    if not captures:
+        return trace(inputs, ())
+    symbolic = trace(inputs, [entry.shapes for entry in similar])
+    if not symbolic.program.symbols or any(does_the_same(symbolic.program, each.program) for each in captures):
+        return symbolic
+    # Either these sizes take another path, or the model can tell a symbol from an int.
+    fixed = trace(inputs, ())
+    return symbolic if does_the_same(symbolic.program, fixed.program) else fixed

@@ -1,0 +1,1 @@
+"""What users touch: patching a model, one call, ``generate``, ``train_step`` and saving."""

@@ -1,0 +1,155 @@
+"""How calls and conversions of a compiled model reach fxsplit, while its class stays as it was."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from fxsplit._compat import dynamo
+from fxsplit._compat.torch_private import CALL, CALL_OVERRIDE, CONVERT
+from fxsplit.capture.inputs import Inputs
+from fxsplit.errors import warn
+from fxsplit.frontend.saving import Saved
+from fxsplit.runtime.eager.operands import Colocate
+from fxsplit.runtime.returned import results_to
+from fxsplit.weights.origins import check_file_of
+
+#: The attribute of a compiled model that holds its ``Split``. Pickled models store this name.
+STATE = "_fxsplit"
+
+
+class Handler(Protocol):
+    def call(
+        self, module: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any: ...
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+class Forward(Saved, part="forward"):
+    """A compiled model's ``forward``. It passes for a bound method, but unlike one it survives pickling."""
+
+    __name__ = "forward"
+
+    def __init__(self, model: nn.Module) -> None:
+        self.__self__ = model
+
+    def to_saved(self) -> tuple[Any, ...]:
+        return (self.__self__,)
+
+    @dynamo.entry_point
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _forward(self.__self__, *args, **kwargs)
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """What accelerate wraps in autocast, and binds to the model again."""
+        unbound: Any = functools.wraps(type(self.__self__).forward)(lambda *args, **kwargs: _forward(*args, **kwargs))
+        unbound.__signature__ = inspect.signature(type(self.__self__).forward)
+        # Accelerate follows __wrapped__ to undo its own wrapping, and would undo this too.
+        del unbound.__wrapped__
+        return unbound
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(type(self.__self__).forward.__get__(self.__self__))
+
+
+@dynamo.entry_point
+def _forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    handler = vars(model).get(STATE)
+    if handler is None:
+        return type(model).forward(model, *args, **kwargs)
+    return handler.call(model, handler.forward, args, kwargs)
+
+
+class Convert(Saved, part="convert"):
+    """A compiled model's ``_apply``, which is behind ``to``, ``cuda`` and ``half``. It changes dtypes only."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+
+    def to_saved(self) -> tuple[Any, ...]:
+        return (self.model,)
+
+    def __call__(self, function: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> nn.Module:
+        refused: list[torch.device] = []
+
+        def in_place(tensor: torch.Tensor) -> torch.Tensor:
+            check_file_of(tensor)
+            empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+            sample = function(empty)
+            # A tensor on another machine has a device that no tensor here can have.
+            if sample.device == empty.device == tensor.device or tensor.is_meta:
+                return function(tensor)
+            if sample.device != empty.device:
+                refused.append(sample.device)
+            return tensor.to(sample.dtype)
+
+        getattr(type(self.model), CONVERT)(self.model, in_place, recurse)
+        if refused:
+            warn(
+                f"The model is split by fxsplit, so it was not moved to {refused[0]}. Its inputs may be on any "
+                f'device. To undo the split, call fxsplit.restore(model, "{refused[0]}").'
+            )
+        return self.model
+
+
+class _Call:
+    """Sends ``module(...)`` to the handler, which keeps the whole model alive unless it is held weakly.
+
+    Attributes:
+        __wrapped__: What ``module.compile()`` had put in its place.
+    """
+
+    def __init__(self, handler: Handler, module: nn.Module, weakly: bool) -> None:
+        self.module, self._handler, self._kept = module, weakref.ref(handler), None if weakly else handler
+        earlier = vars(module).get(CALL_OVERRIDE)
+        self.__wrapped__: Callable[..., Any] | None = earlier.__wrapped__ if isinstance(earlier, _Call) else earlier
+        self._compiler = dynamo.compiler_of(self.__wrapped__)
+
+    @property
+    def handler(self) -> Handler | None:
+        return self._handler()
+
+    @dynamo.entry_point
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        function = getattr(self.module, CALL)
+        if (handler := self._handler()) is not None:
+            if self._compiler is None:
+                return handler.call(self.module, function, args, kwargs)
+            return dynamo.under(self._compiler, functools.partial(handler.call, self.module, function, args, kwargs))
+        # The rest of the model is gone, and this part still takes inputs from any device.
+        device = Inputs.of(args, kwargs).device
+        devices = {tensor.device for tensor in (*self.module.parameters(), *self.module.buffers())}
+        if devices <= {device}:
+            return function(*args, **kwargs)
+        mode = Colocate({*devices, device} if device else devices)
+        return results_to(device, mode.run(functools.partial(function, *args, **kwargs)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of one layer is a plain layer, and must not bring the whole model with it.
+        return type(None), ()
+
+
+def route_calls(module: nn.Module, handler: Handler, *, weakly: bool = False) -> None:
+    vars(module)[CALL_OVERRIDE] = _Call(handler, module, weakly)
+
+
+def handler_of(module: nn.Module) -> Any:
+    """The split that ``module`` is a part of, if there is one."""
+    return vars(module).get(STATE) or getattr(vars(module).get(CALL_OVERRIDE), "handler", None)
+
+
+def unroute_calls(module: nn.Module) -> None:
+    if isinstance(call := vars(module).get(CALL_OVERRIDE), _Call):
+        if call.__wrapped__ is None:
+            del vars(module)[CALL_OVERRIDE]
+        else:
+            vars(module)[CALL_OVERRIDE] = call.__wrapped__

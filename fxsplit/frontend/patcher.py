@@ -1,0 +1,78 @@
+"""Puts fxsplit's attributes on a model and its submodules, and takes them off again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from torch import nn
+
+from fxsplit import integrations
+from fxsplit._compat import torch_private as private
+from fxsplit.frontend import overrides, wrappers
+from fxsplit.frontend.generate import route_generation, unroute_generation
+
+
+class Patcher:
+    """Each method may be run again after an interruption, and then finishes its work.
+
+    Attributes:
+        replaced: The ``forward`` that the instance had of its own, if it had one.
+    """
+
+    def __init__(self, model: nn.Module, handler: overrides.Handler, replaced: Callable[..., Any] | None) -> None:
+        self._model, self._handler, self.replaced = model, handler, replaced
+        self._routed: list[nn.Module] = []
+
+    def attach(self) -> None:
+        members = vars(self._model)
+        self.route()
+        if members.get(overrides.STATE) is not self._handler:
+            self.replaced = members.get("forward")
+            forward, convert = overrides.Forward(self._model), overrides.Convert(self._model)
+            members.update({overrides.STATE: self._handler, "forward": forward, private.CONVERT: convert})
+
+    def detach(self) -> None:
+        members = vars(self._model)
+        self._unroute([*self._routed, *self._model.modules()])
+        # A library may have wrapped forward since. Its wrapper then finds no state, and calls the class's.
+        if isinstance(members.get("forward"), overrides.Forward):
+            if self.replaced is None:
+                del members["forward"]
+            else:
+                members["forward"] = self.replaced
+        members.pop(private.CONVERT, None)
+        members.pop(overrides.STATE, None)
+        integrations.withdraw(self._model)
+
+    def route(self, self_contained: Collection[nn.Module] = ()) -> None:
+        """Send the calls of the model's present submodules to the handler. Of nested splits, the outermost wins.
+
+        A ``self_contained`` module is on one device and can run alone, so keeping it does not keep the whole model.
+        """
+        modules = list(self._model.modules())
+        for module in modules:
+            if (inner := vars(module).get(overrides.STATE)) not in (None, self._handler):
+                inner.patcher.detach()
+        integrations.take_over(self._model)
+        routed = [module for module in modules if _holds_tensors(module)]
+        # Another thread may be in a call, so a module that stays is never without its route.
+        self._unroute({*self._routed, *modules}.difference(routed))
+        self._routed = routed
+        for module in routed:
+            overrides.route_calls(module, self._handler, weakly=module in self_contained)
+            route_generation(module)
+            wrappers.route_methods(module)
+        wrappers.watch_for_wrappers()
+        integrations.announce(self._model)
+
+    def _unroute(self, modules: Collection[nn.Module]) -> None:
+        for module in modules:
+            if overrides.handler_of(module) in (self._handler, None):
+                overrides.unroute_calls(module)
+                unroute_generation(module)
+                wrappers.unroute_methods(module)
+
+
+def _holds_tensors(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None or next(module.buffers(), None) is not None

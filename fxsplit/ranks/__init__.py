@@ -1,0 +1,1 @@
+"""A model on the ranks of a ``torchrun`` job. The public names are in ``fxsplit.distributed``."""

@@ -1,0 +1,1 @@
+"""What is on the devices: the ledger of their memory, when to plan again, and moving weights."""

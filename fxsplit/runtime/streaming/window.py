@@ -1,0 +1,92 @@
+"""The streamed weights that are on one device at one moment of a pass: those that are expected next."""
+
+from __future__ import annotations
+
+import bisect
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import chain, islice
+
+import torch
+from torch import Tensor
+
+from fxsplit.devices import made_current
+from fxsplit.runtime.streaming.loads import Load, side_stream
+
+
+class Window:
+    """Follows one forward or backward pass along the order in which it is expected to read the weights.
+
+    A wrong expectation costs only time. A weight that several micro-batches read is loaded once, if all that is read
+    between them fits too.
+
+    Attributes:
+        seen: The order that the pass has really taken.
+    """
+
+    def __init__(self, device: torch.device, size_bytes: int, expected: Sequence[Tensor]) -> None:
+        self.seen: list[Tensor] = []
+        self._device, self._size_bytes, self._expected = device, size_bytes, expected
+        self._positions: dict[Tensor, list[int]] = defaultdict(list)
+        for position, weight in enumerate(expected):
+            self._positions[weight].append(position)
+        self._next = self._furthest = 0
+        self._loads: dict[Tensor, Load] = {}
+        self._in_use: dict[Tensor, None] = {}
+        #: Weights that were read out of turn, latest first. A loop over experts will read them again.
+        self._strays: dict[Tensor, None] = {}
+        self._lock = threading.RLock()
+
+    def take(self, weight: Tensor) -> Tensor:
+        with self._lock:
+            self.seen.append(weight)
+            self._move_past(weight)
+            self._in_use[weight] = None
+            self.fill()
+            return self._loads[weight].open()
+
+    def release(self, weight: Tensor) -> None:
+        with self._lock:
+            self._in_use.pop(weight, None)
+            self.fill()
+
+    def forget(self, weight: Tensor) -> None:
+        """Drop a copy that is out of date."""
+        with self._lock:
+            if weight in self._loads:
+                self._loads.pop(weight).discard()
+
+    def fill(self) -> None:
+        """Hold what is in use, and then as many of the weights that come next as there is room for."""
+        with self._lock:
+            wanted = dict(self._in_use)
+            room_bytes = self._size_bytes - sum(weight.nbytes for weight in wanted)
+            for weight in chain(self._strays, islice(self._expected, self._next, None)):
+                if weight not in wanted:
+                    if (room_bytes := room_bytes - weight.nbytes) < 0:
+                        break
+                    wanted[weight] = None
+            self._strays = {weight: None for weight in self._strays if weight in wanted}
+            for weight in self._loads.keys() - wanted.keys():
+                self.forget(weight)
+            for weight in wanted:
+                if weight not in self._loads:
+                    self._loads[weight] = Load(weight.data, self._device)
+
+    def close(self) -> None:
+        """Drop all copies, and wait until none is under way: the caller may write to the weights next."""
+        with self._lock:
+            for weight in list(self._loads):
+                self.forget(weight)
+        with made_current(self._device):
+            side_stream(self._device).synchronize()
+
+    def _move_past(self, weight: Tensor) -> None:
+        positions = self._positions.get(weight, [])
+        if positions:
+            self._next = positions[min(bisect.bisect_left(positions, self._next), len(positions) - 1)] + 1
+        if positions and self._next > self._furthest:
+            self._furthest, self._strays = self._next, {}
+        else:
+            self._strays = {weight: None} | self._strays
