@@ -7,7 +7,7 @@ from html import escape
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from fxsplit.report import charts, quantities, wording
+from fxsplit.report import charts, quantities, streaming_figures, wording
 from fxsplit.report.module_names import span
 from fxsplit.report.summary import Summary
 from fxsplit.solve import Solution
