@@ -9,13 +9,13 @@ from torch import nn
 
 from fxsplit import integrations
 from fxsplit.capture.tracing import named_tensors
-from fxsplit.compiler import Situation, device_limits
 from fxsplit.devices import CPU
 from fxsplit.errors import DoesNotFitError, FxsplitError
 from fxsplit.frontend.split import Split, split_of
 from fxsplit.options import Options, Settings, parse_options
 from fxsplit.plans.paths import is_within
 from fxsplit.report.quantities import size
+from fxsplit.residency.capacity import Situation, device_limits
 from fxsplit.residency.relatives import place_provisionally, weights_bytes
 
 _FOR_ONE_MODEL = ("split_at", "plan", "weights")

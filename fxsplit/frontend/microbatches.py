@@ -12,11 +12,11 @@ from torch.fx import Node
 from cost_models.actions import ScheduleKind
 from cost_models.tokens import TokenCosts
 from fxsplit.capture.program import Program, describe
-from fxsplit.compiler import may_divide_tokens
 from fxsplit.errors import warn
 from fxsplit.lower.outer_graph import Target
 from fxsplit.options import Options
 from fxsplit.passes.batching import Batching, find_batching, with_tokens
+from fxsplit.planning.counts import may_divide_tokens
 from fxsplit.plans import Plan
 from fxsplit.runtime.batch import Batch
 

@@ -17,13 +17,11 @@ from fxsplit.errors import DoesNotFitError
 from fxsplit.measure.links import probe_host_links
 from fxsplit.measure.streamable import LOAD_S, Offer, offered, streamable_weights
 from fxsplit.options import Options
+from fxsplit.planning.conditions import Conditions
 from fxsplit.plans import Plan
 from fxsplit.plans.paths import nearest
 from fxsplit.report.quantities import duration, size
 from fxsplit.solve import Goal, Host, Problem, Solution, Stage, evaluate
-
-#: The host's memory beside cards from the catalogue, unless ``max_memory`` says.
-_UNLIMITED_BYTES = 1 << 50
 
 
 @dataclass(frozen=True)
@@ -31,16 +29,13 @@ class Offloading:
     """
     Attributes:
         weights: The parameters and buffers that each site holds.
-        held_bytes: What the model already has in the host's memory.
-        copies: How many copies of the model stream the same weights.
     """
 
     model: nn.Module
     program: Program | None
     weights: Sequence[Mapping[str, torch.Tensor]]
     options: Options
-    held_bytes: int = 0
-    copies: int = 0
+    conditions: Conditions
 
     def place(
         self, problems: Sequence[Problem], goal: Goal, keep: Plan | None = None
@@ -100,9 +95,9 @@ class Offloading:
     ) -> list[Problem]:
         options = self.options
         workers = tuple(at for at, device in enumerate(options.devices) if device.threads and not device.remote)
-        host = Host(host_capacity_bytes(options, self.held_bytes), tuple(links), workers, LOAD_S)
+        host = Host(self.conditions.host_capacity(), tuple(links), workers, LOAD_S)
         stored = {weight for weight, origin in options.origins.items() if origin.can_hold(weight)}
-        offer = Offer(by_site, stored, options.optimizer, self.program, self.copies)
+        offer = Offer(by_site, stored, options.optimizer, self.program, self.conditions.copies)
         return [offer.added_to(problem, host) for problem in problems]
 
     def _streamed_by(self, plan: Plan) -> set[torch.Tensor]:
@@ -122,10 +117,3 @@ def streamed_names(model: nn.Module, plan: Plan) -> list[str]:
 
     able = streamable_weights(model)
     return [name for name, each in model.named_parameters() if each in able and is_streamed(name, tuple(each.shape))]
-
-
-def host_capacity_bytes(options: Options, held_bytes: int) -> int:
-    """The host's share for a model that holds ``held_bytes`` there now."""
-    is_here = options.devices[0].card is None
-    usable_bytes = int(HOST.less_reserve(HOST.free_bytes() + held_bytes)) if is_here else _UNLIMITED_BYTES
-    return usable_bytes if options.host_bytes is None else min(options.host_bytes, usable_bytes)

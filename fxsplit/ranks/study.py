@@ -15,12 +15,13 @@ from fxsplit._compat import torch_private as private
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.program import Program, info
 from fxsplit.capture.tracing import capture, named_tensors
-from fxsplit.compiler import Situation, first_site, step_of
 from fxsplit.errors import FxsplitError
 from fxsplit.integrations.caches import cache_switch
 from fxsplit.measure import formulation
 from fxsplit.measure.profile import measure
 from fxsplit.passes.batching import Batching
+from fxsplit.planning.goal import first_site
+from fxsplit.planning.step import step_of
 from fxsplit.plans import Plan
 from fxsplit.plans.paths import is_within
 from fxsplit.ranks.choice import choose
@@ -42,7 +43,7 @@ class Study:
 
     def __init__(self, model: nn.Module, inputs: Inputs, options: MeshOptions, world_size: int) -> None:
         self._model, self._options = model, options
-        step = step_of(model, _trace(model, inputs, options.own.devices[0].location), options.own, Situation())
+        step = step_of(model, _trace(model, inputs, options.own.devices[0].location), options.own)
         self._program = program = step.program
         self._dependencies = Dependencies(program)
         self._obstacle = self._dependencies.obstacle(step.batching)

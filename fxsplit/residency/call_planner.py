@@ -23,13 +23,15 @@ from fxsplit._compat import torch_private as private
 from fxsplit.capture.fallback import Fallback
 from fxsplit.capture.program import Program
 from fxsplit.capture.tracing import Capture, capture_costliest, named_tensors
-from fxsplit.devices import Device, trace_device
+from fxsplit.devices import CPU, Device, trace_device
 from fxsplit.errors import DoesNotFitError, FxsplitError, warn
 from fxsplit.integrations import is_packed, stored_bytes
 from fxsplit.interrupts import with_lock
 from fxsplit.measure.timing import timers_for
 from fxsplit.options import Options
+from fxsplit.planning.conditions import Conditions
 from fxsplit.plans import Plan
+from fxsplit.residency.capacity import Situation, device_limits, host_capacity_bytes
 from fxsplit.residency.claims import Claim, claims_besides, growing_bytes
 from fxsplit.residency.demand import Margin
 from fxsplit.residency.moving import held_memory
@@ -114,7 +116,7 @@ class Planner:
         planned = evaluate(plan.solution.problem, plan.solution.stages).memory
         return all(
             memory.peak_bytes + len(self.copies) * memory.weights <= usable_bytes
-            for memory, (usable_bytes, _) in zip(planned, compiler.device_limits(self.options, situation), strict=True)
+            for memory, (usable_bytes, _) in zip(planned, device_limits(self.options, situation), strict=True)
         )
 
     def _taking_turns(self, claims: Claim, keep: Plan | None, leanest: bool) -> Plan:
@@ -206,26 +208,29 @@ class Planner:
         """How closely the call fits on each device when it runs by ``plan``; empty if that cannot be worked out."""
         program = self.program
         situation = self._situation(claims_besides(self.model, self._optimizers).lasting)
-        rooms = program and self._probing(compiler.assess, program, self.options, situation, plan)
+        needs = program and self._probing(compiler.assess, program, self.options, self._conditions(situation), plan)
+        limits = device_limits(self.options, situation)
         devices, held = self.options.devices, held_memory(self.model, self._optimizers)
         return tuple(
             Margin(
-                growing_bytes(room.memory),
-                room.capacity_bytes - room.memory.peak_bytes,
+                growing_bytes(memory),
+                capacity_bytes - memory.peak_bytes,
                 # The optimizer's state may appear before a later call, and its room is already in the peak.
                 allocated
-                + max(room.memory.optimizer - held[device.location].optimizer, 0)
+                + max(memory.optimizer - held[device.location].optimizer, 0)
                 + situation.claimed_bytes.get(device.location, 0)
-                + room.usable_bytes
-                - room.memory.peak_bytes,
-                room.memory.cache + max(room.capacity_bytes - room.memory.peak_bytes, 0),
+                + usable_bytes
+                - memory.peak_bytes,
+                memory.cache + max(capacity_bytes - memory.peak_bytes, 0),
             )
-            for room, device, allocated in zip(rooms or (), devices, self.allocated_bytes, strict=False)
+            for memory, (usable_bytes, capacity_bytes), device, allocated in zip(
+                needs or (), limits, devices, self.allocated_bytes, strict=False
+            )
         )
 
     def _plan(self, claimed: Mapping[torch.device, int], keep: Plan | None, leanest: bool) -> Plan:
-        program, situation = self.program, dataclasses.replace(self._situation(claimed), leanest=leanest)
-        plan = self._probing(compiler.plan_for, program, self.options, situation, keep) if program else None
+        program, conditions = self.program, self._conditions(self._situation(claimed), leanest)
+        plan = self._probing(compiler.plan_for, program, self.options, conditions, keep) if program else None
         if plan is not None:
             return plan
         assert self.fault is not None
@@ -233,9 +238,21 @@ class Planner:
             raise FxsplitError(f'The model {self.fault.reason}, so it cannot run as a graph. Use mode="auto".')
         warn(f"fxsplit placed the model by the sizes of its weights alone, because it {self.fault.reason}.")
         reason = f"the model {self.fault.reason}"
-        return keep or compiler.plan_by_weights(self.model, self.options, situation, torch.is_grad_enabled(), reason)
+        return keep or compiler.plan_by_weights(self.model, self.options, conditions, torch.is_grad_enabled(), reason)
 
-    def _situation(self, claimed: Mapping[torch.device, int]) -> compiler.Situation:
+    def _conditions(self, situation: Situation, leanest: bool = False) -> Conditions:
+        return Conditions(
+            capacities=lambda: [capacity_bytes for _, capacity_bytes in device_limits(self.options, situation)],
+            host_capacity=lambda: host_capacity_bytes(self.options, situation.resident_bytes.get(CPU, 0)),
+            home=situation.home,
+            interleaves=self.request.is_train_step,
+            cache_growth=self.request.lengths.cache_growth if self.request.lengths else 1.0,
+            copies=len(self.copies),
+            leanest=leanest,
+            advises=self.advises,
+        )
+
+    def _situation(self, claimed: Mapping[torch.device, int]) -> Situation:
         inputs, optimizer = self.request.inputs, self.options.optimizer
         is_training = self.program.training if self.program else torch.is_grad_enabled()
         trainable = Counter[torch.device]()
@@ -247,18 +264,14 @@ class Planner:
             + is_training * (held.gradients + min(held.optimizer, int(optimizer.state * trainable[device])))
             for device, held in held_memory(self.model, self._optimizers).items()
         }
-        return compiler.Situation(
+        return Situation(
             home=inputs.device,
-            advises=self.advises,
             resident_bytes=Counter(resident) + Counter(self.call_bytes) + weights_bytes(self.copies),
             optimized_input_bytes=sum(
                 each.nbytes for each in inputs.tensors if isinstance(each, nn.Parameter) and each.requires_grad
             ),
-            one_f_one_b=self.request.is_train_step,
-            cache_growth=self.request.lengths.cache_growth if self.request.lengths else 1.0,
             claimed_bytes=claimed,
             shared_bytes=_shared_bytes(self.relatives, claimed),
-            copies=len(self.copies),
         )
 
     def _probing(self, function: Callable[..., T], *args: Any) -> T | None:
@@ -284,10 +297,10 @@ def room_in_ensemble(model: nn.Module, options: Options, relatives: Relatives) -
         return None
     claims = claims_besides(model, live_optimizers())
     claimed = claims.lasting + claims.largest_call
-    situation = compiler.Situation(
+    situation = Situation(
         resident_bytes=weights_bytes([model]), claimed_bytes=claimed, shared_bytes=_shared_bytes(relatives, claimed)
     )
-    room = [capacity_bytes for _, capacity_bytes in compiler.device_limits(options, situation)]
+    room = [capacity_bytes for _, capacity_bytes in device_limits(options, situation)]
     needed_bytes = sum(stored_bytes(tensor) for _, tensor in named_tensors(model))
     if needed_bytes > sum(room) and not options.offload:
         message = f"{type(model).__name__} would run out of memory. Pass offload=True, or add a device."

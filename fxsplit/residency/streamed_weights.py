@@ -13,8 +13,9 @@ from fxsplit.capture.tracing import named_tensors
 from fxsplit.devices import CPU, Device
 from fxsplit.measure.streamable import streamable_weights
 from fxsplit.options import Options
-from fxsplit.planning.offloading import host_capacity_bytes, streamed_names
+from fxsplit.planning.offloading import streamed_names
 from fxsplit.plans import Plan
+from fxsplit.residency.capacity import host_capacity_bytes
 from fxsplit.runtime.streaming.loader import Streamed
 from fxsplit.runtime.streaming.shelves import Shelves
 from fxsplit.solve import evaluate

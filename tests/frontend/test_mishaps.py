@@ -39,7 +39,7 @@ def failing(error):
 CAPTURE = ["fxsplit.residency.call_planner.capture_costliest", "fxsplit.frontend.split.capture"]
 FAULTS = {
     "capture": CAPTURE,
-    "passes": ["fxsplit.compiler.find_sites", "fxsplit.frontend.dispatch.Executable"],
+    "passes": ["fxsplit.planning.step.find_sites", "fxsplit.frontend.dispatch.Executable"],
     "lowering": ["fxsplit.frontend.dispatch.Executable.prepare"],
 }
 

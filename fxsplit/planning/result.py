@@ -1,0 +1,46 @@
+"""Writes a solution down as a plan, in terms of the model's paths."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import nn
+
+from fxsplit import solve
+from fxsplit.capture.program import describe, info
+from fxsplit.errors import warn
+from fxsplit.measure.formulation import Step
+from fxsplit.options import Options
+from fxsplit.planning.step import eager_reason
+from fxsplit.plans import Plan, Weight
+
+
+def plan_of(
+    model: nn.Module, step: Step, options: Options, solution: solve.Solution, streamed: set[torch.Tensor]
+) -> Plan:
+    program = step.program
+    if solution.timed_out:
+        warn(f"fxsplit ran out of time planning; the plan is within {solution.gap:.1%} of the best.")
+    return Plan(
+        model=type(model).__name__,
+        inputs=tuple(f"{node.target}: {info(node)}" for node in program.inputs if info(node).size_bytes),
+        objective=options.objective,
+        weights=placed_weights(solution, step.weights, streamed, options),
+        solution=solution,
+        batch_size=step.batching.example,
+        mixing=describe(step.batching.mixing) if step.batching.mixing and not program.doubts else None,
+        eager=eager_reason(program, options),
+        tokens=step.tokens,
+    )
+
+
+def placed_weights(
+    solution: solve.Solution, held: Sequence[Mapping[str, torch.Tensor]], streamed: set[torch.Tensor], options: Options
+) -> dict[str, Weight]:
+    return {
+        name: Weight(tuple(tensor.shape), options.devices[stage.device].name, tensor in streamed)
+        for stage in solution.stages
+        for site in stage.sites
+        for name, tensor in held[site].items()
+    }
