@@ -17,14 +17,25 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import nn
-from torch._C._dynamo import eval_frame as interpreter
-from torch._dynamo import decorators, eval_frame
-from torch._dynamo.eval_frame import _callback_from_stance
 
+from fxsplit._compat.features import Feature, find
+from fxsplit.errors import warn
 from fxsplit.interrupts import with_cleanup, with_patches
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+#: Without it, fxsplit's calls run as under ``torch.compiler.disable``.
+_COMPILING = Feature("compile its stages with torch.compile")
+_EVAL_FRAME = _COMPILING.needs("torch._dynamo:eval_frame")
+_callback_from_stance = _COMPILING.needs("torch._dynamo.eval_frame:_callback_from_stance")
+_get_callback = _COMPILING.needs("torch._C:_dynamo.eval_frame.get_eval_frame_callback")
+_set_callback = _COMPILING.needs("torch._C:_dynamo.eval_frame.set_eval_frame")
+_set_lru_cache = _COMPILING.needs("torch._C:_dynamo.eval_frame._set_lru_cache")
+_skip = _COMPILING.needs("torch._dynamo.decorators:skip")
+_Inductor = _COMPILING.needs("torch:_TorchCompileInductorWrapper")
+_OtherBackend = _COMPILING.needs("torch:_TorchCompileWrapper")
+_set_frame_count = find("torch._C:_dynamo.eval_frame.set_fullgraph_compiled_frame_count", otherwise=lambda _: None)
 
 #: The attribute that holds the module which ``torch.compile`` has wrapped.
 WRAPPED = "_orig_mod"
@@ -39,8 +50,8 @@ class Compiler:
 
     def compiled(self, function: Callable[..., T]) -> Callable[..., T]:
         # A checkpoint's repeat must get the code that its first run got, also after a compilation for other sizes.
-        interpreter._set_lru_cache(False)  # type: ignore[attr-defined]
-        if isinstance(self.settings, torch._TorchCompileInductorWrapper):
+        _set_lru_cache(False)
+        if isinstance(self.settings, _Inductor):
             # A CUDA graph would overwrite one micro-batch's results with the next one's.
             options = self.settings.config | {"triton.cudagraphs": False}
             return torch.compile(function, options=options, dynamic=self.settings.dynamic)
@@ -55,7 +66,7 @@ def compiler_of(function: Callable[..., Any] | None) -> Compiler | None:
     """The compiler of a function that ``torch.compile`` returned, or that wraps such a one."""
     while function is not None and not hasattr(function, "_torchdynamo_orig_callable"):
         function = getattr(function, "__wrapped__", None)
-    if not isinstance(function, FunctionType):
+    if _COMPILING.problem or not isinstance(function, FunctionType):
         return None
     return _compiler_behind(inspect.getclosurevars(function).nonlocals.get("callback"))
 
@@ -64,13 +75,14 @@ def _compiler_behind(callback: Any) -> Compiler | None:
     """None if the callback compiles nothing, as under ``torch.compiler.disable``."""
     while hasattr(callback, "_torchdynamo_orig_backend"):
         callback = callback._torchdynamo_orig_backend
-    is_known = isinstance(callback, torch._TorchCompileWrapper | torch._TorchCompileInductorWrapper)
+    is_known = isinstance(callback, _Inductor | _OtherBackend)
     return Compiler(callback) if is_known else None
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
     """The module that ``torch.compile`` made ``model`` from, or else ``model``."""
-    return unwrapped(getattr(model, WRAPPED)) if isinstance(model, eval_frame.OptimizedModule) else model
+    is_wrapper = any(kind.__module__.startswith("torch._dynamo") for kind in type(model).__mro__)
+    return unwrapped(getattr(model, WRAPPED)) if is_wrapper else model
 
 
 # ---- torch.compile around a call -----------------------------------------------------------------
@@ -104,15 +116,26 @@ def entry_point(function: Callable[P, T]) -> Callable[P, T]:
     """``torch.compiler.disable`` that notes the compiler which it turns off, and costs little if there is none."""
 
     def enter(*args: P.args, **kwargs: P.kwargs) -> T:
-        if not (callback := interpreter.get_eval_frame_callback()):
+        if not (callback := _get_callback()):
             return function(*args, **kwargs)
         try:
-            interpreter.set_eval_frame(None)
+            _set_callback(None)
             return under(_compiler_behind(callback), lambda: function(*args, **kwargs))
         finally:
-            interpreter.set_eval_frame(callback)
+            _set_callback(callback)
 
-    return functools.wraps(function)(decorators.skip(enter))
+    return functools.wraps(function)(_never_compiled(function) if _COMPILING.problem else _skip(enter))
+
+
+def _never_compiled(function: Callable[P, T]) -> Callable[P, T]:
+    disabled, explain = torch.compiler.disable(function), torch.compiler.disable(warn)
+
+    def enter(*args: P.args, **kwargs: P.kwargs) -> T:
+        if torch.compiler.is_compiling():
+            explain(f"The model runs uncompiled: {_COMPILING.problem}.")
+        return disabled(*args, **kwargs)
+
+    return enter
 
 
 # ---- torch.compile inside a call -----------------------------------------------------------------
@@ -120,11 +143,14 @@ def entry_point(function: Callable[P, T]) -> Callable[P, T]:
 
 def bypassing(bypass: Bypass, action: Callable[[], T]) -> T:
     """Run ``action``. On this thread, a compiled function runs its own Python whenever ``bypass`` says so."""
+    if _COMPILING.problem:
+        with torch.compiler.set_stance("force_eager"):
+            return action()
     outer = _AROUND.bypass
 
     def run() -> T:
         _AROUND.bypass = bypass
-        return with_patches([(eval_frame, "_callback_from_stance", _choose_callback)], action)
+        return with_patches([(_EVAL_FRAME, "_callback_from_stance", _choose_callback)], action)
 
     return with_cleanup(run, lambda: setattr(_AROUND, "bypass", outer))
 
@@ -140,5 +166,5 @@ def _choose_callback(callback: Any) -> Any:
         return chosen
     # With fullgraph=True, torch counts the compiled frames, and raises if there are none.
     if frame.f_locals.get("fullgraph_count_enabled"):
-        interpreter.set_fullgraph_compiled_frame_count(-1)
+        _set_frame_count(-1)
     return None

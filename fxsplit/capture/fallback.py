@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from fxsplit._compat.features import MissingNameError
 from fxsplit.errors import FxsplitError
 
 #: A mistake in the options, a lack of memory, a failing device, or a warning that the user has made an error.
@@ -30,6 +31,8 @@ class Fallback:
     @classmethod
     def after(cls, error: Exception) -> Fallback:
         """The fallback for an error in capture, planning or lowering. One that is meant for the user is raised."""
+        if isinstance(error, MissingNameError):
+            return cls(f"cannot be traced: {str(error).rstrip('.')}", is_fault=True)
         if isinstance(error, _FOR_THE_USER):
             raise error
         frame, summary = traceback.extract_tb(error.__traceback__)[-1], str(error).strip().partition("\n")[0][:200]

@@ -48,7 +48,9 @@ class Patches:
         replacements: list[tuple[Any, str, Any]] = [
             (nn.Module, "__getattribute__", self._attribute_reader()),
             (private.CheckpointFunction, "apply", self._reentrant_checkpoint()),
-            (torch.utils.checkpoint, private.CheckpointScope.__name__, self._checkpoint_scope),
+            private.refusing_checkpoints(private.TRACED_CHECKPOINTS, self._audit.is_mine)
+            if private.TRACED_CHECKPOINTS.problem
+            else (torch.utils.checkpoint, private.CheckpointScope.__name__, self._checkpoint_scope),
             (nn.RNNBase, "flatten_parameters", self._diverted(nn.RNNBase.flatten_parameters, lambda _: None)),
             (builtins, "print", self._diverted(print, self._print)),
             (warnings, "warn", self._warner()),

@@ -85,6 +85,7 @@ def capture(
 
     Sizes that differ from ``earlier`` shapes become symbolic. A ``thorough`` trace goes on past doubts.
     """
+    private.GRAPHS.check()
     with TRACE_LOCK, signals_deferred() as deliver_signals:
         began_s = time.perf_counter()
         sizes = InputSizes(inputs.shapes, earlier)

@@ -82,8 +82,9 @@ class SharedAutocast:
         def fake(tensor: Tensor) -> Tensor:
             return torch.empty(tensor.shape, dtype=tensor.dtype, device=self.accelerator)
 
+        mode = private.FakeTensorMode()
         try:
-            with private.FakeTensorMode():
+            with mode:
                 args, kwargs = map_tensors(fake, (args, kwargs))
                 return getattr(func(*args, **kwargs), "dtype", None)
         except Exception:  # It needs values, or refuses these dtypes. The real call will say so if that matters.

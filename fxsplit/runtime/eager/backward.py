@@ -104,6 +104,8 @@ def _function_init(node: Any) -> None:
 
 
 _PATCHES = [
-    (private.CheckpointFrame, "__init__", _checkpoint_init),
+    private.refusing_checkpoints(private.EAGER_CHECKPOINTS, lambda: _resumer(repeats_forward=True))
+    if private.EAGER_CHECKPOINTS.problem
+    else (private.CheckpointFrame, "__init__", _checkpoint_init),
     (private.CustomFunctionNode, "__init__", _function_init),
 ]

@@ -1,0 +1,115 @@
+"""The backward graph, the engine that runs it, checkpoints, and ``torch.func``'s transforms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+from fxsplit._compat.features import Feature, find
+from fxsplit._compat.torch_private.dispatcher import CALLS, dispatch_mode_depth, function_modes
+from fxsplit._compat.torch_private.tensor_internals import STREAMING
+
+#: The class of a custom function's ``ctx``, which is also its node in the backward graph.
+CustomFunctionNode = torch.autograd.function.BackwardCFunction
+#: The methods of that node through which autograd calls the function's ``backward``.
+CUSTOM_BACKWARD_METHODS = [name for name in ("apply", "apply_boxed") if hasattr(CustomFunctionNode, name)]
+#: Whether torch warns when a parameter's gradient comes from a node that runs on another accelerator.
+WARNS_OF_OTHER_DEVICES_STREAMS = torch.__version__ < "2.13"
+
+#: Keeping a graph that is not needed again only costs memory, until the results are dropped.
+backward_retains_graph = find("torch._C:_autograd._get_current_graph_task_keep_graph", otherwise=lambda: True)
+running_backward_node = CALLS.needs("torch._C:_current_autograd_node")
+_top_saved_tensor_hooks = CALLS.needs("torch._C:_autograd._top_saved_tensors_default_hooks")
+_will_run = find("torch._C:_will_engine_execute_node", otherwise=lambda _: False)
+_graph_task_id = STREAMING.needs("torch._C:_current_graph_task_id")
+#: Call a function when the running backward pass has ended without an error.
+after_backward = STREAMING.needs("torch.autograd:Variable._execution_engine.queue_callback")
+
+
+def tensor_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def saved_tensor_hooks() -> Any:
+    return _top_saved_tensor_hooks(True)
+
+
+def is_in_backward() -> bool:
+    return _graph_task_id() != -1
+
+
+def run_as_soon_as_ready(node: Any) -> None:
+    """Give a node of the backward graph priority over all but the accumulation of gradients."""
+    node._set_sequence_nr(1 << 62)
+
+
+def only_accumulates(parameter: torch.Tensor) -> bool:
+    """Whether the running backward will add to ``parameter.grad`` without showing the addend to a hook."""
+    if tensor_hooks(parameter):
+        return False
+    try:
+        return _will_run(torch.autograd.graph.get_gradient_edge(parameter).node)
+    except RuntimeError:  # Under autograd.grad, which asks for this very gradient.
+        return False
+
+
+def gradient_devices(node: Any) -> list[torch.device | None]:
+    """Where each tensor input of a backward node expects its gradient."""
+    return [None if edge is None else edge._input_metadata[index].device for edge, index in node.next_functions]
+
+
+# ---- checkpoints -------------------------------------------------------------------------------
+
+CheckpointFunction = torch.utils.checkpoint.CheckpointFunction
+TRACED_CHECKPOINTS = Feature("trace a checkpoint")
+#: The context that a non-reentrant checkpoint runs its function in.
+CheckpointScope = TRACED_CHECKPOINTS.needs("torch.utils.checkpoint:_checkpoint_hook")
+EAGER_CHECKPOINTS = Feature("run a checkpoint eagerly across devices, unless it has use_reentrant=True")
+CheckpointFrame = EAGER_CHECKPOINTS.needs("torch.utils.checkpoint:_CheckpointFrame")
+
+
+def refusing_checkpoints(feature: Feature, applies: Callable[[], object]) -> tuple[Any, str, Any]:
+    """A patch that makes a non-reentrant checkpoint raise ``feature``'s error, on a thread where it ``applies``."""
+    hooks = torch.autograd.graph.saved_tensors_hooks
+    enter = hooks.__enter__
+
+    def checked(self: Any) -> None:
+        if type(self).__module__ == torch.utils.checkpoint.__name__ and applies():
+            feature.refuse()
+        enter(self)
+
+    return hooks, "__enter__", checked
+
+
+# ---- transforms --------------------------------------------------------------------------------
+
+#: Whether ``torch.func`` has wrapped a tensor.
+is_transformed = CALLS.needs("torch._C:_functorch.is_functorch_wrapped_tensor")
+_is_batched = CALLS.needs("torch._C:_functorch.is_batchedtensor")
+_is_legacy_batched = find("torch._C:_functorch.is_legacy_batchedtensor", otherwise=lambda _: False)
+_is_in_functorch = CALLS.needs("torch._C:_are_functorch_transforms_active")
+
+
+def is_vmapped(tensor: torch.Tensor) -> bool:
+    return _is_legacy_batched(tensor) or _is_batched(tensor)
+
+
+def is_transforming() -> bool:
+    """Whether ``torch.func``, forward-mode AD or a tracer is at work. They cannot see through a custom function."""
+    return _is_in_functorch() or torch.autograd.forward_ad._current_level >= 0 or torch.jit.is_tracing()
+
+
+def transforms_active() -> bool:
+    """Whether ``vmap``, forward-mode AD, a tracer or somebody's mode is watching this call."""
+    return (
+        any(not type(mode).__module__.startswith(("fxsplit.", "torch.utils._device")) for mode in function_modes())
+        or dispatch_mode_depth() > 0
+        or is_transforming()
+    )
