@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from cost_models.actions import Action, Schedule
@@ -32,93 +32,54 @@ class Buffer(NamedTuple):
     pooled: bool = False
 
 
-class StageMemory(NamedTuple):
-    """What a stage has all through the step. ``memory.transient`` counts only while one of its actions runs."""
-
-    device: int
-    memory: Memory
-
-
-class Sample(NamedTuple):
-    """The most that a device holds during the action that it starts at ``time_s``."""
-
-    time_s: float
-    size_bytes: int
-
-
-@dataclass(frozen=True)
-class Occupancy:
-    """The memory of one step.
-
-    Attributes:
-        stages: The most of each kind that each stage holds.
-        devices: What each device holds when it is fullest.
-        over_time: For each device, one sample for each of its actions. The optimizer's update comes after them.
-    """
+class Occupancy(NamedTuple):
+    """The most of each kind of memory that each stage holds, and what each device holds when it is fullest."""
 
     stages: tuple[Memory, ...]
     devices: tuple[Memory, ...]
-    over_time: tuple[tuple[Sample, ...], ...]
 
 
 def occupancy(
-    schedule: Schedule, stages: Sequence[StageMemory], buffers: Iterable[Buffer], outside: Sequence[Memory]
+    schedule: Schedule,
+    device_of: Sequence[int],
+    held: Sequence[Memory],
+    buffers: Iterable[Buffer],
+    outside: Sequence[Memory],
 ) -> Occupancy:
-    """Follow the buffers through the schedule. ``outside`` is what each device holds for no stage."""
-    ledger = _Ledger([stage.device for stage in stages], buffers, len(outside))
-    moments: list[list[_Moment]] = [[] for _ in outside]
-    for action, start_s, _ in schedule.slots:
-        device, memory = stages[action.stage]
-        ledger.begin(action)
-        moments[device].append(_Moment(start_s, round(ledger.device_bytes[device]), memory.transient))
-        ledger.end(action)
+    """Follow the buffers through the schedule.
 
-    by_stage, lasting = [], list(outside)
-    for index, (device, memory) in enumerate(stages):
-        memory += Memory(copies=round(ledger.most_bytes[index, True]))
-        by_stage.append(memory + Memory(activations=round(ledger.most_bytes[index, False])))
-        lasting[device] += replace(memory, transient=0)
-    devices, over_time = [], []
-    for memory, own in zip(lasting, moments, strict=True):
-        fullest = max(own, key=lambda moment: moment.buffers + moment.transient, default=_Moment(0.0, 0, 0))
-        devices.append(memory + Memory(activations=fullest.buffers, transient=fullest.transient))
-        base_bytes = memory.lasting_bytes + memory.activations
-        over_time.append(tuple(Sample(time_s, base_bytes + held + transient) for time_s, held, transient in own))
-    return Occupancy(tuple(by_stage), tuple(devices), tuple(over_time))
+    ``held`` is what each stage has all through the step, though its ``transient`` counts only while one of its actions
+    runs. ``outside`` is what each device holds for no stage.
+    """
+    taken, freed = defaultdict(list), defaultdict(list)
+    for buffer in buffers:
+        taken[buffer.taken_by].append(buffer)
+        freed[buffer.freed_by].append(buffer)
+    # By (stage, pooled). A pool never shrinks, so only the other buffers come and go on a device.
+    now_bytes, most_bytes = defaultdict[tuple[int, bool], float](float), defaultdict[tuple[int, bool], float](float)
+    device_bytes, fullest = [0.0] * len(outside), [(0, 0)] * len(outside)
 
-
-class _Moment(NamedTuple):
-    time_s: float
-    buffers: int
-    transient: int
-
-
-class _Ledger:
-    """The bytes in buffers: now on each device, without the pools, and at most for each (stage, pooled)."""
-
-    def __init__(self, device_of: Sequence[int], buffers: Iterable[Buffer], devices: int) -> None:
-        self.device_bytes = [0.0] * devices
-        self.most_bytes: dict[tuple[int, bool], float] = defaultdict(float)
-        self._device_of = device_of
-        self._held_bytes: dict[tuple[int, bool], float] = defaultdict(float)
-        self._taken: dict[Event, list[Buffer]] = defaultdict(list)
-        self._freed: dict[Event, list[Buffer]] = defaultdict(list)
-        for buffer in buffers:
-            self._taken[buffer.taken_by].append(buffer)
-            self._freed[buffer.freed_by].append(buffer)
-
-    def begin(self, action: Action) -> None:
-        for buffer in self._taken[type(action), action.stage]:
-            self._add(buffer, buffer.size_bytes)
-
-    def end(self, action: Action) -> None:
-        for buffer in self._freed[type(action), action.stage]:
-            if action.microbatch or not buffer.pooled:  # a pool gets back the previous micro-batch's buffer
-                self._add(buffer, -buffer.size_bytes)
-
-    def _add(self, buffer: Buffer, size_bytes: float) -> None:
+    def add(buffer: Buffer, size_bytes: float) -> None:
         owner = buffer.stage, buffer.pooled
-        self._held_bytes[owner] = held_bytes = self._held_bytes[owner] + size_bytes
-        self.most_bytes[owner] = max(self.most_bytes[owner], held_bytes)
-        if not buffer.pooled:
-            self.device_bytes[self._device_of[buffer.stage]] += size_bytes
+        now_bytes[owner] += size_bytes
+        most_bytes[owner] = max(most_bytes[owner], now_bytes[owner])
+        device_bytes[device_of[buffer.stage]] += 0 if buffer.pooled else size_bytes
+
+    for action in schedule.actions:
+        event, device = (type(action), action.stage), device_of[action.stage]
+        for buffer in taken[event]:
+            add(buffer, buffer.size_bytes)
+        fullest[device] = max(fullest[device], (round(device_bytes[device]), held[action.stage].transient), key=sum)
+        for buffer in freed[event]:
+            if action.microbatch or not buffer.pooled:  # a pool gets back the previous micro-batch's buffer
+                add(buffer, -buffer.size_bytes)
+
+    stages, devices = (
+        [],
+        [own + Memory(activations=a, transient=t) for own, (a, t) in zip(outside, fullest, strict=True)],
+    )
+    for index, memory in enumerate(held):
+        memory += Memory(copies=round(most_bytes[index, True]))
+        stages.append(memory + Memory(activations=round(most_bytes[index, False])))
+        devices[device_of[index]] += replace(memory, transient=0)
+    return Occupancy(tuple(stages), tuple(devices))

@@ -21,11 +21,11 @@ import numpy as np
 
 from fxsplit.solve import Goal
 from fxsplit.solve.balance import balance
-from fxsplit.solve.busiest import Busiest
 from fxsplit.solve.deadline import Deadline
 from fxsplit.solve.graph import Flow, Graph, dag
-from fxsplit.solve.objective import Outlook
-from fxsplit.solve.variables import Formulation
+from fxsplit.solve.ilp.busiest import Busiest
+from fxsplit.solve.ilp.objective import Outlook
+from fxsplit.solve.ilp.variables import Formulation
 
 Workload = dict[str, Any]
 MEMORY, LOAD = 0, 1

@@ -25,8 +25,8 @@ from fxsplit import solve
 from fxsplit.solve import decide
 from fxsplit.solve.candidates import Candidate
 from fxsplit.solve.graph import Assignment
-from fxsplit.solve.search import Search
-from fxsplit.solve.sweep import Start
+from fxsplit.solve.warm_start.search import Search
+from fxsplit.solve.warm_start.sweep import Start
 
 Example = tuple[torch.nn.Module, dict[str, torch.Tensor]]
 

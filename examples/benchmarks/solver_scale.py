@@ -17,7 +17,7 @@ import time
 from cost_models.compute import Kernel, Roofline
 from cost_models.link import SHARED_MEMORY, Link
 from cost_models.memory import Memory
-from fxsplit.solve import Cost, Device, Goal, Problem, SiteCosts, Value, evaluate, solve
+from fxsplit.solve import Cost, DeviceSpec, Goal, Problem, SiteCosts, Value, evaluate, solve
 
 DEVICES, MICROBATCHES, MIB = 16, 128, 1 << 20
 #: For each op of a block, how far back its inputs are.
@@ -43,7 +43,7 @@ def problem_of(nodes: int) -> Problem:
     return Problem(
         sites=tuple(sites),
         values=tuple(Value(index, tuple(each), 512 * MIB) for index, each in enumerate(users) if each),
-        devices=tuple(Device(f"gpu:{index}", rng.choice([24, 40, 80]) << 30) for index in range(DEVICES)),
+        devices=tuple(DeviceSpec(f"gpu:{index}", rng.choice([24, 40, 80]) << 30) for index in range(DEVICES)),
         links=tuple(tuple(SHARED_MEMORY if a == b else link for b in range(DEVICES)) for a in range(DEVICES)),
         microbatches=MICROBATCHES,
     )

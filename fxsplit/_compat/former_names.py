@@ -14,6 +14,11 @@ _MOVED = {
     "fxsplit.compiled.overrides:Forward": "fxsplit.frontend.overrides:Forward",
     "fxsplit.compiled.overrides:Convert": "fxsplit.frontend.overrides:Convert",
     "fxsplit.compiled.generation:Generate": "fxsplit.frontend.generate:Generate",
+    # As plain records, from which ``plans.migrations`` makes a plan.
+    **{
+        f"fxsplit.solve.problem:{name}": "types:SimpleNamespace"
+        for name in ("Solution", "Problem", "Unit", "Cost", "Value", "Device", "Stage")
+    },
 }
 
 

@@ -38,7 +38,7 @@ _CHECKS_S = 2e-5
 
 @dataclass(frozen=True)
 class Cluster:
-    devices: tuple[solve.Device, ...]
+    devices: tuple[solve.DeviceSpec, ...]
     links: tuple[tuple[Link, ...], ...]
     home: int | None
 

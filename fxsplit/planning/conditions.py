@@ -43,7 +43,7 @@ class Conditions:
         """The devices as the solver sees them. Their ``links`` are probed unless they are given."""
         links = links or probe_links(options.devices, options.catalogue, options.link)
         pairs = zip(options.devices, self.capacities(), strict=True)
-        devices = tuple(solve.Device(device.name, capacity, device.card is not None) for device, capacity in pairs)
+        devices = tuple(solve.DeviceSpec(device.name, capacity, device.card is not None) for device, capacity in pairs)
         return Cluster(devices, links, home_index(options, self.home))
 
 

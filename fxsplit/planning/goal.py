@@ -45,7 +45,7 @@ def stages_by_hand(step: Step, options: Options) -> tuple[solve.Stage, ...] | No
 
 def stages_starting_at(starts: Sequence[int], sites: int) -> list[solve.Stage]:
     spans = zip(starts, [*starts[1:], sites], strict=True)
-    return [solve.Stage(device, tuple(range(*span))) for device, span in enumerate(spans)]
+    return [solve.Stage((device,), tuple(range(*span))) for device, span in enumerate(spans)]
 
 
 def first_site(cut: str, step: Step, options: Options) -> int:
@@ -67,7 +67,7 @@ def stages_of(plan: Plan, sites: Sequence[Site], *, with_recompute: bool) -> tup
     ranks, stages = planned_stages(plan, sites), plan.solution.stages
     return tuple(
         solve.Stage(
-            stages[rank % len(stages)].device,
+            stages[rank % len(stages)].devices,
             tuple(index for index, own in enumerate(ranks) if own == rank),
             with_recompute and stages[rank % len(stages)].recompute,
         )

@@ -14,8 +14,8 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 from cost_models.tokens import TokenCosts
 from fxsplit.errors import FxsplitError
 from fxsplit.files import write_atomically
-from fxsplit.plans import plan_file
-from fxsplit.solve.problem import Solution
+from fxsplit.plans import migrations, plan_file
+from fxsplit.solve import Solution
 
 
 @dataclass(frozen=True)
@@ -127,6 +127,10 @@ class Plan:
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the plan in its file format, so it does not depend on the planner's classes."""
         return parse_plan, (self._as_text(),)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Only a pickle of format 1 has a state."""
+        vars(self).update(vars(TypeAdapter(Plan).validate_python(migrations.from_pickle(state))))
 
     def __deepcopy__(self, memo: Any) -> Plan:
         return self

@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 import json
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from fxsplit.errors import FxsplitError
+from fxsplit.plans.migrations import Document, from_format_1, with_groups
 from fxsplit.solve import Problem, Solution, evaluate
-from fxsplit.solve.problem import upgraded
 
 FORMAT = 2
 MAX_FILE_BYTES = 256 << 20
 MAX_TASKS = 1 << 20
 MAX_NUMBER = 1e30
-
-Document = dict[str, Any]
-#: The fields of a stage that list sites. The file names them.
-_SITE_LISTS = ("sites", "streamed")
 
 
 def dumps(fields: Document) -> str:
@@ -27,12 +22,9 @@ def dumps(fields: Document) -> str:
     head = dict(fields)
     weights, solution = head.pop("weights"), dict(head.pop("solution"))
     problem = solution.pop("problem")
-    solution["stages"] = [
-        stage
-        | {"device": problem["devices"][stage["device"]]["name"]}
-        | {key: [problem["sites"][site]["name"] for site in stage[key]] for key in _SITE_LISTS if key in stage}
-        for stage in solution["stages"]
-    ]
+    devices, sites = ([each["name"] for each in problem[key]] for key in ("devices", "sites"))
+    stages = (_relabelled(stage, sites.__getitem__) for stage in solution["stages"])
+    solution["stages"] = [{"device": devices[stage.pop("devices")[0]], **stage} for stage in stages]
     sections = [
         *(f'"{key}": {_indented(value, 3)}' for key, value in {"format": FORMAT, **head, **solution}.items()),
         f'"weights": {_indented(weights, 1)}',
@@ -62,10 +54,12 @@ def loads(data: bytes | str) -> Document:
         raise ValueError(f"it has format {found!r} and this version reads formats 1 to {FORMAT}; {advice}")
     solution = {key: document.pop(key) for key in Solution.__dataclass_fields__ if key in document}
     try:
-        if found == 1:
-            solution["problem"] = upgraded({**solution["problem"]})
-            solution["stages"] = [upgraded({**stage}) for stage in solution["stages"]]
-        return document | {"solution": solution | {"stages": _numbered_stages(solution)}}
+        solution = from_format_1(solution) if found == 1 else solution
+        devices, sites = _Positions(solution["problem"], "device"), _Positions(solution["problem"], "site")
+        stages = [
+            _relabelled(stage | {"device": devices[stage["device"]]}, sites.__getitem__) for stage in solution["stages"]
+        ]
+        return document | {"solution": solution | {"stages": list(map(with_groups, stages))}}
     except KeyError as error:
         raise ValueError(f"the field {error} is missing") from None
     except TypeError:
@@ -82,13 +76,8 @@ def faults(solution: Solution) -> Iterator[str]:
         yield f"{problem.microbatches} micro-batches are outside 1 to {MAX_TASKS // len(solution.stages)}"
     if len(solution.alone_s) not in (0, len(problem.devices)):
         yield "alone_s does not have one entry for each device"
-    placings = Counter(site for stage in solution.stages for site in stage.sites)
-    for index, site in enumerate(problem.sites):
-        if placings[index] != 1:
-            yield f"{site.name!r} is in {placings[index]} stages, not in one"
-    for stage in solution.stages:
-        if not set(stage.streamed) <= set(stage.sites):
-            yield "a stage streams a site that it does not run"
+    if any(not set(stage.streamed) <= set(stage.sites) for stage in solution.stages):
+        yield "a stage streams a site that it does not run"
     try:
         evaluate(problem, solution.stages)
     except FxsplitError as error:
@@ -118,14 +107,9 @@ def _problem_faults(problem: Problem) -> Iterator[str]:
         yield "a value or a tie refers to a site that does not exist"
 
 
-def _numbered_stages(solution: Document) -> list[Document]:
-    devices, sites = _Positions(solution["problem"], "device"), _Positions(solution["problem"], "site")
-    return [
-        stage
-        | {"device": devices[stage["device"]]}
-        | {key: [sites[name] for name in stage[key]] for key in _SITE_LISTS if key in stage}
-        for stage in solution["stages"]
-    ]
+def _relabelled(stage: Document, label: Callable[[Any], Any]) -> Document:
+    """A file lists a stage's sites by name, and the solver by position."""
+    return stage | {key: list(map(label, stage[key])) for key in ("sites", "streamed") if key in stage}
 
 
 class _Positions(dict[str, int]):

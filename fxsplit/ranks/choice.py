@@ -91,7 +91,7 @@ def _ideal(workload: Workload, arrangement: Arrangement, goal: solve.Goal) -> _I
         problem = workload.ideal_problem(arrangement, count)
         capacity_bytes = max(sum(device.capacity_bytes for device in problem.devices), 1)
         for recompute in (False, True) if goal.recompute == "auto" else (goal.recompute is True,):
-            evaluation = solve.evaluate(problem, [solve.Stage(at, (at,), recompute) for at in range(mesh.pp)])
+            evaluation = solve.evaluate(problem, [solve.Stage((at,), (at,), recompute) for at in range(mesh.pp)])
             share = sum(held.peak_bytes for held in evaluation.memory) / capacity_bytes
             batch_time_s = (evaluation.step_time_s + gradients_s) / mesh.dp if share <= 1 else math.inf
             ideals.append(_Ideal(batch_time_s, share, count))

@@ -93,7 +93,7 @@ class Study:
         step, forced = self._chain, self._options.own.microbatches
         most = min(step.batching.example if step.batching.divisions else 1, forced or _MAX_AUTOMATIC_MICROBATCHES)
         counts = [most] if forced else sorted({most, *(2**power for power in range(most.bit_length()))})
-        alone = formulation.Cluster((solve.Device("", 0),), ((SHARED_MEMORY,),), None)
+        alone = formulation.Cluster((solve.DeviceSpec("", 0),), ((SHARED_MEMORY,),), None)
         with torch.inference_mode(False), torch.enable_grad(), private.without_autocast():
             profiles = measure(step.program, step.batching, self._options.own.devices, sorted({1, *counts}))
         values = tuple(chain_values(step, self._dependencies))
@@ -125,7 +125,7 @@ class Study:
             starts.append(self._joined_at[site - 1] + 1 if site else 0)
             if not starts[-2] < starts[-1] < end:
                 raise FxsplitError(f"The cut at {cut} leaves a stage without parameters, or is out of running order.")
-        return tuple(solve.Stage(stage, tuple(range(*span))) for stage, span in enumerate(pairwise([*starts, end])))
+        return tuple(solve.Stage((stage,), tuple(range(*span))) for stage, span in enumerate(pairwise([*starts, end])))
 
     def _holders(self, stages: Sequence[int]) -> dict[str, tuple[int, ...]]:
         """Every stage that may read a tensor: a later call may be pipelined or not."""

@@ -90,10 +90,10 @@ class Workload:
             in_order=True,
         )
 
-    def _device(self, ranks: range) -> solve.Device:
+    def _device(self, ranks: range) -> solve.DeviceSpec:
         name = f"ranks {ranks[0]}-{ranks[-1]}" if len(ranks) > 1 else f"rank {ranks[0]}"
         capacity_bytes = min(self._topology.ranks[rank].capacity_bytes for rank in ranks)
-        return solve.Device(name, capacity_bytes, self._topology.estimated)
+        return solve.DeviceSpec(name, capacity_bytes, self._topology.estimated)
 
     def _find_stage_links(self, mesh: Mesh) -> tuple[tuple[Link, ...], ...]:
         def link(earlier: int, later: int) -> Link:

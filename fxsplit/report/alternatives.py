@@ -13,7 +13,7 @@ from fxsplit.solve import Cost, Problem, SiteCosts, Stage, evaluate
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Alternative:
     """What another placement would give. ``modules`` are those that it moves."""
 
     step_time_s: float
@@ -21,7 +21,7 @@ class Outcome:
     modules: list[str]
 
 
-def moved_cut(problem: Problem, stages: Sequence[Stage], cut: int, later: bool) -> Outcome | None:
+def moved_cut(problem: Problem, stages: Sequence[Stage], cut: int, later: bool) -> Alternative | None:
     """The cut before stage ``cut``, moved past the nearest site that does arithmetic. None if that is not allowed."""
     before, after = stages[cut - 1], stages[cut]
     if later:
@@ -41,7 +41,7 @@ def moved_cut(problem: Problem, stages: Sequence[Stage], cut: int, later: bool) 
     )
 
 
-def even_split(problem: Problem, recompute: bool) -> Outcome | None:
+def even_split(problem: Problem, recompute: bool) -> Alternative | None:
     stages = even_stages(problem, recompute)
     return _outcome(problem, stages, ()) if stages else None
 
@@ -55,10 +55,10 @@ def even_stages(problem: Problem, recompute: bool) -> list[Stage]:
     share_s = done_s[-1] / devices
     cuts = [_cut_near(sites, done_s, index * share_s, share_s / 4) for index in range(1, devices)]
     bounds = pairwise([0, *cuts, len(sites)])
-    return [Stage(at, tuple(range(*bound)), recompute) for at, bound in enumerate(bounds)]
+    return [Stage((at,), tuple(range(*bound)), recompute) for at, bound in enumerate(bounds)]
 
 
-def with_device(problem: Problem, stages: Sequence[Stage], device: int) -> Outcome | None:
+def with_device(problem: Problem, stages: Sequence[Stage], device: int) -> Alternative | None:
     """The longest stage, shared with the unused ``device`` so that both take about as long."""
     longest = max(range(len(stages)), key=lambda at: time_on_s(problem, stages[at].device, stages[at].sites))
     stage = stages[longest]
@@ -77,13 +77,13 @@ def with_device(problem: Problem, stages: Sequence[Stage], device: int) -> Outco
     start, stop = stage.sites.index(given[-1]), stage.sites.index(given[0]) + 1
     parts = [
         replace(stage, sites=stage.sites[:start]),
-        replace(stage, sites=stage.sites[start:stop], device=device),
+        replace(stage, sites=stage.sites[start:stop], devices=(device,)),
         replace(stage, sites=stage.sites[stop:]),
     ]
     return _outcome(problem, [*stages[:longest], *parts, *stages[longest + 1 :]], parts[1].sites)
 
 
-def with_samples(problem: Problem, stages: Sequence[Stage], samples: int) -> Outcome | None:
+def with_samples(problem: Problem, stages: Sequence[Stage], samples: int) -> Alternative | None:
     """A batch of one, grown to ``samples`` micro-batches like it. The stages recompute if they must."""
 
     def held(memory: Memory) -> Memory:
@@ -110,12 +110,12 @@ def work_of_s(problem: Problem, site: int) -> float:
     return time_on_s(problem, next(at for at, cost in enumerate(problem.sites[site].costs) if cost), [site])
 
 
-def _outcome(problem: Problem, stages: Sequence[Stage], moved: Iterable[int]) -> Outcome | None:
+def _outcome(problem: Problem, stages: Sequence[Stage], moved: Iterable[int]) -> Alternative | None:
     try:
         evaluation = evaluate(problem, [_resident_if_moved(stage) for stage in stages if stage.sites])
     except FxsplitError:
         return None
-    return Outcome(evaluation.step_time_s, evaluation.fits, [problem.sites[site].name for site in moved])
+    return Alternative(evaluation.step_time_s, evaluation.fits, [problem.sites[site].name for site in moved])
 
 
 def _resident_if_moved(stage: Stage) -> Stage:

@@ -14,7 +14,7 @@ from fxsplit.report.module_names import ancestry
 from fxsplit.report.quantities import duration, size
 from fxsplit.report.summary import DeviceSummary, whole_batch_s
 from fxsplit.solve import Solution, evaluate
-from fxsplit.solve.loading import PlannedLoad
+from fxsplit.solve.simulation.loading import PlannedLoad
 
 MAX_DEPTH = 5
 

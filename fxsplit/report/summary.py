@@ -9,7 +9,7 @@ from typing import Literal
 from cost_models.actions import ScheduleKind
 from cost_models.memory import Memory
 from fxsplit.plans import Findings, LastCall, Plan
-from fxsplit.report.alternatives import Outcome, even_split, moved_cut
+from fxsplit.report.alternatives import Alternative, even_split, moved_cut
 from fxsplit.report.module_names import outermost
 from fxsplit.report.streaming_figures import OffloadSummary, summarize_offload
 from fxsplit.solve import Evaluation, Solution, evaluate
@@ -63,8 +63,8 @@ class CutSummary:
     source: str
     tensors: list[TensorSummary]
     transfer_s: float
-    earlier: Outcome | None
-    later: Outcome | None
+    earlier: Alternative | None
+    later: Alternative | None
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class Summary:
     largest_batch: int | None
     speedup_over_one_device: float | None
     speedup_over_even_split: float | None
-    even_split: Outcome | None
+    even_split: Alternative | None
     bottleneck: Bottleneck
     peak_bytes: dict[str, int]
     devices: list[DeviceSummary]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from pathlib import PureWindowsPath
 
-from fxsplit.report.alternatives import Outcome
+from fxsplit.report.alternatives import Alternative
 from fxsplit.report.quantities import count, duration, rate, size
 from fxsplit.report.summary import CutSummary, Summary
 
@@ -81,7 +81,7 @@ def cargo(cut: CutSummary, most: int) -> str:
     return f"{size(sum(tensor.size_bytes for tensor in cut.tensors))}: {listing}" if labels else "nothing crosses"
 
 
-def change(summary: Summary, outcome: Outcome | None) -> str:
+def change(summary: Summary, outcome: Alternative | None) -> str:
     """What a moved cut does to the step time."""
     if outcome is None:
         return "fixed"

@@ -1,14 +1,12 @@
 """The planner: from a problem in plain numbers to stages on devices. Nothing here imports torch."""
 
-from fxsplit.solve.crossings import Crossing
-from fxsplit.solve.evaluate import Evaluation, evaluate
-from fxsplit.solve.planner import bound_s, solve
-from fxsplit.solve.problem import Cost, Device, Goal, Host, Problem, SiteCosts, Solution, Stage, Streamable, Value
+from fxsplit.solve.simulation.evaluate import Evaluation, evaluate
+from fxsplit.solve.solver import bound_s, solve
+from fxsplit.solve.statement import Cost, DeviceSpec, Goal, Host, Problem, SiteCosts, Solution, Stage, Streamable, Value
 
 __all__ = [
     "Cost",
-    "Crossing",
-    "Device",
+    "DeviceSpec",
     "Evaluation",
     "Goal",
     "Host",

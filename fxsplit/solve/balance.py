@@ -18,8 +18,8 @@ from numpy import ndarray as Array
 from fxsplit.solve.deadline import Deadline
 from fxsplit.solve.decide import Decider, decide
 from fxsplit.solve.graph import Assignment, Graph
-from fxsplit.solve.objective import Objective
-from fxsplit.solve.search import REACH, TIE, Search
+from fxsplit.solve.ilp.objective import Objective
+from fxsplit.solve.warm_start.search import REACH, TIE, Search
 
 WIDTH = 16
 #: The sweep sees every cut of a graph up to this size, and blocks of a larger one.

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from fxsplit.solve.evaluate import Evaluation, evaluate
-from fxsplit.solve.problem import Goal, Problem, Stage
-from fxsplit.solve.search import TIE
+from fxsplit.solve.simulation.evaluate import Evaluation, evaluate
+from fxsplit.solve.statement import Goal, Problem, Stage
+from fxsplit.solve.warm_start.search import TIE
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +82,7 @@ def joined(candidate: Candidate) -> Candidate:
     """Join neighbouring stages that run on the same device in the same way."""
     runs = groupby(candidate.stages, lambda stage: (stage.device, stage.recompute))
     stages = [
-        Stage(device, tuple(sorted(site for stage in run for site in stage.sites)), recompute)
+        Stage((device,), tuple(sorted(site for stage in run for site in stage.sites)), recompute)
         for (device, recompute), run in runs
     ]
     if len(stages) < len(candidate.stages) and (fewer := Candidate.of(candidate.problem, stages, candidate.gap)).fits:

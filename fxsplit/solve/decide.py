@@ -17,11 +17,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray as Array
 
-from fxsplit.solve.blocks import around_the_cuts, within_stages
 from fxsplit.solve.graph import Assignment
-from fxsplit.solve.ilp import Effort, solve_ilp
-from fxsplit.solve.search import TIE, Search
-from fxsplit.solve.variables import Freedom
+from fxsplit.solve.ilp.programme import Effort, solve_ilp
+from fxsplit.solve.ilp.variables import Freedom
+from fxsplit.solve.merging import around_the_cuts, within_stages
+from fxsplit.solve.warm_start.search import TIE, Search
 
 #: A proof stops when no assignment can be better by this share.
 TOLERANCE = 0.008

@@ -15,8 +15,8 @@ from fxsplit.solve.deadline import Deadline
 from fxsplit.solve.decide import decide
 from fxsplit.solve.formulate import Formulator
 from fxsplit.solve.graph import Assignment
-from fxsplit.solve.problem import Goal, Problem
-from fxsplit.solve.search import REACH, TIE, Search
+from fxsplit.solve.statement import Goal, Problem
+from fxsplit.solve.warm_start.search import REACH, TIE, Search
 
 #: The partial assignments that a sweep keeps: when it compares the counts, and for the best counts.
 NARROW, WIDE = 6, 48

@@ -12,10 +12,10 @@ from numpy import ndarray as Array
 from cost_models.memory import Memory
 from cost_models.schedule import most_in_flight
 from fxsplit.errors import FxsplitError
-from fxsplit.solve import step_time
 from fxsplit.solve.graph import Assignment, Flow, Graph, dag, disjoint
-from fxsplit.solve.problem import Cost, Problem, Stage
-from fxsplit.solve.step_time import BYTES, COPIES, HOME, HOST, SERIAL, TIME, StepTime
+from fxsplit.solve.ilp import step_time
+from fxsplit.solve.ilp.step_time import BYTES, COPIES, HOME, HOST, SERIAL, TIME, StepTime
+from fxsplit.solve.statement import Cost, Problem, Stage
 
 #: Devices whose costs and links all differ by less than this share can stand in for each other.
 ALIKE = 0.04
@@ -59,7 +59,7 @@ class Formulator:
     def stages(self, assignment: Assignment) -> tuple[Stage, ...]:
         return tuple(
             Stage(
-                int(self.device_of[place]),
+                (int(self.device_of[place]),),
                 tuple(np.flatnonzero(assignment.stage_of == stage).tolist()),
                 bool(self.recomputes[place]),
             )

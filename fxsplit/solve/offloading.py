@@ -15,11 +15,11 @@ from fxsplit.solve.candidates import Candidate, best_count, preferred
 from fxsplit.solve.deadline import Deadline
 from fxsplit.solve.fastest import Fastest
 from fxsplit.solve.formulate import Formulator
-from fxsplit.solve.ilp import Effort
-from fxsplit.solve.loading import load_times_s, without
-from fxsplit.solve.problem import Cost, Goal, Problem, SiteCosts, Stage, Streamable
+from fxsplit.solve.ilp.programme import Effort
 from fxsplit.solve.residency import choose_streamed, worth_streaming
-from fxsplit.solve.search import TIE
+from fxsplit.solve.simulation.loading import load_times_s
+from fxsplit.solve.statement import Cost, Goal, Problem, SiteCosts, Stage, Streamable
+from fxsplit.solve.warm_start.search import TIE
 
 #: A buffer holds this many of its device's largest streamed weights. With one, loads and uses take turns.
 DEPTHS = (2, 3, 1)
@@ -113,7 +113,7 @@ def least_time_s(problems: Sequence[Problem]) -> float:
 def _swept(problems: Sequence[Problem], goal: Goal, deadline: Deadline) -> Candidate | None:
     problem = problems[0]
     able = [device for device in range(len(problem.devices)) if all(site.costs[device] for site in problem.sites)]
-    alone = (Stage(device, tuple(range(len(problem.sites))), goal.recompute is True) for device in able)
+    alone = (Stage((device,), tuple(range(len(problem.sites))), goal.recompute is True) for device in able)
     singles = [each for stage in alone if (each := Candidate.of(problem, [stage])).fits]
     return Fastest(problems, goal, singles, deadline).sweep()
 
@@ -205,3 +205,12 @@ def _forward_s(candidate: Candidate) -> float:
     """One micro-batch's forward compute, without the waits."""
     waits_s = sum(load.wait_s for load in candidate.evaluation.loading.loads if not load.is_backward)
     return sum(cost.forward_s for cost in candidate.evaluation.stage_costs) - waits_s
+
+
+def without(cost: Cost, freed: Memory) -> Cost:
+    """A site's cost once ``freed`` has left its device. Autocast's copies are then made for one op at a time."""
+    memory = cost.memory - freed
+    memory = replace(
+        memory, undivided=max(memory.undivided - freed.activations, 0), transient=memory.transient + freed.activations
+    )
+    return replace(cost, memory=memory, recomputing=cost.recomputing - replace(freed, activations=0))

@@ -18,14 +18,14 @@ import numpy as np
 import pulp
 from numpy import ndarray as Array
 
-from fxsplit.solve.blocks import within_stages
 from fxsplit.solve.formulate import Formulator
 from fxsplit.solve.graph import Graph
-from fxsplit.solve.ilp import Effort, optimise
-from fxsplit.solve.loading import load_times_s
-from fxsplit.solve.problem import Problem, Stage, Streamable
-from fxsplit.solve.step_time import HOST, SERIAL, TIME
-from fxsplit.solve.variables import TARGET, Formulation, Freedom, Linear
+from fxsplit.solve.ilp.programme import Effort, optimise
+from fxsplit.solve.ilp.step_time import HOST, SERIAL, TIME
+from fxsplit.solve.ilp.variables import TARGET, Formulation, Freedom, Linear
+from fxsplit.solve.merging import within_stages
+from fxsplit.solve.simulation.loading import load_times_s
+from fxsplit.solve.statement import Problem, Stage, Streamable
 
 #: About how many blocks the model is divided into, and by how many of them a cut may move.
 BLOCKS, REACH = 24, 2

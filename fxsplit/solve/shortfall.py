@@ -7,8 +7,8 @@ from dataclasses import asdict, replace
 
 from cost_models.memory import Memory
 from fxsplit.errors import DoesNotFitError
-from fxsplit.solve.evaluate import Evaluation
-from fxsplit.solve.problem import Problem, SiteCosts, Stage
+from fxsplit.solve.simulation.evaluate import Evaluation
+from fxsplit.solve.statement import Problem, SiteCosts, Stage
 
 PARTS = {
     "weights": "the weights",

@@ -160,8 +160,9 @@ def test_a_copy_is_split_and_independent(duplicate):
     assert b"fxsplit" not in pickle.dumps(duplicate(model.tail))
 
 
-def test_a_pickled_model_of_format_1_still_loads():
-    model = torch.load(Path(__file__).with_name("model_format_1.pt"), weights_only=False)
+@pytest.mark.parametrize("number", [1, 2])
+def test_a_pickled_model_of_an_earlier_release_still_loads(number):
+    model = torch.load(Path(__file__).with_name(f"model_format_{number}.pt"), weights_only=False)
     reference = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
     reference.load_state_dict(model.state_dict())
     assert_same_step(model, reference, batch())

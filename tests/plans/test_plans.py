@@ -12,7 +12,7 @@ from cost_models.memory import Memory
 from fxsplit.errors import FxsplitError
 from fxsplit.plans import Plan, Weight, plan_file
 from fxsplit.report import Report
-from fxsplit.solve import Cost, Device, Problem, SiteCosts, Solution, Stage, Value
+from fxsplit.solve import Cost, DeviceSpec, Problem, SiteCosts, Solution, Stage, Value
 from tests.report.samples import chain, streaming
 
 FORMAT_1, SAMPLE = (Path(__file__).with_name(f"plan_format_{number}.json") for number in (1, 2))
@@ -30,7 +30,7 @@ PROBLEM = Problem(
         Value(0, (1,), 256),
         Value(1, (2,), 256, split=False, returned=True),
     ),
-    devices=(Device("cuda:0", 2**60), Device("t4:0", 2**34, estimated=True)),
+    devices=(DeviceSpec("cuda:0", 2**60), DeviceSpec("t4:0", 2**34, estimated=True)),
     links=((SHARED_MEMORY, Link(1e-5, 1e10)), (Link(2e-5, 2e10), SHARED_MEMORY)),
     microbatches=2,
     ties=((0, 2),),
@@ -43,7 +43,9 @@ PLAN = Plan(
     inputs=("tokens: int64[2, 4]",),
     objective="time",
     weights={"embed.weight": Weight((10, 8), "cuda:0"), "tête.scale": Weight((), "t4:0")},
-    solution=Solution(PROBLEM, (Stage(0, (0,)), Stage(1, (1,), True), Stage(0, (2,))), 0.01, True, (1.5, None)),
+    solution=Solution(
+        PROBLEM, (Stage((0,), (0,)), Stage((1,), (1,), True), Stage((0,), (2,))), 0.01, True, (1.5, None)
+    ),
     batch_size=2,
     mixing="mean at net.py:9",
 )

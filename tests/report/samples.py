@@ -6,7 +6,7 @@ from itertools import pairwise
 from cost_models.link import SHARED_MEMORY, Link
 from cost_models.memory import Memory
 from fxsplit.plans import Plan, Weight
-from fxsplit.solve import Cost, Device, Host, Problem, SiteCosts, Solution, Stage, Streamable, Value
+from fxsplit.solve import Cost, DeviceSpec, Host, Problem, SiteCosts, Solution, Stage, Streamable, Value
 
 MIB = 1 << 20
 PARTS = ("attention.query", "attention.output", "mlp.up", "mlp.down")
@@ -27,12 +27,12 @@ def chain(cuts=(8,), on=None, layers=4, slowdowns=(1, 1), microbatches=4, link_s
     names = [f"encoder.layer.{layer}.{part}" for layer in range(layers) for part in PARTS]
     sites = tuple(SiteCosts(name, costs, 10**9, f"/home/me/net.py:{10 + at % 4}") for at, name in enumerate(names))
     values = tuple(Value(at, (at + 1,), MIB, label="float32[8, 32768]") for at in range(len(sites) - 1))
-    devices = tuple(Device(f"card:{at}", capacity, estimated=True) for at in range(len(slowdowns)))
+    devices = tuple(DeviceSpec(f"card:{at}", capacity, estimated=True) for at in range(len(slowdowns)))
     link = Link(0.0, MIB / link_s) if link_s else SHARED_MEMORY
     links = tuple(tuple(SHARED_MEMORY if a == b else link for b in devices) for a in devices)
     bounds = list(pairwise([0, *cuts, len(sites)]))
     on = on or [at % len(devices) for at in range(len(bounds))]
-    stages = tuple(Stage(device, tuple(range(*bound))) for device, bound in zip(on, bounds, strict=True))
+    stages = tuple(Stage((device,), tuple(range(*bound))) for device, bound in zip(on, bounds, strict=True))
     alone_s = tuple(0.012 * slow * len(sites) if 7 * MIB * len(sites) <= capacity else None for slow in slowdowns)
     solution = Solution(Problem(sites, values, devices, links, microbatches), stages, gap=0.004, alone_s=alone_s)
     weights = {f"{names[u]}.weight": Weight((512, 512), devices[s.device].name) for s in stages for u in s.sites}

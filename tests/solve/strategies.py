@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from cost_models.link import SHARED_MEMORY, Link
 from cost_models.memory import Memory
-from fxsplit.solve import Cost, Device, Problem, SiteCosts, Value
+from fxsplit.solve import Cost, DeviceSpec, Problem, SiteCosts, Value
 from fxsplit.solve.graph import Assignment
 
 MIB = 1 << 20
@@ -42,7 +42,7 @@ def problems(draw, most_sites=6, most_devices=3, capacities=(16, 32, 1024)):
     return Problem(
         sites=tuple(draw(sites(index, devices)) for index in range(count)),
         values=tuple(values),
-        devices=tuple(Device(f"gpu:{d}", draw(st.sampled_from(capacities)) * MIB) for d in range(devices)),
+        devices=tuple(DeviceSpec(f"gpu:{d}", draw(st.sampled_from(capacities)) * MIB) for d in range(devices)),
         links=tuple(tuple(SHARED_MEMORY if a == b else draw(links) for b in range(devices)) for a in range(devices)),
         microbatches=draw(st.sampled_from([1, 2, 4, 16])),
         schedule=draw(st.sampled_from(["inference", "flush", "1f1b"])),

@@ -2,7 +2,7 @@
 
 from cost_models.link import SHARED_MEMORY, Link
 from cost_models.memory import Memory
-from fxsplit.solve import Cost, Device, Problem, SiteCosts, Value
+from fxsplit.solve import Cost, DeviceSpec, Problem, SiteCosts, Value
 
 GIB = 1 << 30
 
@@ -49,7 +49,7 @@ class Builder:
                 Value(site, tuple(users), size, returned=not users)
                 for site, (size, users) in enumerate(zip(self.sizes, self.users, strict=True))
             ),
-            tuple(Device(f"gpu:{index}", int(size)) for index, size in enumerate(self.capacities)),
+            tuple(DeviceSpec(f"gpu:{index}", int(size)) for index, size in enumerate(self.capacities)),
             tuple(tuple(SHARED_MEMORY if a == b else self.link for b in range(count)) for a in range(count)),
             self.microbatches,
             **{"task_s": 5e-5, "transfer_s": 5e-5, **fields},

@@ -10,15 +10,15 @@ from hypothesis import strategies as st
 
 from fxsplit.solve import evaluate
 from fxsplit.solve.balance import balance
-from fxsplit.solve.busiest import Busiest
 from fxsplit.solve.deadline import Deadline
 from fxsplit.solve.decide import Decider
 from fxsplit.solve.formulate import Formulator
 from fxsplit.solve.graph import Assignment, Flow, Graph, dag
-from fxsplit.solve.ilp import Effort, solve_ilp
-from fxsplit.solve.objective import value_of
-from fxsplit.solve.search import Search
-from fxsplit.solve.variables import Freedom
+from fxsplit.solve.ilp.busiest import Busiest
+from fxsplit.solve.ilp.objective import value_of
+from fxsplit.solve.ilp.programme import Effort, solve_ilp
+from fxsplit.solve.ilp.variables import Freedom
+from fxsplit.solve.warm_start.search import Search
 from tests.solve.strategies import every_assignment, problems
 from tests.solve.synthetic import mlp, transformer
 

@@ -2,39 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, repeat
 
 from cost_models.actions import Backward, Forward, Schedule
 from cost_models.memory import Memory
-from cost_models.occupancy import Buffer, Event, Occupancy, StageMemory, occupancy
-from fxsplit.solve.crossings import Crossing
-from fxsplit.solve.problem import Cost, Problem, Stage
+from cost_models.occupancy import Buffer, Event, Occupancy, occupancy
+from cost_models.schedule import StageCost
+from fxsplit.solve.simulation.staged import Staged
+from fxsplit.solve.statement import Problem
 
 #: A stage may grow by this share, in order to put off its weights' gradients.
 _PUT_OFF_SHARE = 0.05
 
 
-def simulate_memory(
-    problem: Problem,
-    stages: Sequence[Stage],
-    costs: Sequence[Sequence[Cost]],
-    stage_of: Mapping[int, int],
-    crossings: Sequence[Crossing],
-    schedule: Schedule,
-    putting_off: Sequence[bool],
-) -> Occupancy:
-    """``costs`` are those of each stage's sites, in running order. A stage may be ``putting_off`` weight gradients."""
-    held, outside = [], [Memory()] * len(problem.devices)
-    buffers = list(_waiting(problem, stages, stage_of))
-    for index, (stage, each) in enumerate(zip(stages, costs, strict=True)):
-        sites = [cost.recomputing if stage.recompute and problem.training else cost.memory for cost in each]
-        put_off_bytes = [cost.put_off_bytes for cost in each] if putting_off[index] else []
-        memory, kept_bytes = _of_stage(sites, problem.microbatches, put_off_bytes)
-        held.append(memory)
+def simulate_memory(staged: Staged, costs: Sequence[StageCost], schedule: Schedule) -> Occupancy:
+    problem, held, outside = staged.problem, [], [Memory()] * len(staged.problem.devices)
+    buffers, reserved = list(_waiting(staged)), _reserved_for_loads(staged)
+    for index, (stage, cost) in enumerate(zip(staged.stages, costs, strict=True)):
+        memory, kept_bytes = _of_stage(staged, index, puts_off=cost.put_off_s > 0)
+        held.append(memory + Memory(copies=reserved.pop(stage.device, 0) if stage.streamed else 0))
         buffers.append(Buffer(index, kept_bytes, (Forward, index), _last_use(problem, [index])))
-    for crossing in crossings:
+    for crossing in staged.crossings:
         value, pooled = problem.values[crossing.value], crossing.copies > 1
         # An input's micro-batches are all sent at the start, and a result's are all kept until they are joined.
         whole = Memory(copies=value.size_bytes) if pooled else Memory(activations=value.size_bytes)
@@ -51,33 +41,48 @@ def simulate_memory(
         else:
             lifetime = (Forward, crossing.source), _last_use(problem, crossing.readers)
             buffers.append(Buffer(crossing.target, value.size_bytes / crossing.copies, *lifetime, pooled))
-    placed = [StageMemory(stage.device, memory) for stage, memory in zip(stages, held, strict=True)]
-    return occupancy(schedule, placed, buffers, outside)
+    return occupancy(schedule, [stage.device for stage in staged.stages], held, buffers, outside)
 
 
-def can_afford_to_put_off(costs: Sequence[Cost], microbatches: int) -> bool:
+def can_afford_to_put_off(staged: Staged, index: int) -> bool:
     """Whether a stage needs little more memory if it computes its weights' gradients last."""
-    sites = [cost.memory for cost in costs]
-    plain, kept_bytes = _of_stage(sites, microbatches, [])
-    more, _ = _of_stage(sites, microbatches, [cost.put_off_bytes for cost in costs])
-    return more.transient - plain.transient <= _PUT_OFF_SHARE * (plain.peak_bytes + microbatches * kept_bytes)
+    (plain, kept_bytes), (more, _) = (_of_stage(staged, index, puts_off=each) for each in (False, True))
+    whole_bytes = plain.peak_bytes + staged.problem.microbatches * kept_bytes
+    return more.transient - plain.transient <= _PUT_OFF_SHARE * whole_bytes
 
 
-def _of_stage(sites: Sequence[Memory], microbatches: int, put_off_bytes: Sequence[int]) -> tuple[Memory, float]:
+def _of_stage(staged: Staged, index: int, *, puts_off: bool) -> tuple[Memory, float]:
     """What a stage has all through the step, and the activations that it keeps for each micro-batch.
 
     While a site runs on a micro-batch, forward or backward, the later sites hold nothing of it. So its temporaries
     count only as far as they exceed those sites' activations, less what has been put off and so is still held.
     """
-    kept_bytes, held_bytes, transient = 0.0, 0.0, 0
-    for site, size_bytes in zip(reversed(sites), chain(reversed(put_off_bytes), repeat(0)), strict=False):
-        transient = max(transient, site.transient - int(kept_bytes - held_bytes))
-        held_bytes += size_bytes / microbatches
-        kept_bytes += (site.activations - site.undivided * (microbatches > 1)) / microbatches
+    problem, stage, count = staged.problem, staged.stages[index], staged.problem.microbatches
+    sites, kept_bytes, held_bytes, transient = [], 0.0, 0.0, 0
+    for site, cost in reversed(staged.costs[index].items()):
+        recomputes = stage.recompute and problem.training
+        memory = cost.recomputing if recomputes else cost.memory
+        if site in stage.streamed and (weights := problem.sites[site].streamable):
+            # Autocast's copies of the weights are then made for one op at a time, as they are when recomputing.
+            casts = 0 if recomputes else weights.freed.activations
+            memory -= replace(weights.freed, activations=casts, undivided=casts)
+            memory = replace(memory, transient=memory.transient + casts)
+        sites.append(memory)
+        transient = max(transient, memory.transient - int(kept_bytes - held_bytes))
+        held_bytes += puts_off * cost.put_off_bytes / count
+        kept_bytes += (memory.activations - memory.undivided * (count > 1)) / count
     total = Memory.total(sites)
-    return replace(
-        total, activations=total.undivided * (microbatches > 1), undivided=0, transient=transient
-    ), kept_bytes
+    return replace(total, activations=total.undivided * (count > 1), undivided=0, transient=transient), kept_bytes
+
+
+def _reserved_for_loads(staged: Staged) -> Counter[int]:
+    """For each device: the bytes of its buffer, and of one gradient that is on its way to the host."""
+    buffers, gradients = Counter[int](), Counter[int]()
+    for stage in staged.stages:
+        for weights in filter(None, (staged.problem.sites[site].streamable for site in stage.streamed)):
+            buffers[stage.device] = max(buffers[stage.device], stage.buffer_bytes, weights.size_bytes)
+            gradients[stage.device] = max(gradients[stage.device], weights.gradient_bytes)
+    return buffers + gradients
 
 
 def _last_use(problem: Problem, readers: Sequence[int]) -> Event:
@@ -85,11 +90,12 @@ def _last_use(problem: Problem, readers: Sequence[int]) -> Event:
     return (Backward, readers[0]) if problem.training else (Forward, readers[-1])
 
 
-def _waiting(problem: Problem, stages: Sequence[Stage], stage_of: Mapping[int, int]) -> Iterator[Buffer]:
+def _waiting(staged: Staged) -> Iterator[Buffer]:
     """Micro-batches of a stage's results that wait for a later stage of its device, and of the results' gradients.
 
     With one micro-batch nothing queues, and a site's temporaries already include the tensors that are live.
     """
+    problem, stages, stage_of = staged.problem, staged.stages, staged.stage_of
     for value in problem.values if problem.microbatches > 1 and not problem.in_order else ():
         if value.producer is None or not value.split:
             continue

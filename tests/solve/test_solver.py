@@ -35,7 +35,7 @@ def share_of_the_limit(unsplit, solution):
 
 
 def need_bytes(problem):
-    return evaluate(problem, [Stage(0, tuple(range(len(problem.sites))))]).memory[0].peak_bytes
+    return evaluate(problem, [Stage((0,), tuple(range(len(problem.sites))))]).memory[0].peak_bytes
 
 
 @settings(max_examples=120, deadline=None, derandomize=True, database=None)
@@ -147,7 +147,7 @@ def test_pins_that_part_a_tie_are_refused_by_name():
 
 
 def test_cuts_by_hand_are_kept_even_across_a_tie():
-    stages = (Stage(1, tuple(range(8))), Stage(0, tuple(range(8, 16))))
+    stages = (Stage((1,), tuple(range(8))), Stage((0,), tuple(range(8, 16))))
     options = [replace(each, ties=((0, 14),)) for each in counts(mlp, [256] * 9, 1024, [10, 10])]
     solution = solve(options, Goal(stages=stages))
     assert solution.stages == stages

@@ -10,7 +10,7 @@ from numpy import ndarray as Array
 from fxsplit.solve.graph import Assignment, Graph
 
 if TYPE_CHECKING:
-    from fxsplit.solve.variables import Formulation
+    from fxsplit.solve.ilp.variables import Formulation
 
 #: Stands for an infinite time or load, where sums and differences must stay finite.
 NEVER = 1e30

@@ -13,7 +13,7 @@ import numpy as np
 from numpy import ndarray as Array
 
 from fxsplit.solve.graph import Assignment, Graph, Span
-from fxsplit.solve.objective import FULL, Objective, Outlook
+from fxsplit.solve.ilp.objective import FULL, Objective, Outlook
 
 #: A further stage must gain this share of the value. It stands for costs that no measurement shows.
 STAGE_PRICE = 2e-4

@@ -9,11 +9,11 @@ from functools import cached_property
 import numpy as np
 from numpy import ndarray as Array
 
-from fxsplit.solve.blocks import around_the_cuts, equal_blocks
 from fxsplit.solve.deadline import Deadline
 from fxsplit.solve.graph import Assignment, Graph
-from fxsplit.solve.objective import Objective, value_of
-from fxsplit.solve.sweep import Start, sweep
+from fxsplit.solve.ilp.objective import Objective, value_of
+from fxsplit.solve.merging import around_the_cuts, equal_blocks
+from fxsplit.solve.warm_start.sweep import Start, sweep
 
 #: Values that differ by less than this share are equal, and the simpler assignment wins.
 TIE = 0.005

@@ -8,15 +8,15 @@ from dataclasses import replace
 
 from fxsplit.errors import FxsplitError
 from fxsplit.solve.balance import balance
-from fxsplit.solve.busiest import Busiest
 from fxsplit.solve.candidates import Candidate, best_count
 from fxsplit.solve.deadline import Deadline
 from fxsplit.solve.fastest import Fastest
 from fxsplit.solve.formulate import Formulator
+from fxsplit.solve.ilp.busiest import Busiest
 from fxsplit.solve.offloading import Offloader, least_time_s
-from fxsplit.solve.problem import Goal, Problem, Solution, Stage
-from fxsplit.solve.search import TIE
 from fxsplit.solve.shortfall import does_not_fit, without_optimizer_state
+from fxsplit.solve.statement import Goal, Problem, Solution, Stage
+from fxsplit.solve.warm_start.search import TIE
 
 #: Memory is balanced again if the chosen count makes the fullest device this many times fuller.
 UNBALANCED = 1.1
@@ -30,7 +30,7 @@ def solve(problems: Sequence[Problem], goal: Goal) -> Solution:
     if not problems or not problems[0].devices:
         raise FxsplitError("There is nothing to plan for: give at least one device and one micro-batch count.")
     if not problems[0].sites:
-        return Solution(problems[0], (Stage(problems[0].home or 0, ()),), alone_s=(0.0,) * len(problems[0].devices))
+        return Solution(problems[0], (Stage((problems[0].home or 0,), ()),), alone_s=(0.0,) * len(problems[0].devices))
     if problems[0].in_order and len(problems[0].sites) < len(problems[0].devices):
         raise FxsplitError(f"The model has only {len(problems[0].sites)} parts, too few for a stage on each device.")
     if not problems[0].training:
@@ -61,7 +61,7 @@ def bound_s(problem: Problem, goal: Goal) -> float:
 def _alone(problem: Problem, device: int, goal: Goal) -> Candidate | None:
     if not all(site.costs[device] for site in problem.sites):
         return None
-    candidate = Candidate.of(problem, [Stage(device, tuple(range(len(problem.sites))), goal.recompute is True)])
+    candidate = Candidate.of(problem, [Stage((device,), tuple(range(len(problem.sites))), goal.recompute is True)])
     return candidate if candidate.fits else None
 
 

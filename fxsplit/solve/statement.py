@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from cost_models.actions import ScheduleKind
 from cost_models.link import Link
@@ -11,7 +11,7 @@ from cost_models.memory import Memory
 
 
 @dataclass(frozen=True)
-class Device:
+class DeviceSpec:
     """Somewhere to put stages. ``estimated`` devices come from the catalogue and were not measured."""
 
     name: str
@@ -30,8 +30,8 @@ class Cost:
         host_s: The Python thread's time to issue one micro-batch, forward and backward.
         memory: What the site holds.
         recomputing: What it holds instead if its stage runs forward again in backward.
-        put_off_s: The part of ``backward_s`` that only the weights' gradients need, and that can wait.
-        put_off_bytes: What that part reads, for the whole batch.
+        put_off_s: The part of ``backward_s`` that computes the weights' gradients, which no other stage waits for.
+        put_off_bytes: What must be kept until that part has run, for the whole batch.
     """
 
     forward_s: float
@@ -143,7 +143,7 @@ class Problem:
 
     sites: tuple[SiteCosts, ...]
     values: tuple[Value, ...]
-    devices: tuple[Device, ...]
+    devices: tuple[DeviceSpec, ...]
     links: tuple[tuple[Link, ...], ...]
     microbatches: int = 1
     schedule: ScheduleKind = "flush"
@@ -158,27 +158,28 @@ class Problem:
     def training(self) -> bool:
         return self.schedule != "inference"
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(upgraded(state))
-
 
 @dataclass(frozen=True)
 class Stage:
     """Sites that run together. A stage uses values only from itself and from earlier stages.
 
     Attributes:
+        devices: The group that runs it. No stage is sharded, so each group has one device.
         streamed: Those of its sites whose weights stay on the host.
         buffer_bytes: How much of them its device holds at once. A device's stages share one buffer.
     """
 
-    device: int
+    devices: tuple[int, ...]
     sites: tuple[int, ...]
     recompute: bool = False
     streamed: tuple[int, ...] = ()
     buffer_bytes: int = 0
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(upgraded(state))
+    @property
+    def device(self) -> int:
+        """The only device of its group."""
+        (device,) = self.devices
+        return device
 
 
 @dataclass(frozen=True)
@@ -187,7 +188,7 @@ class Goal:
 
     Attributes:
         recompute: ``"auto"`` recomputes only in stages that would not fit otherwise.
-        stages: Cuts made by hand. They are kept, even across a tie.
+        stages: Cuts made by hand. They are kept, even between sites that share a weight.
         offload: Whether to choose weights to stream. Otherwise only those that ``stages`` name are.
         advises: Whether a refusal names options that would help, which takes a search for each.
     """
@@ -215,13 +216,3 @@ class Solution:
     gap: float = 0.0
     timed_out: bool = False
     alone_s: tuple[float | None, ...] = ()
-
-
-def upgraded(fields: dict[str, Any]) -> dict[str, Any]:
-    """The fields of a problem or a stage of format 1, from a file or a pickled model, as they are named today."""
-    fields = {"sites" if name == "units" else name: value for name, value in fields.items()}
-    return fields if fields.pop("training", True) else fields | {"schedule": "inference"}
-
-
-#: Models pickled with a plan of format 1 look for the class under this name.
-Unit = SiteCosts

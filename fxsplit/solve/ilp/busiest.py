@@ -7,10 +7,10 @@ from typing import ClassVar
 import numpy as np
 from numpy import ndarray as Array
 
-from fxsplit.solve.bounds import least_work, speeds
 from fxsplit.solve.graph import Graph
-from fxsplit.solve.objective import Outlook, water_level
-from fxsplit.solve.variables import Formulation
+from fxsplit.solve.ilp.bounds import least_work, speeds
+from fxsplit.solve.ilp.objective import Outlook, water_level
+from fxsplit.solve.ilp.variables import Formulation
 
 
 class Busiest:

@@ -14,8 +14,8 @@ import highspy
 import pulp
 
 from fxsplit.solve.graph import Assignment, Graph
-from fxsplit.solve.objective import Objective
-from fxsplit.solve.variables import TARGET, Formulation, Freedom
+from fxsplit.solve.ilp.objective import Objective
+from fxsplit.solve.ilp.variables import TARGET, Formulation, Freedom
 
 # PuLP keeps the errors from looking for other solvers. Their tracebacks hold the frame that first used fxsplit,
 # which would keep that function's model alive for good.

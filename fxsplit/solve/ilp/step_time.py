@@ -20,10 +20,10 @@ from itertools import product
 import numpy as np
 from numpy import ndarray as Array
 
-from fxsplit.solve.bounds import least_work, speeds
 from fxsplit.solve.graph import Graph
-from fxsplit.solve.objective import Outlook, water_level
-from fxsplit.solve.variables import TARGET, Formulation, Linear
+from fxsplit.solve.ilp.bounds import least_work, speeds
+from fxsplit.solve.ilp.objective import Outlook, water_level
+from fxsplit.solve.ilp.variables import TARGET, Formulation, Linear
 
 #: The rows after the limits. The first three are pairs, forward and backward, for one micro-batch.
 TIME, BYTES, COPIES, SERIAL, HOST, HOME = [-9, -8], [-7, -6], [-5, -4], -3, -2, -1

@@ -1,0 +1,1 @@
+"""The integer programme: its variables, its constraints, its objectives and their lower bounds."""

@@ -1,0 +1,106 @@
+"""When streamed weights are loaded, how long devices wait for them, and what the host holds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cost_models.link import Link
+from cost_models.memory import Memory
+from cost_models.streaming import Use, waits
+from fxsplit.errors import FxsplitError
+from fxsplit.solve.simulation.staged import Staged
+from fxsplit.solve.statement import Problem, Streamable
+
+
+class PlannedLoad(NamedTuple):
+    """One load of a site's weights. ``end_s`` counts from the start of the stage's forward or backward action."""
+
+    stage: int
+    site: int
+    is_backward: bool
+    time_s: float
+    end_s: float
+    wait_s: float
+
+
+@dataclass(frozen=True)
+class Loading:
+    """What streaming adds to a step.
+
+    Attributes:
+        loads: Those of one micro-batch.
+        host_bytes: What the streamed weights, their gradients and their optimizer's state need on the host.
+        stored_bytes: The part of that which may stay in files.
+    """
+
+    loads: tuple[PlannedLoad, ...] = ()
+    host_bytes: int = 0
+    stored_bytes: int = 0
+
+    @property
+    def wait_s(self) -> float:
+        return sum(load.wait_s for load in self.loads)
+
+    def host_spare_bytes(self, problem: Problem, memory: Sequence[Memory]) -> int:
+        """What the host has left if all that may stay in files does. ``memory`` is that of the devices."""
+        if problem.host is None or not self.loads:
+            return 0
+        workers_bytes = sum(memory[device].peak_bytes for device in problem.host.workers)
+        return problem.host.capacity_bytes - workers_bytes - self.host_bytes + self.stored_bytes
+
+
+def simulate_loads(staged: Staged) -> Loading:
+    problem, streamed = staged.problem, {}
+    for stage in staged.stages:
+        for site in stage.streamed:
+            if not ((weights := problem.sites[site].streamable) and problem.host and problem.host.links[stage.device]):
+                name = problem.devices[stage.device].name
+                raise FxsplitError(f"{problem.sites[site].name!r} cannot be streamed to {name}.")
+            streamed[site] = weights
+    reads = {site: [weights] for site, weights in streamed.items()}
+    # A shared weight belongs to its first user, and is loaded again for each later one.
+    for holder, *others in problem.ties:
+        for other in others if holder in streamed else ():
+            reads.setdefault(other, []).append(streamed[holder])
+    return Loading(
+        tuple(load for index in range(len(staged.stages)) if reads for load in _loads(staged, index, reads)),
+        sum(each.host_bytes for each in streamed.values()),
+        sum(each.stored_bytes for each in streamed.values()),
+    )
+
+
+def load_times_s(weights: Streamable, link: Link, *, recompute: bool) -> tuple[float, list[float]]:
+    """The time on the link for forward, and for each load in backward. The last includes the gradient's way back."""
+    load_s = link.time_s(weights.size_bytes)
+    backward_s = [load_s] * (2 if recompute and weights.backward_loads else weights.backward_loads)
+    if backward_s and weights.gradient_bytes:
+        backward_s[-1] += link.time_s(weights.gradient_bytes)
+    return load_s, backward_s
+
+
+def _loads(staged: Staged, index: int, reads: Mapping[int, Sequence[Streamable]]) -> Iterator[PlannedLoad]:
+    problem, stages, stage = staged.problem, staged.stages, staged.stages[index]
+    if problem.host is None or (link := problem.host.links[stage.device]) is None:
+        return
+    forward: list[tuple[int, Use]] = []
+    backward: list[tuple[int, Use]] = []
+    for site, cost in staged.costs[index].items():
+        times = [
+            (each.size_bytes, *load_times_s(each, link, recompute=stage.recompute)) for each in reads.get(site, ())
+        ]
+        forward += _uses(site, cost.forward_s, [(size_bytes, load_s) for size_bytes, load_s, _ in times])
+        again = [(size_bytes, load_s) for size_bytes, _, each in times for load_s in each]
+        backward += _uses(site, cost.backward_s + stage.recompute * cost.forward_s, again)[::-1]
+    buffer_bytes = max(other.buffer_bytes for other in stages if other.device == stage.device)
+    passes = [(forward, index > 0), (backward[::-1], index < len(stages) - 1)][: 1 + problem.training]
+    for is_backward, (uses, prefilled) in enumerate(passes):
+        waited = waits((use for _, use in uses), buffer_bytes, prefilled=prefilled)
+        for (site, use), (end_s, wait_s) in zip(uses, waited, strict=True):
+            if use.size_bytes:
+                yield PlannedLoad(index, site, bool(is_backward), use.load_s, end_s, wait_s)
+
+
+def _uses(site: int, compute_s: float, loads: Sequence[tuple[int, float]]) -> list[tuple[int, Use]]:
+    return [(site, Use(compute_s / len(loads), *load)) for load in loads] or [(site, Use(compute_s))]

@@ -1,0 +1,1 @@
+"""The quick searches that give the integer programme a plan to beat."""
