@@ -59,7 +59,7 @@ class Packing:
         for position, counter in zip(reversed(self.counters), reversed(leaves), strict=False):
             leaves[position] = counter.shape[1]
         for position, tensor in self.devices:
-            leaves[position] = leaves[tensor].device
+            leaves[position] = getattr(leaves[tensor], "device", None)
         tree, *states = self.structure.build(leaves)
         for carrier, state in zip(carriers, states, strict=True):
             _refill(vars(carrier), state)

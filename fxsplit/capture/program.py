@@ -111,6 +111,8 @@ class Program:
         doubts: If there are any, the graph serves for planning only.
         error: What ended the trace early, if anything did.
         rejected: Whether ``error`` would be raised on real tensors too.
+        written: The indices of a cache's inputs that the call writes to. Their final values are the last results.
+        with_cache: If the tensors of the returned cache are left out of the results, the program that has them.
     """
 
     graph: Graph
@@ -125,6 +127,8 @@ class Program:
     doubts: tuple[Doubt, ...] = ()
     error: Exception | None = None
     rejected: bool = False
+    written: tuple[int, ...] = ()
+    with_cache: Program | None = None
 
     @property
     def inputs(self) -> list[Node]:

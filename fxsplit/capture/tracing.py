@@ -28,6 +28,7 @@ from fxsplit.capture.carriers import Packing, unpack
 from fxsplit.capture.guards import VALUES, Guard, same
 from fxsplit.capture.guesses import Guesser
 from fxsplit.capture.inputs import Inputs
+from fxsplit.capture.kv_caches import optimize_caches, return_written_inputs
 from fxsplit.capture.libraries import defined_in, is_framework, is_trusted
 from fxsplit.capture.mutation import functionalize
 from fxsplit.capture.patches import Patches
@@ -92,6 +93,8 @@ def capture(
         tracer = _Tracer(model, device, sizes, deliver_signals, guesser or Guesser(), thorough=thorough)
         tracer.run(function, inputs)
         program, redo, change = tracer.results()
+        is_wanted = not model.training or inputs.carriers or integrations.asks_for_cache(inputs.kwargs)
+        program = optimize_caches(program, may_defer=not is_wanted)
         watch = tracer.watch
         guards = [Guard.of(watch.places)]
         for place in watch.places if change else ():
@@ -308,6 +311,7 @@ class _Tracer:
         training = torch.is_grad_enabled() and any(
             info(node).requires_grad for node in graph.nodes if "tensor" in node.meta
         )
+        written = return_written_inputs(graph, self._carried_in, training=training)
         doubts += functionalize(graph, recorder.tensors, self._carried_in, prune=all(doubt.passing for doubt in doubts))
         program = Program(
             graph=graph,
@@ -322,6 +326,7 @@ class _Tracer:
             doubts=tuple(doubts),
             error=self._error,
             rejected=self._rejected,
+            written=written,
         )
         has_effects = not doubts and (self._writes or self._patches.warnings)
         redo = Redo.of(self._writes, self._patches.warnings, self._sizes.symbols) if has_effects else None

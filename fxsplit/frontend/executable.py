@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,7 @@ from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.program import Program
 from fxsplit.capture.program_cache import Entry
 from fxsplit.capture.sizes import read_sizes
+from fxsplit.frontend.cache_results import Repetition, with_lazy_cache, write_back
 from fxsplit.frontend.microbatches import Divider
 from fxsplit.lower.compilation import with_compilers
 from fxsplit.lower.outer_graph import Target, bypassed_results, lower, lower_interleaved
@@ -63,6 +64,8 @@ class Executable:
         self._tensors = [self.program.tensors[str(node.target)] for node in program.graph.find_nodes(op="get_attr")]
         self._divider = Divider(self.program, self.target, plan, options)
         self._forms: dict[tuple[bool, bool], _Form] = {}
+        self._plan, self._options = plan, options
+        self._with_cache: Executable | None = None
 
     def prepare(self, inputs: Inputs, *, train: bool = False) -> Batch:
         """Find a call's sizes and micro-batches, and lower the form that it needs. Nothing of the call happens yet."""
@@ -77,13 +80,27 @@ class Executable:
     def __call__(self, batch: Batch, inputs: Inputs, loader: Loader | None) -> Any:
         if self._redo is not None:
             self._redo(*inputs.tensors)
+        if self.program.with_cache is None:
+            return self.program.results.build(self._run(batch, inputs, loader), inputs.carriers)
+        repetition = Repetition(lambda: self._run_with_cache(inputs, loader), [*inputs.tensors, *self._tensors])
+        leaves = self._run(batch, inputs, loader)
+        repetition.expect(leaves)
+        return with_lazy_cache(self.program.results, leaves, repetition)
+
+    def _run_with_cache(self, inputs: Inputs, loader: Loader | None) -> Sequence[Any]:
+        if self._with_cache is None:
+            entry, device = Entry(self.program.with_cache), self.target.output_device
+            self._with_cache = Executable(entry, self._plan, self._options, inputs, device, self.streamed)
+        return self._with_cache._run(self._with_cache.prepare(inputs), inputs, loader)
+
+    def _run(self, batch: Batch, inputs: Inputs, loader: Loader | None) -> Sequence[Any]:
         module, bypassed = self._form(batch).lowered
         # Autocast's casts are nodes of the graph.
         with private.without_autocast():
             leaves = module.forward(batch, *inputs.tensors, *self._weights(batch, loader))
         for index, copies in bypassed.items():
             protect(leaves[index], [leaves[copy] for copy in copies])
-        return self.program.results.build(leaves, inputs.carriers)
+        return write_back(leaves, [inputs.tensors[index] for index in self.program.written])
 
     def train(self, batch: Batch, inputs: Inputs, loader: Loader | None) -> torch.Tensor:
         """Run a program that returns a loss, forward and backward."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.fx import Graph, GraphModule
@@ -16,6 +16,7 @@ from fxsplit.capture.program import Program
 from fxsplit.capture.program_cache import Entry
 from fxsplit.capture.sizes import read_sizes
 from fxsplit.errors import FxsplitError
+from fxsplit.frontend.cache_results import with_lazy_cache
 from fxsplit.frontend.executable import Executable
 from fxsplit.lower.bindings import name_ops
 from fxsplit.lower.outer_graph import lower
@@ -58,7 +59,7 @@ def standalone(
         return [Batch(read_sizes(program.symbols, *tensors)), *tensors]
 
     def build_result(leaves: tuple[Any, ...]) -> Any:
-        return program.results.build(leaves)
+        return with_lazy_cache(program.results, leaves, _refuse_cache)
 
     lowered = lower(executable.placed, executable.target.uncompiled(), Batching())
     return _with_ends(lowered, program, executable.streamed, bind_inputs, build_result)
@@ -90,6 +91,12 @@ def _with_ends(
     results = graph.graph_copy(body, dict(zip(body.find_nodes(op="placeholder"), arguments, strict=True)))
     graph.output(graph.call_function(build, (results,)))
     return GraphModule(attributes, graph)
+
+
+def _refuse_cache() -> NoReturn:
+    raise FxsplitError(
+        "This graph leaves out the KV cache. Call the model with use_cache=True, and graph_module again."
+    )
 
 
 def _fits(entry: Entry, inputs: Inputs) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fxsplit.integrations.adapters import is_adapted_layer, methods_across_layers
-from fxsplit.integrations.caches import is_carrier
+from fxsplit.integrations.caches import asks_for_cache, fill_on_use, is_cache, is_carrier
 from fxsplit.integrations.diffusers_pipelines import (
     check_pipeline,
     denoiser_of,
@@ -42,18 +42,21 @@ __all__ = [
     "OpaqueLayer",
     "WeightFormat",
     "announce",
+    "asks_for_cache",
     "assume_packed",
     "can_generate",
     "check_not_offloaded",
     "check_pipeline",
     "declared_ties",
     "denoiser_of",
+    "fill_on_use",
     "finish_call",
     "generation_patches",
     "has_4_bits",
     "hold_device",
     "initialize",
     "is_adapted_layer",
+    "is_cache",
     "is_carrier",
     "is_collecting",
     "is_packed",

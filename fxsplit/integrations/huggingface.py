@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,6 +14,7 @@ from torch import nn
 from torch.fx import Node
 
 from fxsplit._compat.torch_private import patched
+from fxsplit.integrations.caches import let_caches_take_any_device
 from fxsplit.integrations.diffusers_pipelines import release_device
 from fxsplit.integrations.hub_kernels import resume_kernels, suspend_kernels
 from fxsplit.integrations.offloaded import check_not_offloaded
@@ -22,7 +22,7 @@ from fxsplit.integrations.pretrained import is_pretrained
 
 aten = torch.ops.aten
 _MARK = "_fxsplit"
-_CACHE_ARGUMENTS = ("use_cache", "cache", "past_key_values")
+_HANDLES = "_require_grads_hooks"
 
 
 def announce(model: nn.Module) -> None:
@@ -36,6 +36,7 @@ def announce(model: nn.Module) -> None:
     vars(model)["hf_device_map"] = (layers or {"": torch.device("cpu")}) | {_MARK: torch.device("cpu", 1)}
     if any(map(is_pretrained, model.modules())):
         _let_pipelines_take_a_device()
+        let_caches_take_any_device()
 
 
 @functools.cache
@@ -80,34 +81,25 @@ def _hooked(model: nn.Module) -> list[tuple[str, Any]]:
 def prepare_call(
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """In train mode, do not build a KV cache that nobody asked for: a graph could not return it."""
-    _drop_repeated_hooks(module)
-    kind: type = type(module)
-    if not (_builds_cache(kind) and module.training) or len(args) > 2:
-        return args, kwargs
-    if any(kwargs.get(name) is not None for name in _CACHE_ARGUMENTS):
-        return args, kwargs
-    return args, kwargs | {"use_cache": False}
+    """Remove the redundant hooks that would keep ``module``'s graph from being reused. The arguments stay.
 
-
-def _drop_repeated_hooks(module: nn.Module) -> None:
-    """Each ``gradient_checkpointing_enable`` adds one more hook that makes the embeddings require gradients.
-
-    DPO and GRPO call it at every step, so no graph would serve twice. The first hook is there for good, because
-    its handle has been dropped, and further ones do nothing.
+    Each ``gradient_checkpointing_enable`` adds one more hook that makes the embeddings require gradients, and DPO and
+    GRPO call it at every step. A copy does nothing if it directly follows one whose handle has been dropped.
     """
-    for handle in vars(module).get("_require_grads_hooks") or ():
+    for handle in vars(module).get(_HANDLES) or ():
         hooks = handle.hooks_dict_ref() or {}
         if len(hooks) > 1 and handle.id in hooks:
-            alike = [key for key, hook in hooks.items() if getattr(hook, "__code__", None) is hooks[handle.id].__code__]
-            for key in alike[1:]:
-                del hooks[key]
-
-
-@functools.lru_cache(maxsize=1024)
-def _builds_cache(kind: type[nn.Module]) -> bool:
-    is_pretrained = any(base.__name__ == "PreTrainedModel" for base in kind.__mro__)
-    return is_pretrained and "use_cache" in inspect.signature(kind.forward).parameters
+            code = hooks[handle.id].__code__
+            removable = {each.id for inner in module.modules() for each in vars(inner).get(_HANDLES) or ()}
+            is_repeat = False
+            for key, hook in list(hooks.items()):
+                if getattr(hook, "__code__", None) is not code:
+                    is_repeat = False
+                elif is_repeat:
+                    del hooks[key]
+                else:
+                    is_repeat = key not in removable
+    return args, kwargs
 
 
 def is_collecting() -> bool:
