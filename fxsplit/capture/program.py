@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import sympy
@@ -32,6 +32,15 @@ class TensorInfo:
     @property
     def size_bytes(self) -> int:
         return math.prod(self.example) * self.dtype.itemsize
+
+    @property
+    def order(self) -> list[int]:
+        """The dimensions in the order of their strides, outermost first."""
+        return sorted(range(len(self.stride)), key=lambda dim: -self.stride[dim])
+
+    @property
+    def is_row_major(self) -> bool:
+        return list(self.significant_strides) == sorted(self.significant_strides, reverse=True)
 
     @property
     def significant_strides(self) -> tuple[int, ...]:
@@ -171,6 +180,15 @@ def alias_of(node: Node) -> Node | None:
     return node.meta.get("alias_of")
 
 
+def copied(program: Program) -> Program:
+    """The same program with a graph of its own, which a pass may rewrite."""
+    graph, copies = Graph(), dict[Node, Node]()
+    for node in program.graph.nodes:
+        copy_node(graph, node, copies)
+    cache_bytes = {copies[node]: size for node, size in program.cache_bytes.items() if node in copies}
+    return replace(program, graph=graph, cache_bytes=cache_bytes)
+
+
 def copy_node(graph: Graph, node: Node, copies: dict[Node, Node]) -> Node:
     """Add a copy of ``node`` to ``graph`` and to ``copies``, which holds those of the nodes that it refers to."""
     copies[node] = new = graph.node_copy(node, copies.__getitem__)
@@ -189,6 +207,11 @@ def base_of(node: Node) -> Node:
 def writes(node: Node) -> tuple[Node, ...]:
     """The operands that the node changes."""
     return node.meta.get("writes", ())
+
+
+def written_bases(graph: Graph) -> set[Node]:
+    """The nodes whose memory is written in place, directly or through any view."""
+    return {base_of(target) for node in graph.nodes for target in writes(node)}
 
 
 def operands_of(node: Node) -> list[Node]:

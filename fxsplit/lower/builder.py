@@ -18,8 +18,9 @@ from fxsplit.capture.program import alias_of, arguments, info, origin, writes
 from fxsplit.integrations import OpaqueLayer
 from fxsplit.lower.bindings import quickest
 from fxsplit.lower.partition import Place
+from fxsplit.passes.division import call_of
 from fxsplit.passes.experts import is_grouped_product
-from fxsplit.passes.samples import START, Carry, Division, call_of
+from fxsplit.passes.placements import START, Carry, Division
 from fxsplit.runtime.carrying import carry, with_earlier_keys
 from fxsplit.runtime.current import autocasting, placed
 
@@ -115,8 +116,9 @@ class Builder(abc.ABC):
 
     def _extended(self, carried: Carry, location: torch.device) -> Node:
         """The operand with its earlier micro-batches."""
-        new, total = self.operand(carried.operand, location), info(carried.operand).shape[carried.dim]
-        numbers = carried.dim, self.size(START), self.size(total), carried.padded, carried.repeats
+        new, prefix = self.operand(carried.operand, location), carried.prefix
+        total = info(carried.operand).shape[prefix.dim]
+        numbers = prefix.dim, self.size(START), self.size(total), prefix.padded, prefix.repeats
         both = self.graph.call_function(carry, (self.states[carried], new, *numbers))
         self.states[carried] = self.graph.call_function(operator.getitem, (both, 0))
         return self.graph.call_function(operator.getitem, (both, 1))

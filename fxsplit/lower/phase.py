@@ -18,13 +18,13 @@ from fxsplit.lower.partition import Place
 from fxsplit.lower.stage import by_name, lower_stage
 from fxsplit.lower.verify import verify_wiring
 from fxsplit.passes.experts import is_grouped_product
-from fxsplit.passes.samples import Division, Layout
+from fxsplit.passes.placements import Division, Share
 from fxsplit.passes.weight_work import trained_weight
 from fxsplit.runtime.pipeline import Pipeline
 from fxsplit.runtime.wiring import Result, WiredStage, Wiring
 
-#: A node as a stage wants it: divided by a layout, or whole on the stage's device.
-Wanted = tuple[Node, Layout | torch.device]
+#: A node as a stage wants it: as a share, or whole on the stage's device.
+Wanted = tuple[Node, Share | torch.device]
 
 
 def lower_pipeline(
@@ -51,10 +51,10 @@ def lower_pipeline(
         for run, device in zip(runs.values(), devices, strict=True)
     ]
     wanted: list[list[Wanted]] = [
-        [(node, graph.layouts.get(node, device.location)) for node in graph.inputs]
+        [(node, graph.shares.get(node, device.location)) for node in graph.inputs]
         for graph, device in zip(graphs, devices, strict=True)
     ]
-    made = {node: (node, graph.layouts[node]) for graph in graphs for node in graph.outputs}
+    made = {node: (node, graph.shares[node]) for graph in graphs for node in graph.outputs}
     inputs = list(dict.fromkeys(value for values in wanted for value in values if value[0] not in made))
     number = {value: index for index, value in enumerate([*inputs, *made.values()])}
     stages = tuple(
@@ -71,9 +71,9 @@ def lower_pipeline(
     components = _components(nodes)
     wiring = Wiring(
         stages=stages,
-        inputs=tuple(how if isinstance(how, Layout) else None for _, how in inputs),
+        inputs=tuple(how if isinstance(how, Share) else None for _, how in inputs),
         results=tuple(
-            Result(number[made[node]], node, divisions[node].result, joined_on(node), components.get(node, -1))
+            Result(number[made[node]], node, made[node][1], joined_on(node), components.get(node, -1))
             for node in boundary(nodes)[1]
         ),
         costs=_costs(stages, list(runs), planned),

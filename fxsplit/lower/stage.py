@@ -19,7 +19,7 @@ from fxsplit.lower.builder import Builder, boundary, may_draw
 from fxsplit.lower.compilation import compiled
 from fxsplit.lower.partition import Place
 from fxsplit.lower.verify import verify_stage
-from fxsplit.passes.samples import Carry, Division
+from fxsplit.passes.placements import Carry, Division, shares_in
 from fxsplit.runtime import weight_gradients
 from fxsplit.runtime.draws import seeded
 from fxsplit.runtime.recompute import recompute
@@ -69,8 +69,7 @@ def lower_stage(
         sizes=tuple(builder.formulas),
         takes_seed=builder.seed is not None,
         outputs=tuple(outputs),
-        layouts={each: layout for division in divided.values() for each, layout in division.operands.items()}
-        | {node: division.result for node, division in divided.items()},
+        shares=shares_in(divided),
         carried=carried,
     )
     verify_stage(stage, places, divided)

@@ -13,7 +13,7 @@ from torch.fx.node import map_aggregate
 from fxsplit.capture.program import describe, writes
 from fxsplit.errors import FxsplitError
 from fxsplit.lower.partition import Place
-from fxsplit.passes.samples import Division
+from fxsplit.passes.placements import Division
 from fxsplit.runtime.stage_graph import StageGraph
 from fxsplit.runtime.wiring import Wiring
 
@@ -67,7 +67,7 @@ def _division_faults(stage: StageGraph, divisions: Mapping[Node, Division]) -> I
             yield f"{describe(node)} needs the whole batch, in a stage that runs on micro-batches"
         elif writes(node):
             yield f"{describe(node)} would write in place once for each micro-batch"
-        elif any(divisions[node].operands.get(each) != stage.layouts.get(each) for each in node.all_input_nodes):
+        elif any(divisions[node].shares.get(each) != stage.shares.get(each) for each in node.all_input_nodes):
             yield f"{describe(node)} divides an operand otherwise than the rest of its stage"
 
 

@@ -80,7 +80,7 @@ def account(
             has_gradient = program.training and info(carry.operand).requires_grad
             # Keys that backward needs anyway are kept in their carried form instead.
             carried[node] += carry.size_bytes * (has_gradient + (not program.training or node in regions))
-            undivided[node] += info(carry.operand).size_bytes * (has_gradient + (carry.repeats > 1))
+            undivided[node] += info(carry.operand).size_bytes * (has_gradient + (carry.prefix.repeats > 1))
     return Activations(saved.kept, divided, undivided, carried, shared)
 
 

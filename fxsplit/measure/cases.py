@@ -16,7 +16,8 @@ from fxsplit._compat.torch_private import OpOverload, has_kernel, schema
 from fxsplit.capture.guesses import stand_in_for
 from fxsplit.capture.program import Program, arguments, bind, info, origin
 from fxsplit.integrations import OpaqueLayer
-from fxsplit.passes.samples import PART, Division, call_of
+from fxsplit.passes.division import call_of
+from fxsplit.passes.placements import PART, Division, Prefix, Span
 from fxsplit.trees import tensors_in
 
 aten = torch.ops.aten
@@ -143,16 +144,13 @@ def case_of(program: Program, node: Node, division: Division | None = None, rows
 
 def _shape(user: Node, node: Node, division: Division | None, rows: int, batch: int) -> tuple[int, ...]:
     """An operand's shape. A part of a sequence reads earlier keys too, and is given as many as the mean part has."""
-    shape = list(info(node).example)
-    if division is None or node not in division.operands:
-        return tuple(shape)
-    dim, keys = division.operands[node].dim, (batch + rows) // 2
-    if carry := next((each for each in division.carried if each.operand is node), None):
-        shape[dim] -= 0 if carry.padded else batch - keys
-    elif dim >= 0:
-        shape[dim] = shape[dim] * rows // batch
+    if division is None:
+        return info(node).example
+    span = Span((batch + rows) // 2 - rows, (batch + rows) // 2, batch)
+    placement = next((each.prefix for each in division.carried if each.operand is node), division.of(node))
+    shape = placement.shape(info(node).example, span)
     if division.is_fused_attention and node is arguments(user)["attn_mask"]:
-        shape[-1] -= batch - keys
+        shape = Prefix(len(shape) - 1).shape(shape, span)
     return tuple(shape)
 
 

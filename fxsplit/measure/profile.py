@@ -25,7 +25,7 @@ from fxsplit.measure.probes import NO_KERNEL
 from fxsplit.measure.timing import LAUNCH_HOST_S, Timer, estimate, timers_for
 from fxsplit.measure.timing_cache import Timing
 from fxsplit.passes.batching import Batching
-from fxsplit.passes.samples import Division
+from fxsplit.passes.placements import Division
 from fxsplit.passes.weight_work import trained_weight
 
 #: What Python takes to carry one tensor to the next part of a sequence, in each direction.
@@ -158,8 +158,8 @@ def _with_carrying(
     """Add the copy of a part's keys behind the earlier ones, and the sum of their gradients from the later parts."""
     forward_s, backward_s, host_s = timing
     for carry in division.carried:
-        read_bytes = carry.size_bytes if carry.padded else carry.size_bytes * (count + 1) // (2 * count)
-        repeat_s = move_s((1 + carry.repeats) * read_bytes) if carry.repeats > 1 else 0.0
+        read_bytes = carry.size_bytes if carry.prefix.padded else carry.size_bytes * (count + 1) // (2 * count)
+        repeat_s = move_s((1 + carry.prefix.repeats) * read_bytes) if carry.prefix.repeats > 1 else 0.0
         is_differentiable = program.training and info(carry.operand).requires_grad
         forward_s += move_s(2 * carry.size_bytes // count) + repeat_s
         backward_s += is_differentiable * (move_s(3 * read_bytes) + repeat_s)

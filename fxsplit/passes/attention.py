@@ -7,8 +7,8 @@ Attention is one fused op, or is written out: a product with the keys, masks, a 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import Any
 
@@ -16,17 +16,21 @@ import sympy
 import torch
 from torch.fx import Node
 
+from fxsplit.capture.mutation import write_groups
 from fxsplit.capture.program import Program, Size, arguments, descendants, info, op_name, origin
-from fxsplit.passes.dimensions import label
-from fxsplit.passes.elements import Data, element
-from fxsplit.passes.samples import Carry, Division, Layout, divide
-
-#: A key whose score is lowered this much more than another's gets a weight of exactly 0 from softmax.
-HIDING_MARGIN = 5e3
+from fxsplit.passes.dimensions import addend
+from fxsplit.passes.division import divide, divide_result
+from fxsplit.passes.elements import Data, Elements
+from fxsplit.passes.placements import PARTIAL, Carry, Division, Prefix, Share
 
 _PRODUCTS = {"matmul", "bmm", "baddbmm", "einsum"}
 _COPIES = {"to", "_to_copy", "contiguous", "clone", "alias", "view", "reshape", "_unsafe_view"}
+#: Ops that scale or cap scores. Zeros stand in for later keys, and these keep their scores and gradients finite.
+_SCALINGS = {"mul", "div", "neg", "add", "sub", "tanh", "sigmoid", "clamp", "clamp_min", "clamp_max", "relu"}
 _QUERY, _GAP = (sympy.Symbol(name, integer=True, nonnegative=True) for name in ("query", "gap"))
+
+#: A matrix product, with its divisions by queries and by keys.
+_Product = tuple[Node, Division | None, Division | None]
 
 
 @dataclass(frozen=True)
@@ -48,23 +52,24 @@ class Check:
 
 @dataclass(frozen=True)
 class Causal:
-    """An op that reads only earlier tokens of some operands, as long as ``check`` passes.
+    """An op that reads only earlier tokens of some operands, as long as ``check`` passes."""
 
-    Attributes:
-        queries: The operand that is divided like the result.
-    """
-
-    queries: Node
     division: Division
     check: Check | None
 
     @property
-    def tokens(self) -> Size:
-        return info(self.queries).shape[self.division.operands[self.queries].dim]
+    def tokens(self) -> tuple[Size, int]:
+        """Their number as a formula, and in the traced call."""
+        keys, dim = info(self.division.carried[0].operand), self.division.carried[0].prefix.dim
+        return keys.shape[dim], keys.example[dim]
 
-    @property
-    def example(self) -> int:
-        return info(self.queries).example[self.division.operands[self.queries].dim]
+
+def hiding_margin(dtypes: Iterable[torch.dtype]) -> float:
+    """How much more than another key a mask must lower one to hide it, given the dtypes of the scores and masks.
+
+    Scores have to be about to overflow before they make up for ``finfo.min``. They could make up for ``-1e4``.
+    """
+    return min(torch.finfo(each).max for each in (torch.float32, *dtypes) if each.is_floating_point) / 2
 
 
 def find_causal(program: Program) -> dict[Node, Causal]:
@@ -81,9 +86,10 @@ def find_causal(program: Program) -> dict[Node, Causal]:
 
 class _Finder:
     def __init__(self, program: Program) -> None:
-        self._program = program
+        self._program, self._elements = program, Elements(program)
+        self._near_writes = {node for group, _ in write_groups(program.graph) for node in group}
         self._learned = descendants(program.graph, filter(program.is_parameter, program.graph.nodes))
-        self._verdicts: dict[tuple[Mask, ...], bool | None] = {}
+        self._verdicts: dict[Check, bool | None] = {}
 
     def fused(self, node: Node) -> Iterator[tuple[Node, Causal]]:
         named, dim = arguments(node), _rank(node) - 2
@@ -92,43 +98,59 @@ class _Finder:
             return
         if _rank(query) != _rank(node) or named["is_causal"] == (mask is not None):
             return
-        operands = dict.fromkeys([query, key, value], Layout(dim))
+        operands = dict.fromkeys([query, key, value], Share(dim))
         masks: tuple[Mask, ...] = ()
         if mask is not None:
             if mask in operands or not _is_square(mask):
                 return
-            operands[mask] = Layout(_rank(mask) - 2)
+            operands[mask] = Share(_rank(mask) - 2)
             masks = (Mask(mask, False if info(mask).dtype == torch.bool else None),)
-        if (verdict := self._is_causal(masks) if masks else True) is not False:
-            carried = tuple(self._carry(node, each, dim) for each in dict.fromkeys([key, value]))
-            check = None if verdict else Check(masks, info(query).dtype)
-            yield node, Causal(query, Division(operands, Layout(dim), carried), check)
+        check = Check(masks, info(query).dtype)
+        if (verdict := self._is_causal(check) if masks else True) is not False:
+            carried = tuple(self._carry(node, each, dim, padded=False) for each in dict.fromkeys([key, value]))
+            yield node, Causal(Division(operands, Share(dim), carried), None if verdict else check)
 
     def written_out(self, softmax: Node) -> Iterator[tuple[Node, Causal]]:
         """Both products read keys and values at full length, with zeros for the tokens that are yet to come."""
         last, weights = _without_sinks(softmax)
         scores = _path_to_product(last)
         masks = self._masks_on(scores) if scores else None
-        if not scores or not masks or (verdict := self._is_causal(masks)) is False:
+        if not scores or not masks or not self._near_writes.isdisjoint([*scores, softmax]):
             return
-        check = None if verdict else Check(masks, info(scores[-1]).dtype)
-        for product, queries, other, dim in chain(_with_keys(scores[0]), *map(_with_values, weights)):
-            labels = next(labels for each, labels in label(product) if each is queries)
-            rows = labels.index(_rank(product) - 2) if product is scores[0] else _rank(queries) - 2
-            division = divide(product, queries, Layout(rows))
-            if division and other not in division.operands and info(other).shape[dim] == info(last).shape[-1]:
-                operands = {**division.operands, other: Layout(dim)}
-                carry = replace(self._carry(product, other, dim), padded=True)
-                yield product, Causal(queries, Division(operands, division.result, (carry,)), check)
+        check = Check(masks, info(last).dtype)
+        if (verdict := self._is_causal(check)) is False:
+            return
+        for product, by_query, by_key in chain([_with_keys(scores[0])], *map(self._with_values, weights)):
+            if not by_query or not by_key or not isinstance(by_query.result, Share):
+                continue
+            read = [each for each in by_key.shares if each not in by_query.operands and each is not addend(product)]
+            if len(read) == 1:
+                share = by_key.shares[read[0]]
+                carry = self._carry(product, read[0], share.dim, padded=True)
+                division = Division({**by_query.operands, read[0]: share}, by_query.result, (carry,))
+                yield product, Causal(division, None if verdict else check)
+
+    def _with_values(self, weights: Node) -> Iterator[_Product]:
+        """The products of softmax's ``weights`` with values. Dropout and copies keep a weight of 0."""
+        # The gradient of a returned weight depends on its key's value, even if the key is hidden.
+        if weights in self._near_writes or (info(weights).requires_grad and self._program.output in weights.users):
+            return
+        for user in weights.users:
+            if op_name(user) == "dropout" or ("tensor" in user.meta and _is_copy(user)):
+                yield from self._with_values(user)
+            elif op_name(user) in _PRODUCTS:
+                by_query, by_key = (divide(user, weights, Share(_rank(weights) - back)) for back in (2, 1))
+                yield user, by_query, by_key if by_key and by_key.result == PARTIAL else None
 
     def _masks_on(self, path: Sequence[Node]) -> tuple[Mask, ...] | None:
         """The masks that the ops of ``path`` apply. Before the first, scores may be scaled or capped."""
         masks: list[Mask] = []
         for scores, node in pairwise(path):
-            others = [each for each in node.all_input_nodes if each is not scores]
+            is_by_row = all(info(each).shape[-1:] in ((), (1,)) for each in node.all_input_nodes if each is not scores)
+            is_scaling = is_by_row and op_name(node) in _SCALINGS and (node.args[0] is scores or op_name(node) == "mul")
             if mask := self._mask_of(node, scores):
                 masks.append(mask)
-            elif not _is_copy(node) and (masks or any(info(each).shape[-1:] not in ((), (1,)) for each in others)):
+            elif not _is_copy(node) and (masks or not is_scaling):
                 return None
         return tuple(masks)
 
@@ -142,21 +164,22 @@ class _Finder:
             mask, fill = named["condition"], named["self" if hides else "other"]
         else:
             return None
-        fill = None if isinstance(fill, Node) and _rank(fill) else element(self._program, fill, ())
+        fill = None if isinstance(fill, Node) and _rank(fill) else self._elements.at(fill, ())
         return Mask(mask, hides, float(fill)) if fill is not None and fill.is_Number else None
 
-    def _carry(self, node: Node, operand: Node, dim: int) -> Carry:
+    def _carry(self, node: Node, operand: Node, dim: int, *, padded: bool) -> Carry:
         # Backward would keep each part's own copy of the repeated heads, unless the op is recomputed.
         is_saved = self._program.training and origin(node).checkpoint is None
-        return Carry(node, operand, dim, repeats=1 if is_saved else _head_repeats(operand))
+        return Carry(node, operand, Prefix(dim, padded, 1 if is_saved else _head_repeats(operand)))
 
-    def _is_causal(self, masks: tuple[Mask, ...]) -> bool | None:
+    def _is_causal(self, check: Check) -> bool | None:
         """Whether the masks hide every later key. None means that it depends on the call's values."""
-        if masks not in self._verdicts:
-            self._verdicts[masks] = self._prove(masks)
-        return self._verdicts[masks]
+        if check not in self._verdicts:
+            margin = hiding_margin([check.dtype, *(info(mask.node).dtype for mask in check.masks)])
+            self._verdicts[check] = self._prove(check.masks, margin)
+        return self._verdicts[check]
 
-    def _prove(self, masks: Sequence[Mask]) -> bool | None:
+    def _prove(self, masks: Sequence[Mask], enough: float) -> bool | None:
         later = [self._lowering(mask, _QUERY + 1 + _GAP) for mask in masks]
         # A finite fill replaces what earlier masks did, and so may show a key that they hid.
         last_fill = max((at for at, mask in enumerate(masks) if mask.fill != -math.inf), default=0)
@@ -165,20 +188,20 @@ class _Finder:
         # A finite mask hides nothing from a query for which it hides every key.
         margin = sympy.Add(*(self._lowering(mask, _QUERY) for mask in masks)) - sum(later)
         if margin.is_Number and not last_fill:
-            return margin is not sympy.nan and bool(margin >= HIDING_MARGIN)
+            return margin is not sympy.nan and bool(margin >= enough)
         for mask, each in zip(masks, later, strict=True):
-            if each.is_Number and each is not sympy.nan and each <= -HIDING_MARGIN:
+            if each.is_Number and each is not sympy.nan and each <= -enough:
                 return None
             # Values can make a mask causal only if it looks up both the query and the key, as padding does not.
             looked_up = {at for data in each.atoms(Data) for at in data.args}
-            if looked_up >= {_QUERY, _QUERY + 1 + _GAP} and mask.node not in self._learned:
+            if looked_up >= {_QUERY, _QUERY + 1 + _GAP} and mask.fill <= -enough and mask.node not in self._learned:
                 return None
         return False
 
     def _lowering(self, mask: Mask, key: sympy.Expr) -> sympy.Expr:
         """What the mask adds to the score of ``key``."""
         leading = sympy.symbols(f"leading:{max(_rank(mask.node) - 2, 0)}", integer=True, nonnegative=True)
-        value = element(self._program, mask.node, (*leading, _QUERY, key))
+        value = self._elements.at(mask.node, (*leading, _QUERY, key))
         if mask.hides is None or not value.is_Number:
             return value if mask.hides is None else sympy.Function("fill")(value)
         return sympy.sympify(mask.fill if bool(value) == mask.hides else 0)
@@ -203,11 +226,6 @@ def _is_copy(node: Node) -> bool:
     )
 
 
-def _is_elementwise(node: Node) -> bool:
-    tags = getattr(node.target, "tags", ())
-    return torch.Tag.pointwise in tags or op_name(node) in ("where", "masked_fill")
-
-
 def _without_sinks(softmax: Node) -> tuple[Node, list[Node]]:
     """The keys' scores, and their weights. *Sinks* are more scores after those, which only take weight away."""
     (scores,) = softmax.all_input_nodes
@@ -226,35 +244,13 @@ def _path_to_product(node: Node) -> list[Node] | None:
         return None
     if op_name(node) in _PRODUCTS:
         return [node]
-    operands = node.all_input_nodes if _is_copy(node) or _is_elementwise(node) else ()
+    operands = node.all_input_nodes if _is_copy(node) or op_name(node) in (*_SCALINGS, "where", "masked_fill") else ()
     paths = [path for path in map(_path_to_product, operands) if path]
     return [*paths[0], node] if len(paths) == 1 else None
 
 
-def _with_keys(product: Node) -> Iterator[tuple[Node, Node, Node, int]]:
-    """The product, its queries, its keys, and the keys' dimension of tokens."""
-    labelled, rank = label(product), _rank(product)
-    queries = [each for each, labels in labelled if rank - 2 in labels and None in labels]
-    keys = [(each, labels.index(rank - 1)) for each, labels in labelled if rank - 1 in labels and None in labels]
-    if len(queries) == len(keys) == 1:
-        yield product, queries[0], *keys[0]
-
-
-def _with_values(weights: Node) -> Iterator[tuple[Node, Node, Node, int]]:
-    """The products of softmax's ``weights`` with values, likewise. Dropout and copies keep a weight of 0."""
-    for user in weights.users:
-        if op_name(user) == "dropout" or ("tensor" in user.meta and _is_copy(user)):
-            yield from _with_values(user)
-        elif op_name(user) in _PRODUCTS and len(labelled := dict(label(user))) == 2:
-            summed = labelled.pop(weights)
-            ((values, labels),) = labelled.items()
-            if summed.count(None) == labels.count(None) == 1 and summed[-1] is None and _sums_one_letter(user):
-                yield user, weights, values, labels.index(None)
-
-
-def _sums_one_letter(product: Node) -> bool:
-    terms, _, result = arguments(product).get("equation", "k->").partition("->")
-    return len({letter for letter in terms if letter.isalpha()} - set(result)) == 1
+def _with_keys(product: Node) -> _Product:
+    return product, divide_result(product, Share(_rank(product) - 2)), divide_result(product, Share(_rank(product) - 1))
 
 
 def _head_repeats(node: Node) -> int:

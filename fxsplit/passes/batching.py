@@ -16,11 +16,11 @@ from itertools import chain
 
 from torch.fx import Node
 
-from fxsplit.capture.program import Program, Size, arguments, base_of, descendants, info, infos, op_name, writes
+from fxsplit.capture.program import Program, Size, arguments, descendants, info, infos, op_name, writes, written_bases
 from fxsplit.passes.attention import Causal, Check, find_causal
 from fxsplit.passes.blocks import Block, find_blocks
-from fxsplit.passes.experts import ExpertLayer, find_experts
-from fxsplit.passes.samples import Division, Layout, divide
+from fxsplit.passes.division import divide
+from fxsplit.passes.placements import Division, Placement, Share
 
 #: Tokens are not divided for a smaller share of the work.
 _LEAST_TOKEN_SHARE = 0.3
@@ -69,7 +69,7 @@ class Batching:
 
 def find_batching(program: Program, whole: Collection[Node] = ()) -> Batching:
     """The best way to divide the program's inputs. The nodes in ``whole`` are left undivided."""
-    blocks = _blocks(program)
+    blocks = find_blocks(program)
     best = None
     for size, example, dim in _candidates(program):
         found = _Search(program, blocks, whole, size, dim).run(example)
@@ -95,10 +95,10 @@ def _along_tokens(program: Program, whole: Collection[Node]) -> Batching | None:
     causal = find_causal(program)
     if not causal:
         return None
-    ((size, example), _), *_ = Counter((each.tokens, each.example) for each in causal.values()).most_common()
+    ((size, example), _), *_ = Counter(each.tokens for each in causal.values()).most_common()
     # Masks are checked before a pipeline starts, so they must exist by then.
     masks = {node: [mask.node for mask in each.check.masks] for node, each in causal.items() if each.check}
-    blocks, whole = _blocks(program), {*whole, *chain.from_iterable(masks.values())}
+    blocks, whole = find_blocks(program), {*whole, *chain.from_iterable(masks.values())}
     while True:
         found = _Search(program, blocks, whole, size, 1, causal).run(example)
         early = [
@@ -108,11 +108,6 @@ def _along_tokens(program: Program, whole: Collection[Node]) -> Batching | None:
             break
         whole.update(early)
     return found if found.share > _LEAST_TOKEN_SHARE and any(map(found.is_main, found.causal)) else None
-
-
-def _blocks(program: Program) -> list[tuple[Block, ExpertLayer | None]]:
-    layers = {layer.nodes: layer for layer in find_experts(program)}
-    return [(block, layers.get(block.nodes)) for block in find_blocks(program, layers)]
 
 
 def _candidates(program: Program) -> Iterator[tuple[Size, int, int]]:
@@ -127,20 +122,22 @@ class _Search:
     def __init__(
         self,
         program: Program,
-        blocks: list[tuple[Block, ExpertLayer | None]],
+        blocks: list[Block],
         whole: Collection[Node],
         size: Size,
         dim: int,
         causal: Mapping[Node, Causal] | None = None,
     ) -> None:
         self._program, self._blocks, self._whole, self._size, self._dim = program, blocks, whole, size, dim
-        self._causal = {node: each for node, each in (causal or {}).items() if each.tokens == size}
+        self._causal = {node: each for node, each in (causal or {}).items() if each.tokens[0] == size}
         parameters = filter(program.is_parameter, program.graph.nodes)
         self._weights = descendants(program.graph, parameters) - descendants(program.graph, program.inputs)
-        self._filled = {base_of(target) for node in program.ops for target in writes(node)}
-        self._layouts: dict[Node, Layout] = {}
-        self._layouts |= {node: layout for node in program.inputs if (layout := self._guess(node))}
-        self._forms: dict[Node, Layout | None] = {}
+        self._filled = written_bases(program.graph)
+        #: Where the samples are in each tensor, or seem to be.
+        self._shares: dict[Node, Share] = {}
+        self._shares |= {node: share for node in program.inputs if (share := self._guess(node))}
+        #: The placement of each tensor that a divided op reads or makes.
+        self._placements: dict[Node, Placement] = {}
         self._divisions: dict[Node, Division] = {}
         self._phases: dict[Node, int] = {}
 
@@ -150,8 +147,8 @@ class _Search:
             norms = (node for node in self._program.ops if op_name(node) == "batch_norm")
             mixing = next((node for node in norms if arguments(node)["training"]), None)
             return Batching(share=1.0 if self._is_all_batch_first() else 0.0, mixing=mixing)
-        for block, experts in self._blocks:
-            self._place(block, experts)
+        for block in self._blocks:
+            self._place(block)
         work: Counter[int] = Counter()
         for node in self._program.ops:
             if self._uses_weights(node) and node not in self._weights:
@@ -164,16 +161,17 @@ class _Search:
     def _is_all_batch_first(self) -> bool:
         return all(info(node).example[:1] in ((), (1,)) for node in self._program.inputs)
 
-    def _place(self, block: Block, experts: ExpertLayer | None) -> None:
+    def _place(self, block: Block) -> None:
         """A block's nodes are all divided, or none is."""
         phase = max((self._phases[node] for node in block.after), default=0)
-        known = self._divide_experts(experts) if experts else {}
+        known = block.composite.divisions(self._shares) if block.composite else {}
+        known = known if all(self._agrees(node, each) for node, each in known.items()) else {}
         found: dict[Node, Division] = {}
         for node in block.nodes:
             if division := known.get(node) or self._divide(node):
                 found[node] = division
-            if layout := division.result if division else self._guess(node):
-                self._layouts[node] = layout
+            if isinstance(share := division.result if division else self._guess(node), Share):
+                self._shares[node] = share
         # Cheap work on the inputs, such as building a mask, is better done once.
         worthwhile = any(self._uses_weights(node) or self._divided_operands(node) for node in block.nodes)
         divisible = all(node in found and not writes(node) and node not in self._whole for node in block.nodes)
@@ -186,46 +184,41 @@ class _Search:
     def _divide(self, node: Node) -> Division | None:
         if (causal := self._causal.get(node)) and self._agrees(node, causal.division):
             return causal.division
-        laid_out = [operand for operand in node.all_input_nodes if operand in self._layouts]
-        for operand in self._divided_operands(node)[:1] or laid_out:
-            division = divide(node, operand, self._layouts[operand])
-            if division and self._agrees(node, division):
+        with_shares = [operand for operand in node.all_input_nodes if operand in self._shares]
+        for operand in [each for each in with_shares if each in self._divisions][:1] or with_shares:
+            division = divide(node, operand, self._shares[operand])
+            if division and isinstance(division.result, Share) and self._agrees(node, division):
                 return division
         return None
-
-    def _divide_experts(self, experts: ExpertLayer) -> dict[Node, Division]:
-        layout = self._layouts.get(experts.choices)
-        divisions = (layout and experts.divisions(layout)) or {}
-        return divisions if all(self._agrees(node, each) for node, each in divisions.items()) else {}
 
     def _divided_operands(self, node: Node) -> list[Node]:
         return [operand for operand in node.all_input_nodes if operand in self._divisions]
 
     def _agrees(self, node: Node, division: Division) -> bool:
-        return all(division.operands.get(each) == self._layouts[each] for each in self._divided_operands(node))
+        return all(division.of(each) == self._divisions[each].result for each in self._divided_operands(node))
 
     def _claim(self, divisions: Mapping[Node, Division]) -> bool:
-        """A stage has one form of each tensor, so all who read a tensor must divide it alike."""
-        forms: dict[Node, Layout | None] = {node: division.result for node, division in divisions.items()}
+        """Adopt the divisions, unless one wants a tensor in another placement than its other readers do."""
+        wanted = {node: division.result for node, division in divisions.items()}
         for node, division in divisions.items():
             for operand in node.all_input_nodes:
-                form = division.operands.get(operand)
-                if forms.setdefault(operand, self._forms.get(operand, form)) != form:
+                placement = division.of(operand)
+                if wanted.setdefault(operand, self._placements.get(operand, placement)) != placement:
                     return False
-        self._forms |= forms
+        self._placements |= wanted
         return True
 
-    def _guess(self, node: Node) -> Layout | None:
+    def _guess(self, node: Node) -> Share | None:
         """Where the samples seem to be in an input, a tensor that is filled in place, or a mixing op's result."""
-        known = [self._layouts[operand] for operand in node.all_input_nodes if operand in self._layouts]
+        known = [self._shares[operand] for operand in node.all_input_nodes if operand in self._shares]
         # A sequence may be put together from several inputs, such as a picture and a question.
         is_sequence = bool(self._causal) and node not in self._weights
         if "tensor" not in node.meta or not (known or is_sequence or node.op == "placeholder" or node in self._filled):
             return None
         shape = info(node).shape
-        for layout in (*known, Layout(self._dim), *map(Layout, range(len(shape)))):
-            if layout.dim < len(shape) and shape[layout.dim] == layout.outer * self._size * layout.inner:
-                return layout
+        for share in (*known, Share(self._dim), *map(Share, range(len(shape)))):
+            if share.dim < len(shape) and shape[share.dim] == share.outer * self._size * share.inner:
+                return share
         return None
 
     def _uses_weights(self, node: Node) -> bool:

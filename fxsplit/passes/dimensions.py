@@ -1,8 +1,13 @@
-"""Along which dimensions an op treats its slices apart. An op that is not listed here mixes them all.
+"""Each op's rule: what it does with each dimension of its operands. An op without a rule needs them all whole.
 
-A rule labels each dimension of each operand with the dimension of the result that it becomes, or with
-None if the op looks along it. ``linear`` on a 3-D input gives ``input: (0, 1, None)``. An operand that
-the rule leaves out, such as the weight, is read whole for every slice.
+A rule labels each dimension of each operand, much as ``einsum`` does:
+
+    an int    The op keeps its slices apart, and it becomes that dimension of the result.
+    a str     The op sums over it, together with the other dimensions that have this label.
+    None      The op reads all of it.
+
+``linear`` on a 3-D input gives ``input: (0, 1, "k")``, ``weight: (2, "k")`` and ``bias: (2,)``. An operand that the
+rule leaves out is read whole.
 """
 
 from __future__ import annotations
@@ -20,12 +25,16 @@ from fxsplit.capture.program import arguments, info, infos, op_name, operands_of
 from fxsplit.capture.recorder import require_grad
 from fxsplit.integrations import OpaqueLayer
 
-Labels = tuple[int | None, ...]
+Label = int | str | None
+Labels = tuple[Label, ...]
 Labelled = list[tuple[Node, Labels]]
 Rule = Callable[[Node, dict[str, Any]], Labelled]
 
 _RULES: dict[str, Rule] = {}
 _RECURRENT = "lstm gru rnn_tanh rnn_relu"
+#: Ops with one operand, and how many of its last dimensions they read whole.
+_READ_LAST = {"view_as_real": 0, "view_as_complex": 1, "tril": 2, "triu": 2}
+_READ_LAST |= {"pixel_shuffle": 3, "pixel_unshuffle": 3, "im2col": 3}
 
 
 def label(node: Node) -> Labelled:
@@ -51,6 +60,18 @@ def dimension_of_part(node: Node, dim: int) -> int:
     assert node.target is operator.getitem
     is_state = op_name(node.all_input_nodes[0]) in _RECURRENT.split() and node.args[1] != 0
     return 1 if is_state else dim
+
+
+def addend(node: Node) -> Node | None:
+    """The operand that a product adds to its sum, such as a bias."""
+    return arguments(node).get({"linear": "bias", "addmm": "self", "baddbmm": "self"}.get(op_name(node), ""))
+
+
+def is_grouped(node: Node) -> bool:
+    """Whether one slice of an operand may serve several neighbouring slices of the result, as a head of keys does."""
+    named = arguments(node)
+    is_repeated = node.target is torch.ops.aten.repeat_interleave.self_int and named["output_size"] is None
+    return is_repeated or bool(named.get("enable_gqa"))
 
 
 def _rule(names: str) -> Callable[[Rule], Rule]:
@@ -84,12 +105,13 @@ def _all_but_last(operand: Node, count: int) -> Labelled:
     return [(operand, _without(operand, range(rank - count, rank)))]
 
 
-def _right_aligned(operand: Node, rank: int) -> Labels:
+def _right_aligned(operand: Node, rank: int) -> tuple[int, ...]:
     return tuple(range(rank - _rank(operand), rank))
 
 
 @_rule(
     "alias detach clone contiguous to _to_copy where masked_fill fill dropout alpha_dropout rand_like randn_like "
+    "zeros_like ones_like full_like empty_like "
     "bernoulli relu6 gelu silu mish elu selu celu leaky_relu hardtanh hardswish hardsigmoid hardshrink softshrink "
     "softplus threshold log_sigmoid rsub floor_divide divide multiply subtract negative absolute min max "
     "__and__ __or__ __xor__ polar complex real imag _conj isclose expand broadcast_to"
@@ -122,6 +144,8 @@ def _along(node: Node, named: dict[str, Any]) -> Labelled:
     """Ops that keep the rank, and look only along ``dim``."""
     if not ({"dim", "dims"} & named.keys()):
         return []
+    if is_grouped(node) and named["dim"] is not None and isinstance(named["repeats"], int):
+        return _all_but_last(named["self"], 0)
     dims = _dims(named.get("dim", named.get("dims")), _rank(node))
     operands = operands_of(node)
     if op_name(node) in ("index_select", "repeat_interleave", "tensor_split"):
@@ -165,12 +189,16 @@ def _permutation(node: Node, named: dict[str, Any]) -> Labelled:
 def _repeat(node: Node, named: dict[str, Any]) -> Labelled:
     operand = _first(node)
     pairs = zip(_right_aligned(operand, _rank(node)), info(operand).shape, strict=True)
-    return [(operand, tuple(dim if dim is not None and info(node).shape[dim] == size else None for dim, size in pairs))]
+    return [(operand, tuple(dim if info(node).shape[dim] == size else None for dim, size in pairs))]
 
 
 @_rule("linear")
 def _linear(node: Node, named: dict[str, Any]) -> Labelled:
-    return _all_but_last(named["input"], 1) if named["bias"] is None or _rank(named["bias"]) <= 1 else []
+    input, weight, bias, last = named["input"], named["weight"], named["bias"], _rank(node) - 1
+    if _rank(weight) != 2:
+        return _all_but_last(input, 1) if bias is None or _rank(bias) == 0 else []
+    added = [] if bias is None else [(bias, _right_aligned(bias, _rank(node)))]
+    return [(input, (*range(last), "k")), (weight, (last, "k")), *added]
 
 
 @_rule("layer_norm rms_norm")
@@ -178,9 +206,10 @@ def _norm(node: Node, named: dict[str, Any]) -> Labelled:
     return _all_but_last(named["input"], len(named["normalized_shape"]))
 
 
-@_rule("tril triu")
-def _triangle(node: Node, named: dict[str, Any]) -> Labelled:
-    return _all_but_last(named["self"], 2)
+@_rule(" ".join(_READ_LAST))
+def _over_last(node: Node, named: dict[str, Any]) -> Labelled:
+    count = _READ_LAST[op_name(node)]
+    return _all_but_last(_first(node), count) if _rank(_first(node)) >= count else []
 
 
 @_rule("pad constant_pad_nd")
@@ -189,16 +218,6 @@ def _pad(node: Node, named: dict[str, Any]) -> Labelled:
     return [
         (_first(node), _without(_first(node), {rank - 1 - at // 2 for at, size in enumerate(amounts) if size != 0}))
     ]
-
-
-@_rule("view_as_complex")
-def _as_complex(node: Node, named: dict[str, Any]) -> Labelled:
-    return _all_but_last(_first(node), 1)
-
-
-@_rule("view_as_real")
-def _as_real(node: Node, named: dict[str, Any]) -> Labelled:
-    return _all_but_last(_first(node), 0)
 
 
 @_rule("unfold")
@@ -232,8 +251,8 @@ def _matmul(node: Node, named: dict[str, Any]) -> Labelled:
     if _rank(left) == 1:
         return []
     return [
-        (left, (*_right_aligned(left, rank)[:-1], None)),
-        (right, (*_right_aligned(right, rank)[:-2], None, rank - 1)),
+        (left, (*_right_aligned(left, rank)[:-1], "k")),
+        (right, (*_right_aligned(right, rank)[:-2], "k", rank - 1)),
         *((operand, _right_aligned(operand, rank)) for operand in added),
     ]
 
@@ -250,17 +269,16 @@ def _einsum(node: Node, named: dict[str, Any]) -> Labelled:
 
     position = {letter: dim for dim, letter in enumerate(letters(result, _rank(node)))}
     pairs = zip(named["tensors"], terms.split(","), strict=True)
-    return [(operand, tuple(map(position.get, letters(term, _rank(operand))))) for operand, term in pairs]
+    return [(each, tuple(position.get(at, str(at)) for at in letters(term, _rank(each)))) for each, term in pairs]
 
 
 @_rule("scaled_dot_product_attention")
 def _attention(node: Node, named: dict[str, Any]) -> Labelled:
     rank = _rank(node)
-    batch_dims = range(rank - (3 if named.get("enable_gqa") else 2))
     labelled = []
     for name in ("query", "key", "value", "attn_mask"):
         # Queries are apart too, unless the op masks them by their position.
-        apart = [*batch_dims, *([rank - 2] if name in ("query", "attn_mask") and not named["is_causal"] else [])]
+        apart = range(rank - 1 if name in ("query", "attn_mask") and not named["is_causal"] else rank - 2)
         if (operand := named[name]) is not None:
             labelled.append((operand, tuple(dim if dim in apart else None for dim in _right_aligned(operand, rank))))
     return labelled
@@ -282,11 +300,6 @@ def _by_sample(node: Node, named: dict[str, Any]) -> Labelled:
     if _rank(node) < 2 or (op_name(node) == "batch_norm" and named["training"]):
         return []
     return _all_but_last(_first(node), _rank(_first(node)) - 1)
-
-
-@_rule("pixel_shuffle pixel_unshuffle im2col")
-def _image(node: Node, named: dict[str, Any]) -> Labelled:
-    return _all_but_last(_first(node), 3) if _rank(_first(node)) >= 3 else []
 
 
 @_rule(_RECURRENT)

@@ -2,7 +2,7 @@
 
 The mask ``arange(n)[None, :] <= arange(n)[:, None]`` has the element ``j <= i`` at ``(i, j)``. At ``(i, i + 1 + d)``
 that is 0, for every ``n``, ``i`` and ``d``. True and False are 1 and 0. What is not known is an undefined function of
-whatever it may depend on, so a formula is never wrong, only unhelpful.
+whatever it may depend on, so a formula is never wrong, only unhelpful. A tensor that anything writes to is not known.
 """
 
 from __future__ import annotations
@@ -15,14 +15,14 @@ import sympy
 import torch
 from torch.fx import Node
 
-from fxsplit.capture.program import Program, arguments, info, op_name
+from fxsplit.capture.program import Program, arguments, base_of, info, op_name, written_bases
 from fxsplit.passes.dimensions import label
+from fxsplit.passes.division import RESHAPES
 
 Index = tuple[sympy.Expr, ...]
 
 _COPIES = {"alias", "detach", "clone", "contiguous", "expand", "broadcast_to", "to", "_to_copy"}
 _PERMUTATIONS = {"permute", "transpose", "t", "mT"}
-_RESHAPES = {"view", "reshape", "_unsafe_view", "unsqueeze", "squeeze"}
 #: The types that hold every position exactly.
 _EXACT = (torch.int32, torch.int64, torch.float32, torch.float64)
 _MAX_DEPTH = 100
@@ -36,24 +36,24 @@ class _Undecided(sympy.Function):
     """A function of its arguments alone: ``_Undecided(op, *operands)``."""
 
 
-def element(program: Program, node: Node, index: Sequence[Any]) -> sympy.Expr:
-    """The element at ``index``, to which the node's shape is broadcast."""
-    return _Elements(program).at(node, tuple(map(sympy.sympify, index)), 0)
+class Elements:
+    """The formulas for one program's tensors."""
 
-
-class _Elements:
     def __init__(self, program: Program) -> None:
-        self._program = program
+        self._program, self._written = program, written_bases(program.graph)
         self._known: dict[tuple[Node, Index], sympy.Expr] = {}
 
-    def at(self, node: Any, index: Index, depth: int) -> sympy.Expr:
+    def at(self, node: Any, index: Index, depth: int = 0) -> sympy.Expr:
+        """The element at ``index``, to which the node's shape is broadcast."""
         if not isinstance(node, Node):
             return sympy.sympify(int(node) if isinstance(node, bool) else node)
         shape = info(node).shape
         own = index[len(index) - len(shape) :]
         own = tuple(sympy.S.Zero if size == 1 else at for size, at in zip(shape, own, strict=True))
         if (node, own) not in self._known:
-            value = self._evaluate(node, own, depth + 1) if depth < _MAX_DEPTH else None
+            # Readers count too, since two of them may find different values in one tensor.
+            is_constant = self._written.isdisjoint(map(base_of, (node, *node.all_input_nodes)))
+            value = self._evaluate(node, own, depth + 1) if is_constant and depth < _MAX_DEPTH else None
             value = Data(sympy.Symbol(node.name), *own) if value is None else value
             self._known[node, own] = _stored(value, node)
         return self._known[node, own]
@@ -66,8 +66,8 @@ class _Elements:
 
         if node.op == "get_attr" and node.target in self._program.constants and not index:
             return self.at(self._program.tensors[str(node.target)].item(), index, depth)
-        if name in ("zeros", "ones", "full", "scalar_tensor"):
-            return self.at(named.get("fill_value", named.get("s", name == "ones")), index, depth)
+        if name.removesuffix("_like") in ("zeros", "ones", "full", "scalar_tensor"):
+            return self.at(named.get("fill_value", named.get("s", name.startswith("ones"))), index, depth)
         if name == "arange":
             return named.get("start", 0) + named.get("step", 1) * index[0]
         if name in _COPIES:
@@ -98,11 +98,11 @@ def _picks_elements(tensor: Node, indices: Sequence[Node | None]) -> bool:
 def _source_index(node: Node, index: Index) -> Index | None:
     """Where an element of a view is in the tensor that it views."""
     name, named = op_name(node), arguments(node)
-    if name not in (*_PERMUTATIONS, *_RESHAPES, "slice") or node.target is torch.ops.aten.view.dtype:
+    if name not in (*_PERMUTATIONS, *RESHAPES, "slice") or node.target is torch.ops.aten.view.dtype:
         return None
     before, after = info(named["self"]).shape, info(node).shape
     if name in _PERMUTATIONS:
-        return tuple(index[dim] for dim in label(node)[0][1] if dim is not None)
+        return tuple(index[dim] for dim in label(node)[0][1] if isinstance(dim, int))
     if name == "slice":
         dim, start = named["dim"] % len(index), sympy.sympify(named["start"] or 0)
         moved = (*index[:dim], start + named["step"] * index[dim], *index[dim + 1 :])

@@ -15,9 +15,10 @@ from typing import Any
 from torch.fx import Node
 
 from fxsplit.capture.program import Program, alias_of, arguments, info, op_name, writes
-from fxsplit.passes.samples import FACTORIES, FULL_SIZE, Division, Layout, divide, quotient
+from fxsplit.passes.division import FACTORIES, follow, quotient
+from fxsplit.passes.placements import PARTIAL, WHOLE, Division, Placement, Share
 
-_BY_ROW = Layout(0)
+_BY_ROW = Share(0)
 
 
 class _Role(enum.Enum):
@@ -40,38 +41,35 @@ class ExpertLayer:
         choices: What is sorted: the chosen experts, ``per_token`` of them for each token.
         nodes: Its ops, in the model's order.
         unsorted: The tensors in the model's own order that it reads and makes. Each has a row for each choice or token.
-        layouts: Where the sorted rows are in its other tensors, if they have any.
+        placements: Those of its other tensors. A share is of the sorted rows, and counts are partial sums.
     """
 
     choices: Node
     per_token: int
     nodes: tuple[Node, ...]
     unsorted: frozenset[Node]
-    layouts: Mapping[Node, Layout]
+    placements: Mapping[Node, Placement]
 
-    def divisions(self, layout: Layout) -> dict[Node, Division] | None:
-        """How its ops run on a micro-batch, given the layout of ``choices``."""
-        if (inner := quotient(layout.inner, self.per_token)) is None:
-            return None
-        count = info(self.choices).shape[0]
-        layouts = {
-            **dict.fromkeys(self.nodes, FULL_SIZE),
-            **{node: replace(own, inner=own.inner * layout.outer * layout.inner) for node, own in self.layouts.items()},
-            **{
-                node: layout if info(node).shape[0] == count else replace(layout, inner=inner) for node in self.unsorted
-            },
-        }
+    def divisions(self, placements: Mapping[Node, Placement]) -> dict[Node, Division]:
+        """How its ops run on a micro-batch; empty unless the micro-batches divide ``choices`` by whole tokens."""
+        share = placements.get(self.choices)
+        if not isinstance(share, Share) or (inner := quotient(share.inner, self.per_token)) is None:
+            return {}
+        count, by_token = info(self.choices).shape[0], replace(share, inner=inner)
+        own = {
+            node: replace(each, inner=each.inner * share.outer * share.inner) if isinstance(each, Share) else each
+            for node, each in self.placements.items()
+        } | {node: share if info(node).shape[0] == count else by_token for node in self.unsorted}
         return {
-            node: Division({each: layouts[each] for each in node.all_input_nodes if each in layouts}, layouts[node])
+            node: Division({each: own[each] for each in node.all_input_nodes if each in own}, own.get(node, WHOLE))
             for node in self.nodes
         }
 
 
 def find_experts(program: Program) -> list[ExpertLayer]:
     sorts = [node for node in program.ops if op_name(node) in ("sort", "argsort") and _rank(node.args[0]) == 1]
-    position = {node: index for index, node in enumerate(program.graph.nodes)} if sorts else {}
     ascending = (sort for sort in sorts if not arguments(sort)["descending"])
-    return [layer for sort in ascending if (layer := _Follower(sort, position).follow())]
+    return [layer for sort in ascending if (layer := _Follower(sort).follow())]
 
 
 def is_grouped_product(node: Node) -> bool:
@@ -86,27 +84,27 @@ def _rank(node: Any) -> int:
 class _Follower:
     """Follows the results of one sort until all are back in order."""
 
-    def __init__(self, sort: Node, position: Mapping[Node, int]) -> None:
-        self._choices, self._position = sort.all_input_nodes[0], position
+    def __init__(self, sort: Node) -> None:
+        self._choices = sort.all_input_nodes[0]
         self._count = info(self._choices).shape[0]
         self._per_token = 1
         self._roles = {sort: _Role.SORT if op_name(sort) == "sort" else _Role.ORDER}
-        self._layouts = {sort: _BY_ROW}
+        self._placements: dict[Node, Placement] = {sort: _BY_ROW}
         self._unsorted = {self._choices}
         self._nodes = {sort}
 
     def follow(self) -> ExpertLayer | None:
         self._count_unsorted(self._choices)
         while waiting := {user for node in self._roles for user in node.users} - self._nodes:
-            node = min(waiting, key=self._position.__getitem__)
+            node = min(waiting)
             if writes(node) or not self._add(node):
                 return None
             self._nodes.add(node)
         helpers = self._nodes - self._roles.keys() - self._unsorted
         if not any(map(is_grouped_product, self._nodes)) or any(set(each.users) - self._nodes for each in helpers):
             return None
-        nodes = tuple(sorted(self._nodes, key=self._position.__getitem__))
-        return ExpertLayer(self._choices, self._per_token, nodes, frozenset(self._unsorted), self._layouts)
+        nodes = tuple(sorted(self._nodes))
+        return ExpertLayer(self._choices, self._per_token, nodes, frozenset(self._unsorted), self._placements)
 
     def _count_unsorted(self, choices: Node) -> None:
         """The choices may be counted as they are."""
@@ -114,7 +112,7 @@ class _Follower:
             if self._is_count(user):
                 self._nodes.add(user)
                 self._unsorted.add(choices)
-                self._roles[user] = _Role.COUNTS
+                self._is(user, _Role.COUNTS, PARTIAL)
             elif self._is_cast(user):
                 self._count_unsorted(user)
 
@@ -133,18 +131,18 @@ class _Follower:
         if role is _Role.EXPERTS and self._is_cast(node):
             return self._is(node, _Role.EXPERTS)
         if role is _Role.EXPERTS and self._is_count(node):
-            return self._is(node, _Role.COUNTS, None)
+            return self._is(node, _Role.COUNTS, PARTIAL)
         if role is _Role.COUNTS and name == "cumsum":
-            return self._is(node, _Role.OFFSETS, None)
+            return self._is(node, _Role.OFFSETS, PARTIAL)
         if role in (_Role.COUNTS, _Role.OFFSETS) and self._is_cast(node):
-            return self._is(node, role, None)
+            return self._is(node, role, PARTIAL)
         if is_grouped_product(node):
             return self._add_product(node, *node.all_input_nodes)
         return self._add_indexing(node, name, named) or self._add_rowwise(node)
 
     def _add_product(self, node: Node, rows: Node, weights: Node, *others: Node) -> bool:
         roles = [self._roles.get(each) for each in (rows, weights, *others)]
-        if roles != [_Role.ROWS, None, _Role.OFFSETS] or self._layouts[rows] != _BY_ROW:
+        if roles != [_Role.ROWS, None, _Role.OFFSETS] or self._placements[rows] != _BY_ROW:
             return False
         # With the view inside, the gradient adds up in the parameter itself.
         if alias_of(weights) is not None and weights.all_input_nodes[0].op == "get_attr" and len(weights.users) == 1:
@@ -179,25 +177,24 @@ class _Follower:
         if adds or not (blank and positions) or _rank(node) != 1 or info(source).shape != (self._count,):
             return False
         self._nodes.update([*blank, *positions])
-        self._layouts |= dict.fromkeys([*blank, *positions], _BY_ROW)
+        self._placements |= dict.fromkeys([*blank, *positions], _BY_ROW)
         return len(positions[-1].args) == 1 and self._is(node, _Role.INVERSE)
 
     def _add_rowwise(self, node: Node) -> bool:
         inside = [each for each in node.all_input_nodes if each in self._roles]
         if any(self._roles[each] not in (_Role.ROWS, _Role.EXPERTS) for each in inside):
             return False
-        division = divide(node, inside[0], self._layouts[inside[0]])
-        is_apart = division is not None and division.operands == {each: self._layouts[each] for each in inside}
-        return division is not None and is_apart and self._is(node, _Role.ROWS, division.result)
+        division = follow(node, {each: self._placements[each] for each in inside})
+        if not division or division.operands.keys() != set(inside) or not isinstance(division.result, Share):
+            return False
+        return self._is(node, _Role.ROWS, division.result)
 
-    def _is(self, node: Node, role: _Role, layout: Layout | None = _BY_ROW) -> bool:
-        self._roles[node] = role
-        if layout is not None:
-            self._layouts[node] = layout
+    def _is(self, node: Node, role: _Role, placement: Placement = _BY_ROW) -> bool:
+        self._roles[node], self._placements[node] = role, placement
         return True
 
     def _is_rows(self, node: Any) -> bool:
-        return self._roles.get(node) is _Role.ROWS and self._layouts[node] == _BY_ROW
+        return self._roles.get(node) is _Role.ROWS and self._placements[node] == _BY_ROW
 
     @staticmethod
     def _is_cast(node: Node) -> bool:

@@ -53,10 +53,7 @@ def _fill_of(target: Node) -> Fill | None:
         end += tensor.shape[fill.dim]
     is_read_early = any(user < max(copies) for user in target.users if user not in slices)
     # The result of `cat` is contiguous, unless all its operands are channels-last.
-    strides = info(target).significant_strides
-    is_contiguous = list(strides) == sorted(strides, reverse=True) and any(
-        info(each).stride[-1] == 1 < info(each).example[-1] for each in fill.sources
-    )
+    is_contiguous = any(info(each).stride[-1] == 1 < info(each).example[-1] for each in fill.sources)
     return fill if end == info(target).shape[fill.dim] and is_contiguous and not is_read_early else None
 
 

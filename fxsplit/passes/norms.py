@@ -32,7 +32,7 @@ def _norm_around(root: Node) -> RmsNorm | None:
     x = _operand_of(square, aten.pow.Tensor_Scalar)
     if x is None or shifted is None or mean is None or square is None:
         return None
-    (product,), rank, eps, strides = root.users, len(info(x).shape), shifted.args[1], info(x).significant_strides
+    (product,), rank, eps = root.users, len(info(x).shape), shifted.args[1]
     if (
         isinstance(eps, int | float)
         and product.target is aten.mul.Tensor
@@ -43,7 +43,7 @@ def _norm_around(root: Node) -> RmsNorm | None:
         and arguments(shifted)["alpha"] == 1
         and info(x).dtype == info(mean).dtype in (torch.float32, torch.float64)
         # The one op gives a contiguous result.
-        and list(strides) == sorted(strides, reverse=True)
+        and info(x).is_row_major
     ):
         return RmsNorm(_with_casts(x, (square, mean, shifted, root, product)), float(eps))
     return None
@@ -56,7 +56,7 @@ def _with_casts(x: Node, nodes: tuple[Node, ...]) -> tuple[Node, ...]:
         return nodes
     users = list(nodes[-1].users)
     is_cast_back = len(users) == 1 and users[0].target is aten.to.dtype and info(users[0]).dtype == info(narrow).dtype
-    return (x, *nodes, *users) if is_cast_back else nodes
+    return (x, *nodes, *users) if is_cast_back and info(users[0]).is_row_major else nodes
 
 
 def _operand_of(node: Node | None, op: Any, users: int = 1) -> Node | None:

@@ -11,9 +11,20 @@ import operator
 from collections.abc import Hashable, Iterable, Iterator
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 
-from fxsplit.capture.program import Program, alias_of, arguments, base_of, copy_node, info, op_name, origin, writes
+from fxsplit.capture.program import (
+    Program,
+    alias_of,
+    arguments,
+    base_of,
+    copied,
+    info,
+    op_name,
+    origin,
+    writes,
+    written_bases,
+)
 from fxsplit.passes.fills import Fill, find_fills
 from fxsplit.passes.norms import find_rms_norms
 
@@ -29,20 +40,14 @@ _MOST_CASTS = 4
 
 def simplified(program: Program) -> Program:
     """What runs when ``program`` runs as a graph. ``program`` stays as it is."""
-    graph = Graph()
-    copies: dict[Node, Node] = {}
-    for node in program.graph.nodes:
-        copy_node(graph, node, copies)
-    cache_bytes = {copies[node]: size for node, size in program.cache_bytes.items() if node in copies}
-    copy = dataclasses.replace(program, graph=graph, cache_bytes=cache_bytes)
-    _Rewriter(copy).run()
+    _Simplifier(copy := copied(program)).run()
     return copy
 
 
-class _Rewriter:
+class _Simplifier:
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._written = {base_of(target) for node in program.ops for target in writes(node)}
+        self._written = written_bases(program.graph)
         self._lasting = set(_with_bases([*program.output.all_input_nodes, *program.cache_bytes]))
         #: For each distinct view or cast: its node, its position, and how many nodes it stands for.
         self._seen: dict[Hashable, tuple[Node, int, int]] = {}

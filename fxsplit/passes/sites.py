@@ -19,7 +19,7 @@ from fxsplit.capture.program import Call, Program, alias_of, base_of, origin
 from fxsplit.capture.tracing import named_tensors
 from fxsplit.integrations import is_adapted_layer
 from fxsplit.passes.blocks import Block, find_blocks
-from fxsplit.passes.experts import find_experts, is_grouped_product
+from fxsplit.passes.experts import is_grouped_product
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +46,7 @@ def find_sites(program: Program, uncut: Collection[nn.Module] = ()) -> list[Site
     for node in program.ops:
         if call := _atom(node, uncut):
             atoms.setdefault(call, []).append(node)
-    blocks = find_blocks(program, [*atoms.values(), *(layer.nodes for layer in find_experts(program))])
+    blocks = find_blocks(program, atoms.values())
 
     starts: list[Site] = []
     index_of: dict[Node, int] = {}

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from fxsplit.capture.program import Program, alias_of, arguments, info, origin
-from fxsplit.passes.samples import Division
+from fxsplit.passes.placements import Division
 
 aten = torch.ops.aten
 

@@ -21,6 +21,7 @@ from fxsplit.capture.program import info
 from fxsplit.devices import Device
 from fxsplit.lower.stage import DrawKey
 from fxsplit.passes.linearity import is_linear
+from fxsplit.passes.placements import shares_in
 from fxsplit.ranks.flat_values import FlatValue, without_gradient
 from fxsplit.ranks.given_gradients import deliver
 from fxsplit.ranks.stages import Staging, differentiated
@@ -55,9 +56,8 @@ class RankStage:
         self.differentiated = differentiated(program) if program.training else set()
         #: Whether the loss's gradient for each sample is known before the forward pass.
         self.is_linear = bool(staging.tail) and is_linear(program, staging.pipelined, staging.tail)
-        divisions = [staging.batching.divisions[node] for node in staging.pipelined if staging.batching.divisions]
-        self.layouts = {node: layout for each in divisions for node, layout in each.operands.items()}
-        self.layouts |= {node: each.result for node, each in zip(staging.pipelined, divisions, strict=False)}
+        divisions = staging.batching.divisions
+        self.shares = shares_in({node: divisions[node] for node in staging.pipelined if divisions})
 
 
 class Engine:
@@ -68,7 +68,7 @@ class Engine:
         rows = context.rows
         nodes = (*stage.entering, *stage.body.outputs)
         self.shapes = [
-            {node: context.shape(node, stage.layouts.get(node), part) for node in nodes} for part in range(len(rows))
+            {node: context.shape(node, stage.shares.get(node), part) for node in nodes} for part in range(len(rows))
         ]
         self.flat_values = {
             node: FlatValue(math.prod(self.shapes[0][node]), info(node).dtype, node in stage.differentiated)
@@ -180,11 +180,11 @@ class _Step:
         return torch.zeros(self._context.shape(node), dtype=info(node).dtype, device=self._stage.device)
 
     def _part(self, node: Node, whole: torch.Tensor, part: int) -> torch.Tensor:
-        layout = self._stage.layouts.get(node)
-        return self._context.split(whole, layout)[part] if layout else whole
+        share = self._stage.shares.get(node)
+        return self._context.split(whole, share)[part] if share else whole
 
     def _join(self, node: Node, parts: list[torch.Tensor]) -> torch.Tensor:
-        return self._context.join(parts, self._stage.layouts[node]) if len(parts) > 1 else parts[0]
+        return self._context.join(parts, self._stage.shares[node]) if len(parts) > 1 else parts[0]
 
 
 def _leaf(tensor: torch.Tensor) -> torch.Tensor:

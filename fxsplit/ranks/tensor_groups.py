@@ -4,7 +4,8 @@
        ├─ k ─┼─ attention ─ out ─ all-reduce   q, k and v, and all that follows from just those. The
        └─ v ─┘                                 *row*, out, then gives a partial sum.
 
-The proof that the ops in between keep those parts apart is the one that keeps micro-batches apart.
+The ranks are the axis of ``passes.placements``. The columns' results are shares, and the same rules that follow
+micro-batches then give the placement of everything else, the weights included.
 """
 
 from __future__ import annotations
@@ -12,17 +13,20 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import sympy
 from torch.fx import Node
 
 from fxsplit.capture.program import Program, arguments, info, op_name, writes
-from fxsplit.passes.samples import Division, Layout, divide
+from fxsplit.passes.dimensions import addend
+from fxsplit.passes.division import divide_result, follow
+from fxsplit.passes.placements import PARTIAL, Division, Placement, Share
 from fxsplit.ranks.mesh import divisors
 
-#: The names of the input, the weight and the bias, and the dimension of the weight that counts results.
-_LINEAR = {"linear": ("input", "weight", "bias", 0), "addmm": ("mat1", "mat2", "self", 1)}
+#: The names of the input and the weight.
+_LINEAR = {"linear": ("input", "weight"), "addmm": ("mat1", "mat2")}
 
 
 @dataclass(frozen=True)
@@ -33,15 +37,10 @@ class Linear:
     input: Node
     weight: tuple[Node, ...]
     bias: tuple[Node, ...]
-    output_dim: int
 
     @property
     def name(self) -> str:
         return str(self.weight[0].target)
-
-    @property
-    def width(self) -> int:
-        return info(self.node).example[-1]
 
 
 @dataclass(frozen=True)
@@ -61,25 +60,41 @@ class Group:
 
     @property
     def width(self) -> int:
-        return math.gcd(*(column.width for column in self.columns))
+        return math.gcd(*(info(column.node).example[-1] for column in self.columns))
+
+    @cached_property
+    def fewest_parts(self) -> int | None:
+        return next((parts for parts in sympy.primefactors(self.width) if self.divide(parts)), None)
 
     def sharded(self) -> list[tuple[tuple[Node, ...], int]]:
         """Each weight and bias that is divided, with the dimension. The row's bias is added after the sum."""
-        weights = [(column.weight, column.output_dim) for column in self.columns]
-        biases = [(column.bias, 0) for column in self.columns if column.bias]
-        return [*weights, *biases, (self.row.weight, 1 - self.row.output_dim)]
+        divisions = self.divide(self.fewest_parts or 1) or {}
+        return [
+            (chain, share.dim)
+            for layer in (*self.columns, self.row)
+            for chain in (layer.weight, layer.bias)
+            if chain and (share := divisions[layer.node].shares.get(chain[-1]))
+        ]
 
     def divide(self, parts: int) -> dict[Node, Division] | None:
-        """How each op in between runs on one of ``parts``; None if one cannot."""
+        """How each of its ops runs on one of ``parts`` ranks; None if one cannot."""
         if self.width % parts:
             return None
-        layouts = {column.node: _last_dim(column.node, parts) for column in self.columns}
-        divisions = {}
-        for node in self.between:
-            if (division := _divide(node, layouts, parts)) is None:
+        columns = {each.node: info(each.node).example for each in self.columns}
+        divisions, placements = {}, dict[Node, Placement]()
+        for node in (*columns, *self.between, self.row.node):
+            if shape := columns.get(node):
+                division = divide_result(node, Share(len(shape) - 1, inner=shape[-1] // parts))
+            else:
+                division = follow(node, placements)
+            if division is None or (division.result == PARTIAL) != (node is self.row.node):
                 return None
-            divisions[node], layouts[node] = division, division.result
-        return divisions if layouts[self.row.input] == _last_dim(self.row.input, parts) else None
+            # A rank cuts its share from an operand that all have whole, so the share must be one run of a fixed size.
+            cut = ((info(each).shape, share) for each, share in division.shares.items() if each not in placements)
+            if not all(share.outer == 1 and isinstance(sizes[share.dim], int) for sizes, share in cut):
+                return None
+            divisions[node], placements[node] = division, division.result
+        return divisions
 
     def most_parts(self) -> int:
         """The width or, in attention, the number of heads."""
@@ -89,12 +104,11 @@ class Group:
 def find_groups(program: Program, chosen: Callable[[str], bool] = lambda _: True) -> list[Group]:
     """The groups made of layers whose weights are ``chosen``, by name. No layer is in two."""
     linears = {node: linear for node in program.ops if (linear := _linear(program, node))}
-    position = {node: index for index, node in enumerate(program.graph.nodes)}
     free = {node for node, linear in linears.items() if chosen(linear.name)}
     groups = []
     for row in linears.values():
-        group = _ending_in(row, linears, free, position) if row.node in free else None
-        if group and any(group.divide(parts) is not None for parts in sympy.primefactors(group.width)):
+        group = _ending_in(row, linears, free) if row.node in free else None
+        if group and group.fewest_parts:
             groups.append(group)
             free -= {each.node for each in (*group.columns, group.row)}
     while (kept := _with_own_weights(groups)) != groups:
@@ -109,11 +123,11 @@ def sharded_dims(groups: Sequence[Group]) -> dict[str, int]:
 def _linear(program: Program, node: Node) -> Linear | None:
     if op_name(node) not in _LINEAR or not (named := arguments(node)):
         return None
-    input_name, weight_name, bias_name, output_dim = _LINEAR[op_name(node)]
-    weight, bias = _parameter(program, named[weight_name], 2), _parameter(program, named[bias_name], 1)
-    has_plain_bias = info(bias[0]).example == info(node).example[-1:] if bias else named[bias_name] is None
+    input_name, weight_name = _LINEAR[op_name(node)]
+    weight, bias = _parameter(program, named[weight_name], 2), _parameter(program, addend(node), 1)
+    has_plain_bias = info(bias[0]).example == info(node).example[-1:] if bias else addend(node) is None
     if weight and has_plain_bias and named.get("alpha", 1) == named.get("beta", 1) == 1:
-        return Linear(node, named[input_name], weight, bias, output_dim)
+        return Linear(node, named[input_name], weight, bias)
     return None
 
 
@@ -126,9 +140,7 @@ def _parameter(program: Program, operand: Any, rank: int) -> tuple[Node, ...]:
     return (operand,) if program.is_parameter(operand) else ()
 
 
-def _ending_in(
-    row: Linear, linears: Mapping[Node, Linear], free: Collection[Node], position: Mapping[Node, int]
-) -> Group | None:
+def _ending_in(row: Linear, linears: Mapping[Node, Linear], free: Collection[Node]) -> Group | None:
     """The nearest linear layers before ``row``, if nothing that they compute goes anywhere else."""
     before, pending = {row.input}, [row.input]
     while pending:
@@ -137,7 +149,7 @@ def _ending_in(
             before.update(node.all_input_nodes)
         elif node not in free:
             return None
-    ordered = sorted(before, key=position.__getitem__)
+    ordered = sorted(before)
     columns = [linears[node] for node in ordered if node in linears]
     inside, between = {column.node for column in columns}, []
     for node in ordered:
@@ -163,34 +175,3 @@ def _with_own_weights(groups: Sequence[Group]) -> list[Group]:
         return (chain[0], 1 - dim) not in dims and chain[0] not in whole and known.issuperset(users)
 
     return [group for group in groups if all(is_own(*each) for each in group.sharded())]
-
-
-def _last_dim(node: Node, parts: int) -> Layout:
-    return Layout(len(info(node).shape) - 1, inner=info(node).example[-1] // parts)
-
-
-def _divide(node: Node, layouts: Mapping[Node, Layout], parts: int) -> Division | None:
-    divided = [operand for operand in node.all_input_nodes if operand in layouts]
-    division = _grouped_heads(node, parts) or divide(node, divided[0], layouts[divided[0]])
-    if division is None or any(division.operands.get(each) != layouts[each] for each in divided):
-        return None
-    # An operand that every rank has whole is cut to the rank's own part, which must be one run.
-    is_cut_easily = all(
-        each in layouts or (layout.outer == 1 and isinstance(info(each).shape[layout.dim], int))
-        for each, layout in division.operands.items()
-    )
-    return division if is_cut_easily else None
-
-
-def _grouped_heads(node: Node, parts: int) -> Division | None:
-    """Attention with fewer heads of keys than of queries: each part of the queries uses one part of the keys."""
-    named = arguments(node)
-    if op_name(node) != "scaled_dot_product_attention" or not named.get("enable_gqa"):
-        return None
-    heads = {each: info(each).example[-3] for each in node.all_input_nodes if len(info(each).shape) >= 3}
-    operands = {
-        each: Layout(len(info(each).shape) - 3, inner=count // parts) for each, count in heads.items() if count > 1
-    }
-    if named["query"] not in operands or any(heads[each] % parts for each in operands):
-        return None
-    return Division(operands, operands[named["query"]])

@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from fxsplit.capture.program import info
 from fxsplit.capture.sizes import evaluate, source_of
-from fxsplit.passes.samples import PART, START, Layout
+from fxsplit.passes.placements import PART, START, Placement, Share, Span
 
 _source_of = functools.lru_cache(maxsize=4096)(source_of)
 
@@ -58,21 +58,20 @@ class Batch:
         """The value of a formula in the symbolic sizes. Anything else is returned as it is."""
         return evaluate(_source_of(formula), self.sizes) if isinstance(formula, sympy.Basic) else formula
 
-    def shape(self, node: Node, layout: Layout | None = None, microbatch: int = 0) -> list[int]:
-        """The shape of a node's tensor: the whole, or with a ``layout``, one micro-batch of it."""
-        shape = [int(self.size(size)) for size in info(node).shape]
-        if layout is not None:
-            shape[layout.dim] = shape[layout.dim] * self.rows[microbatch] // sum(self.rows)
-        return shape
+    def shape(self, node: Node, placement: Placement | None = None, microbatch: int = 0) -> list[int]:
+        """The shape of a node's tensor: the whole, or what one micro-batch has of it in ``placement``."""
+        whole, start = [int(self.size(size)) for size in info(node).shape], sum(self.rows[:microbatch])
+        span = Span(start, start + self.rows[microbatch], sum(self.rows))
+        return placement.shape(whole, span) if placement else whole
 
-    def split(self, tensor: torch.Tensor, layout: Layout) -> list[torch.Tensor]:
-        dim, outer = layout.dim, self.size(layout.outer)
+    def split(self, tensor: torch.Tensor, share: Share) -> list[torch.Tensor]:
+        dim, outer = share.dim, self.size(share.outer)
         inner = tensor.shape[dim] // (outer * sum(self.rows))
         parts = tensor.unflatten(dim, (outer, -1)).split([inner * rows for rows in self.rows], dim + 1)
         return [part.flatten(dim, dim + 1) for part in parts]
 
-    def join(self, parts: Sequence[torch.Tensor], layout: Layout) -> torch.Tensor:
-        dim, outer = layout.dim, self.size(layout.outer)
+    def join(self, parts: Sequence[torch.Tensor], share: Share) -> torch.Tensor:
+        dim, outer = share.dim, self.size(share.outer)
         if outer == 1:
             return torch.cat(list(parts), dim)
         return torch.cat([part.unflatten(dim, (outer, -1)) for part in parts], dim + 1).flatten(dim, dim + 1)

@@ -24,7 +24,7 @@ def carry(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Append ``new``, which begins at token ``start`` of ``total``. Return what to pass on, and what to read.
 
-    See ``passes.samples.Carry`` for the other arguments.
+    See ``passes.placements.Prefix`` for the other arguments.
     """
     if new.shape[dim] == total:
         return new, new
@@ -74,7 +74,9 @@ def with_earlier_keys(attention: Callable[..., torch.Tensor]) -> Callable[..., t
             # Imported late, because it imports torch's compiler.
             from torch.nn.attention.bias import causal_lower_right
 
-            bias = causal_lower_right(queries, keys)
+            # The bias is a tensor of which only these attributes are read, but it allocates the sizes it is made with.
+            bias = causal_lower_right(0, 0)
+            bias.seq_len_q, bias.seq_len_kv = queries, keys
             return F.scaled_dot_product_attention(query, key, value, bias, dropout_p, **options)
         return attention(query, key, value, _mask(query, keys), dropout_p, **options)
 

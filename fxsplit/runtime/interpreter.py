@@ -42,8 +42,8 @@ class Interpreter:
 
     def feed(self, inputs: Sequence[torch.Tensor]) -> None:
         """Start sending the micro-batches of ``inputs`` to the stages that read them."""
-        layouts = self._wiring.divided
-        divided = {value: self._batch.split(inputs[value].detach(), layout) for value, layout in layouts.items()}
+        shares = self._wiring.divided
+        divided = {value: self._batch.split(inputs[value].detach(), share) for value, share in shares.items()}
         for microbatch in self._microbatches:
             for value, parts in divided.items():
                 self._post(value, microbatch, parts[microbatch], self._training and inputs[value].requires_grad)
@@ -52,7 +52,7 @@ class Interpreter:
         """Start sending the micro-batches of the results' gradients to the stages that made the results."""
         pairs = zip(self._wiring.results, gradients, strict=True)
         divided = {
-            result.value: None if each is None else self._batch.split(each, result.layout) for result, each in pairs
+            result.value: None if each is None else self._batch.split(each, result.share) for result, each in pairs
         }
         for microbatch in self._microbatches[:: -1 if self._wiring.carries else 1]:
             for value, parts in divided.items():
@@ -99,20 +99,20 @@ class Interpreter:
 
     def input_gradients(self) -> list[torch.Tensor | None]:
         gradients: list[torch.Tensor | None] = []
-        for value, layout in enumerate(self._wiring.inputs):
-            if layout is None:
+        for value, share in enumerate(self._wiring.inputs):
+            if share is None:
                 gradients.append(self.shared.take_gradient(value))
             else:
                 parts: list[Any] = [self._take_gradient(value, microbatch) for microbatch in self._microbatches]
-                gradients.append(None if parts[0] is None else self._batch.join(parts, layout))
+                gradients.append(None if parts[0] is None else self._batch.join(parts, share))
         return gradients
 
     def replay(self, actions: Iterable[Action], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The results again, from the same random draws, in one autograd graph that can be differentiated twice."""
         values: dict[tuple[int, int], torch.Tensor] = {}
-        for value, (tensor, layout) in enumerate(zip(inputs, self._wiring.inputs, strict=True)):
+        for value, (tensor, share) in enumerate(zip(inputs, self._wiring.inputs, strict=True)):
             tensor = tensor.to(self._wiring.casts.get(value, tensor.dtype))
-            parts = self._batch.split(tensor, layout) if layout else [tensor] * len(self._microbatches)
+            parts = self._batch.split(tensor, share) if share else [tensor] * len(self._microbatches)
             values |= {(value, microbatch): part for microbatch, part in enumerate(parts)}
         states = [[torch.empty(0, device="cpu")] * stage.carried for stage in self._wiring.stages]
         with drawing_from(self._random_states), without_autocast():

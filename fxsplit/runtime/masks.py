@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 import torch
 
-from fxsplit.passes.attention import HIDING_MARGIN
+from fxsplit.passes.attention import hiding_margin
 from fxsplit.runtime.batch import Batch
 from fxsplit.runtime.current import on_device
 from fxsplit.runtime.transfers import transfer
@@ -32,9 +32,12 @@ def _safe_cuts(masks: Sequence[MaskValues], dtype: torch.dtype, parts: Sequence[
     for mask, hides, fill in masks:
         lowering = _masked(lowering, transfer(mask, device), hides, fill)
     # For each query and each part, its least lowered key.
-    best = torch.stack([keys.amax(-1) for keys in lowering.split(list(parts), -1)], -1).float()
+    best = torch.stack([keys.amax(-1) for keys in lowering.split(list(parts), -1)], -1)
+    best = best.to(torch.promote_types(best.dtype, torch.float32))
     before, after = best.cummax(-1).values[..., :-1], best.flip(-1).cummax(-1).values.flip(-1)[..., 1:]
-    is_hidden = (after == -torch.inf) | (before - after >= HIDING_MARGIN)
+    is_hidden = (after == -torch.inf) | (
+        before - after >= hiding_margin([dtype, *(mask.dtype for mask, _, _ in masks)])
+    )
     ends = list(accumulate(parts))[:-1]
     return torch.stack([is_hidden[..., :end, cut].all() for cut, end in enumerate(ends)])
 

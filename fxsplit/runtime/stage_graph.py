@@ -10,7 +10,7 @@ import sympy
 import torch
 from torch.fx import GraphModule, Node
 
-from fxsplit.passes.samples import Carry, Layout
+from fxsplit.passes.placements import Carry, Share
 from fxsplit.runtime.batch import Batch
 
 #: Runs a stage, given its input tensors, the call's batch, the index of a micro-batch and a seed.
@@ -28,7 +28,7 @@ class StageGraph:
         buffer_count: How many of the first inputs it updates in place.
         sizes: The formulas whose values it takes after the tensors.
         takes_seed: Whether its last argument is a seed, which decides all of its random numbers.
-        layouts: Where the samples are in the tensors of which it sees one micro-batch.
+        shares: Where the samples are in the tensors of which it sees one micro-batch.
         carried: What it takes from its run on the previous micro-batch, and returns for the next.
     """
 
@@ -39,7 +39,7 @@ class StageGraph:
     sizes: tuple[sympy.Basic, ...]
     takes_seed: bool
     outputs: tuple[Node, ...]
-    layouts: Mapping[Node, Layout]
+    shares: Mapping[Node, Share]
     carried: tuple[Carry, ...] = ()
 
     def numbers(self, batch: Batch, seed: int, microbatch: int = 0) -> list[Any]:

@@ -13,7 +13,7 @@ from torch.fx import Node
 from cost_models.schedule import StageCost
 from fxsplit.capture.program import info
 from fxsplit.devices import Device
-from fxsplit.passes.samples import Layout
+from fxsplit.passes.placements import Share
 from fxsplit.runtime.batch import Batch
 from fxsplit.runtime.stage_graph import StageFunction
 
@@ -47,7 +47,7 @@ class Result:
 
     value: int
     node: Node
-    layout: Layout
+    share: Share
     device: torch.device
     component: int
 
@@ -59,9 +59,9 @@ class Result:
         """The whole, with the unsplit model's strides, which the caller's ``view`` may count on."""
         order = self._order
         if order == sorted(order):
-            return batch.join(parts, self.layout).contiguous()
-        layout = replace(self.layout, dim=order.index(self.layout.dim))
-        whole = batch.join([part.permute(order) for part in parts], layout).contiguous()
+            return batch.join(parts, self.share).contiguous()
+        share = replace(self.share, dim=order.index(self.share.dim))
+        whole = batch.join([part.permute(order) for part in parts], share).contiguous()
         return whole.permute([order.index(dim) for dim in range(len(order))])
 
     @cached_property
@@ -87,7 +87,7 @@ class Wiring:
     """
 
     stages: tuple[WiredStage, ...]
-    inputs: tuple[Layout | None, ...]
+    inputs: tuple[Share | None, ...]
     results: tuple[Result, ...]
     costs: tuple[StageCost, ...]
     casts: Mapping[int, torch.dtype] = field(default_factory=dict)
@@ -98,11 +98,11 @@ class Wiring:
 
     @cached_property
     def shared(self) -> frozenset[int]:
-        return frozenset(value for value, layout in enumerate(self.inputs) if layout is None)
+        return frozenset(value for value, share in enumerate(self.inputs) if share is None)
 
     @cached_property
-    def divided(self) -> dict[int, Layout]:
-        return {value: layout for value, layout in enumerate(self.inputs) if layout is not None}
+    def divided(self) -> dict[int, Share]:
+        return {value: share for value, share in enumerate(self.inputs) if share is not None}
 
     @cached_property
     def readers(self) -> dict[int, dict[int, torch.device]]:

@@ -73,7 +73,7 @@ CAUSAL = {
     "padding": lambda q, k, v, given: sdpa(q, k, v, (back(q) >= 0) & given[..., -1:, :]),
     "biased": lambda q, k, v, given: sdpa(q, k, v, (-0.1 * back(q)).masked_fill(back(q) < 0, -torch.inf)),
     "added": lambda q, k, v, given: (scores(q, k) + additive(back(q) >= 0)).softmax(-1) @ v,
-    "filled": lambda q, k, v, given: scores(q, k).masked_fill(ones(q).triu(1), -1e9).softmax(-1) @ v,
+    "filled": lambda q, k, v, given: scores(q, k).masked_fill(ones(q).triu(1), LOWEST).softmax(-1) @ v,
     "chosen": lambda q, k, v, given: torch.where(ones(q).tril(), scores(q, k), LOWEST).softmax(-1) @ v,
     "einsum": by_einsum,
     "sink": lambda q, k, v, given: with_sink(q, k, v),
@@ -84,10 +84,10 @@ BY_VALUE = {
     "given, written out": lambda q, k, v, given: (scores(q, k) + additive(given)).softmax(-1) @ v,
     "given, with a sink": lambda q, k, v, given: with_sink(q, k, v, mask=given),
     "padding filled last": lambda q, k, v, given: (
-        scores(q, k).masked_fill(back(q) < 0, -torch.inf).masked_fill(~given[..., -1:, :], -1e9).softmax(-1) @ v
+        scores(q, k).masked_fill(back(q) < 0, -torch.inf).masked_fill(~given[..., -1:, :], LOWEST).softmax(-1) @ v
     ),
     "a query sees nothing": lambda q, k, v, given: (
-        scores(q, k).masked_fill(~((back(q) >= 0) & given[..., -1:, :]), -1e9).softmax(-1) @ v
+        scores(q, k).masked_fill(~((back(q) >= 0) & given[..., -1:, :]), LOWEST).softmax(-1) @ v
     ),
 }
 AHEAD = {

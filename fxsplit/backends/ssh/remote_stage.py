@@ -17,7 +17,7 @@ from fxsplit.capture.program import describe, info, infos
 from fxsplit.errors import FxsplitError
 from fxsplit.integrations import OpaqueLayer
 from fxsplit.lower.partition import Place
-from fxsplit.passes.samples import Carry
+from fxsplit.passes.placements import Carry
 from fxsplit.runtime.batch import Batch
 from fxsplit.runtime.stage_graph import StageGraph
 
@@ -43,7 +43,7 @@ class RemoteStage:
 
         def is_leaving(node: Node) -> bool:
             # A pipeline's result is joined at its first user, and leaves from there in one piece.
-            users = [user for user in node.users if user in places or not stage.layouts] or node.users
+            users = [user for user in node.users if user in places or not stage.shares] or node.users
             return any(map(is_off_host, users))
 
         self.sources = _gradient_sources(stage)
@@ -51,7 +51,7 @@ class RemoteStage:
         self.returning = {
             index
             for index, node in enumerate(stage.inputs)
-            if is_off_host(node) and (node in stage.layouts or not stage.layouts)
+            if is_off_host(node) and (node in stage.shares or not stage.shares)
         }
 
     @cached_property
@@ -61,7 +61,7 @@ class RemoteStage:
     def __call__(self, tensors: Sequence[torch.Tensor], batch: Batch, microbatch: int, seed: int) -> Any:
         stage = self.stage
         forms = [
-            Form(tuple(batch.shape(node, stage.layouts.get(node), microbatch)), info(node).dtype)
+            Form(tuple(batch.shape(node, stage.shares.get(node), microbatch)), info(node).dtype)
             for node in stage.outputs
         ]
         forms += [Form(_carried_shape(each, batch, microbatch), info(each.operand).dtype) for each in stage.carried]
@@ -129,10 +129,9 @@ class _Call(torch.autograd.Function):
 
 
 def _carried_shape(carry: Carry, batch: Batch, microbatch: int) -> tuple[int, ...]:
-    shape = batch.shape(carry.operand)
+    shape = batch.shape(carry.operand, carry.prefix, microbatch)
     if len(batch.rows) > 1:
-        shape[carry.dim] = shape[carry.dim] if carry.padded else sum(batch.rows[: microbatch + 1])
-        shape[1] //= carry.repeats
+        shape[1] //= carry.prefix.repeats
     return tuple(shape)
 
 
