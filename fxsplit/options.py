@@ -168,7 +168,7 @@ def _host_bytes(limits: dict[Any, Any], devices: Sequence[Device]) -> int | None
     name = next((name for name in limits if str(name).strip().lower() == HOST.name), None)
     if name is None:
         return None
-    has_workers = any(device.threads and not device.remote for device in devices)
+    has_workers = any(device.is_cpu_worker for device in devices)
     return _size_bytes(limits[name] if has_workers else limits.pop(name), HOST)
 
 

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch.fx import Node
-
 from cost_models.catalogue import Card, Catalogue, CatalogueError
-from fxsplit.devices import CPU, Backend, Device
+from fxsplit.backends.local import InProcess
+from fxsplit.devices import CPU, Device
 from fxsplit.errors import FxsplitError
-from fxsplit.lower.partition import Place
 from fxsplit.measure.timing import Estimator, Timer
-from fxsplit.runtime.stage_graph import StageFunction, StageGraph
 
 
 @dataclass(frozen=True)
-class Catalogued(Backend):
+class Catalogued(InProcess):
     card: Card
 
     def free_bytes(self) -> int:
@@ -27,9 +24,6 @@ class Catalogued(Backend):
 
     def timer(self, device: Device, earlier: Sequence[Timer]) -> Timer:
         return Estimator(device)
-
-    def runner(self, stage: StageGraph, places: Mapping[Node, Place]) -> StageFunction:
-        raise FxsplitError(f"{self.card.key} is a card from the catalogue, so it can only be planned for.")
 
 
 def from_catalogue(text: str, catalogue: Catalogue, earlier: Sequence[Device]) -> list[Device]:

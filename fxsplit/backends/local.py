@@ -5,19 +5,20 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
 import torch
-from torch.fx import Node
+from torch import nn
 
+from cost_models.link import Link
 from fxsplit.devices import CPU, Backend, Device
 from fxsplit.errors import FxsplitError
-from fxsplit.lower.partition import Place
+from fxsplit.measure.links import probe_link
 from fxsplit.measure.timing import Timer, calibrated
-from fxsplit.runtime.stage_graph import StageFunction, StageGraph
+from fxsplit.weights import Source, Weights
 
 _PASCAL = (
     "Maxwell, Pascal and Volta cards, such as the Titan Xp, need a CUDA 12.6 build of torch 2.14 or older: "
@@ -25,15 +26,22 @@ _PASCAL = (
 )
 
 
-class _Local(Backend):
+class InProcess(Backend):
+    """A device that needs no other process."""
+
     def timer(self, device: Device, earlier: Sequence[Timer]) -> Timer:
         return calibrated(device, earlier)
 
-    def runner(self, stage: StageGraph, places: Mapping[Node, Place]) -> StageFunction:
-        return stage.run
+    def link(self, source: Device, target: Device) -> Link:
+        return probe_link(source, target)
+
+    def open_weights(
+        self, model: nn.Module, source: Source, allowed: Callable[[str], Sequence[Device]]
+    ) -> contextlib.AbstractContextManager[Weights]:
+        return Weights.open(model, source)
 
 
-class HostMemory(_Local):
+class HostMemory(InProcess):
     """CPU workers, and accelerators that share the host's memory."""
 
     def free_bytes(self) -> int:
@@ -44,7 +52,7 @@ class HostMemory(_Local):
 
 
 @dataclass(frozen=True)
-class Accelerator(_Local):
+class Accelerator(InProcess):
     location: torch.device
 
     def free_bytes(self) -> int:
@@ -90,7 +98,7 @@ def used_together(devices: Sequence[Device]) -> tuple[Device, ...]:
         raise FxsplitError(f"devices names {repeated} twice. List each once: the planner may give it several stages.")
     if len({device.card is None for device in devices}) > 1:
         raise FxsplitError(f"devices mixes real and catalogue hardware: {', '.join(names)}. Use one or the other.")
-    workers = sum(device.threads for device in devices if not device.remote)
+    workers = sum(device.is_cpu_worker for device in devices)
     share = max(1, min(torch.get_num_threads(), os.cpu_count() or 1) // max(workers, 1))
     return tuple(replace(device, threads=share) if device.threads else device for device in devices)
 

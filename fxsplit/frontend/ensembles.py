@@ -46,7 +46,7 @@ def compile_pipeline(pipeline: Any, settings: Settings) -> None:
     for split in splits:
         split.patcher.attach()
         split.relatives.join([each for each in splits if each is not split], has_precedence=split.model is denoiser)
-    home = next((device.location for device in options.devices if device.is_accelerator and not device.remote), CPU)
+    home = next((device.location for device in options.devices if device.is_accelerator), CPU)
     integrations.hold_device(pipeline, home)
     place_provisionally(sorted(splits, key=lambda split: split.model is not denoiser))
 

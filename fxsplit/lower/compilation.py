@@ -56,7 +56,7 @@ def compiled(stage: StageGraph, compiler: Compiler, location: torch.device) -> C
 def _can_compile(node: Node, place: Place) -> bool:
     """Only ATen's ops are sure to have a form for the compiler."""
     is_aten = isinstance(node.target, OpOverload) and node.target.namespace == "aten"
-    return is_aten and not place.device.remote
+    return is_aten and place.device.backend.runs_python
 
 
 def _layer(node: Node) -> Call | None:

@@ -110,8 +110,8 @@ def partition(
 
 
 def _fallback(device: Device, devices: Sequence[Device]) -> torch.device | None:
-    others = (each for each in devices if not each.remote and each.location.type != device.location.type)
-    return None if device.remote else next((each.location for each in others), None)
+    others = (each for each in devices if each.backend.runs_python and each.location.type != device.location.type)
+    return next((each.location for each in others), None) if device.backend.runs_python else None
 
 
 def _check_local(program: Program, node: Node, device: Device) -> None:

@@ -10,7 +10,7 @@ import torch
 
 from cost_models.catalogue import Catalogue, CatalogueError
 from cost_models.link import SHARED_MEMORY, Link
-from fxsplit.devices import Device, made_current
+from fxsplit.devices import Device, backend_among, made_current
 from fxsplit.errors import FxsplitError
 from fxsplit.interrupts import signals_deferred
 from fxsplit.runtime.transfers import send
@@ -35,21 +35,22 @@ def probe_host_links(host: Device, devices: Sequence[Device], catalogue: Catalog
     def link_to(device: Device) -> Link:
         if catalogue and device.card:
             return catalogue.link(None, device.card, device.card)
-        return _link(host, device, None, None, pinned=True)
+        return probe_link(host, device, pinned=True)
 
     return tuple(link_to(device) if device.takes_loads else None for device in devices)
 
 
-def _link(source: Device, target: Device, catalogue: Catalogue | None, name: str | None, pinned: bool = False) -> Link:
+def _link(source: Device, target: Device, catalogue: Catalogue | None, name: str | None) -> Link:
     if source is not target and catalogue and source.card and target.card:
         try:
             return catalogue.link(name, source.card, target.card)
         except CatalogueError as error:
             raise FxsplitError(str(error)) from None
-    if source.location == target.location:
-        return SHARED_MEMORY
-    if remote := source.remote or target.remote:
-        return remote.link(source, target)
+    return SHARED_MEMORY if source.location == target.location else backend_among([source, target]).link(source, target)
+
+
+def probe_link(source: Device, target: Device, *, pinned: bool = False) -> Link:
+    """Time copies between two devices of this process. With ``pinned``, they start in the host's pinned memory."""
     limit_bytes = min(_MAX_BYTES, source.free_bytes() // 4, target.free_bytes() // 4)
     small = large = _SMALL_BYTES, _copy_s(source, target, _SMALL_BYTES, pinned)
     while large is small or (large[1] - small[1] < _ENOUGH_S and 8 * large[0] <= limit_bytes):

@@ -94,7 +94,7 @@ class Offloading:
         self, problems: Sequence[Problem], by_site: Sequence[Sequence[torch.Tensor]], links: Sequence[Link | None]
     ) -> list[Problem]:
         options = self.options
-        workers = tuple(at for at, device in enumerate(options.devices) if device.threads and not device.remote)
+        workers = tuple(at for at, device in enumerate(options.devices) if device.is_cpu_worker)
         host = Host(self.conditions.host_capacity(), tuple(links), workers, LOAD_S)
         stored = {weight for weight, origin in options.origins.items() if origin.can_hold(weight)}
         offer = Offer(by_site, stored, options.optimizer, self.program, self.conditions.copies)

@@ -16,7 +16,7 @@ from fxsplit import integrations
 from fxsplit._compat.torch_private import has_storage
 from fxsplit.backends.local import present
 from fxsplit.capture.tracing import named_tensors
-from fxsplit.devices import CPU, REMOTES, Device, States
+from fxsplit.devices import CPU, Device, States, backend_at
 from fxsplit.errors import DoesNotFitError, warn
 from fxsplit.interrupts import signals_deferred, with_cleanup
 from fxsplit.options import Options
@@ -103,9 +103,7 @@ def _move_tensors(model: nn.Module, targets: Mapping[str, torch.device], shelves
     _warn_of_aliases(model, moving)
     states = optimizer_states(list(moving), live_optimizers())
     with torch.inference_mode(False), torch.no_grad():
-        ends = (*moving.values(), *(tensor.device for tensor in moving))
-        if remote := next(filter(None, map(REMOTES.get, ends)), None):
-            remote.relocate(model, moving, states)
+        backend_at(*moving.values(), *(tensor.device for tensor in moving)).relocate(model, moving, states)
     local = {tensor: target for tensor, target in moving.items() if tensor.device != target}
     origins = {tensor: tensor.device for tensor in local}
     with signals_deferred() as deliver, torch.inference_mode(False), torch.no_grad():

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from fxsplit.devices import StandIn, States
+from fxsplit.devices import States
+from fxsplit.runtime.transfers import transfer
 
 #: How deep inside a parameter's state a tensor is looked for.
 _MAX_DEPTH = 8
@@ -39,15 +40,15 @@ def optimizer_states(tensors: Sequence[Tensor], optimizers: Sequence[Optimizer])
 
 def align_state(parameter: Tensor, state: Any, counts_on_device: bool) -> Any:
     """``state`` with all its tensors on the parameter's device. Dicts, lists and objects change in place."""
-    device = parameter.device
+    device, counts_on_host = parameter.device, parameter.is_cpu or not counts_on_device
 
     def aligned(value: Any, name: Any, depth: int) -> Any:
         if isinstance(value, Tensor):
             if value.device == device or isinstance(value, nn.Parameter):
                 return value
             # Counters stay on the host, where reading them is free, and so does what bitsandbytes pages.
-            is_counter = not counts_on_device and (name == "step" or value.dim() == 0 < parameter.dim())
-            return value if value.is_cpu and (is_counter or hasattr(value, "is_paged")) else value.to(device)
+            is_counter = counts_on_host and (name == "step" or value.dim() == 0 < parameter.dim())
+            return value if value.is_cpu and (is_counter or hasattr(value, "is_paged")) else transfer(value, device)
         if depth == _MAX_DEPTH or callable(value) or isinstance(value, Optimizer):
             return value
         if isinstance(value, tuple):
@@ -80,8 +81,7 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
     state, placed = optimizer.state, set[int]().union(*_PLACED.values())
     for group in optimizer.param_groups:
         for parameter in group["params"]:
-            # A remote backend sends the state of its own parameters.
-            if id(parameter) in placed and parameter in state and not isinstance(parameter, StandIn):
+            if id(parameter) in placed and parameter in state:
                 state[parameter] = align_state(parameter, state[parameter], _counts_on_device(group))
 
 

@@ -9,7 +9,7 @@ from torch import nn
 import fxsplit
 import fxsplit.measure.links
 import fxsplit.measure.timing
-from fxsplit.runtime.transfers import Parcel
+from fxsplit.devices.torch_copies import Parcel
 from tests import simdev, zoo
 from tests.device_memory import cap, live_bytes
 from tests.support import THREE, TWO, assert_same_step, devices_of, report, split

@@ -12,8 +12,9 @@ from fxsplit.backends.ssh.address import Address
 from fxsplit.backends.ssh.optimizer_hooks import watch_optimizers
 from fxsplit.backends.ssh.remote_stage import RemoteStage
 from fxsplit.backends.ssh.stream import Stream, open_stream
+from fxsplit.backends.ssh.tensor import RemoteParameter, RemoteTensor
 from fxsplit.backends.ssh.worker import Worker
-from fxsplit.devices import REMOTES, Device
+from fxsplit.devices import Backend, Device, register_location
 from fxsplit.lower.partition import Place
 from fxsplit.measure.timing import Timer
 from fxsplit.runtime.stage_graph import StageFunction, StageGraph
@@ -23,16 +24,18 @@ def open_remote(address: Address, neighbours: Sequence[Address]) -> Device:
     """Connect to a device. ``neighbours`` are all the remote devices of one model."""
     watch_optimizers()
     stream = open_stream(address, neighbours, Worker)
-    REMOTES[stream.location] = backend = Ssh(stream)
-    return Device(backend.address, stream.location, backend, threads=1)
+    register_location(stream.location, backend := Ssh(stream))
+    return Device(str(address), stream.location, backend, threads=1)
 
 
 @dataclass(frozen=True)
-class Ssh:
-    """A ``RemoteBackend``."""
+class Ssh(Backend):
+    """To the runtime, such a device is like a CPU worker with a location of its own."""
 
     stream: Stream
 
+    runs_python = False
+    tensor_types = (RemoteTensor, RemoteParameter)
     link = staticmethod(remote_timer.link_between)
     send = staticmethod(remote_copies.send)
     transfer = staticmethod(remote_copies.transfer)

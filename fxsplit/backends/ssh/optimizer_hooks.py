@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from fxsplit.backends.ssh.tensor import RemoteTensor, check, download_all, upload
+from fxsplit.backends.ssh.tensor import RemoteTensor, check, download_all
 from fxsplit.errors import FxsplitError
 from fxsplit.trees import map_tensors, tensors_in
 
@@ -55,12 +55,6 @@ def _prepare(optimizer: Optimizer) -> None:
         check(each for parameter in parameters if parameter.grad is not None for each in (parameter, parameter.grad))
     except FxsplitError as error:
         raise FxsplitError(f"The optimizer's step was not applied to any parameter. {error}") from None
-    for parameter in parameters:
-        # State that came from a checkpoint is still here. Counters stay, where reading them is free.
-        state = optimizer.state.get(parameter, {})
-        for name, value in state.items():
-            if isinstance(value, torch.Tensor) and name != "step" and (value.dim() or not parameter.dim()):
-                state[name] = upload(value, parameter.handle.stream)
     if optimizer not in _HOOKED:
         _HOOKED.add(optimizer)
         optimizer.register_state_dict_post_hook(_fetch_state)

@@ -14,7 +14,6 @@ from fxsplit._compat import torch_private as private
 from fxsplit.backends.ssh.commands import Packed, Ref
 from fxsplit.backends.ssh.stream import Handle, Stream
 from fxsplit.capture.program import bind
-from fxsplit.devices import StandIn
 from fxsplit.errors import FxsplitError
 from fxsplit.runtime.draws import new_seed
 
@@ -36,7 +35,7 @@ class Form(NamedTuple):
         return cls(tuple(tensor.shape), tensor.dtype, tensor.stride())
 
 
-class RemoteTensor(StandIn):
+class RemoteTensor(Tensor):
     """Has a shape, a dtype and a place in autograd, but no memory. ``cpu()`` fetches its values."""
 
     handle: Handle

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from fxsplit._compat import torch_private as private
-from fxsplit.runtime.transfers import Parcel, send, transfer
+from fxsplit.devices.torch_copies import Parcel
+from fxsplit.runtime.transfers import send, transfer
 
 _HOST = torch.device("cpu")
 

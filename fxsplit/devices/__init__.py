@@ -1,25 +1,19 @@
-"""A device, and the backend that drives it. The passes know the backends only by these protocols."""
+"""A device, and the backend that drives it. The rest of fxsplit knows backends only by the class ``Backend``."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
-if TYPE_CHECKING:
-    from torch.fx import Node
-
-    from cost_models.catalogue import Card
-    from cost_models.link import Link
-    from fxsplit.lower.partition import Place
-    from fxsplit.measure.timing import Timer
-    from fxsplit.runtime.stage_graph import StageFunction, StageGraph
-    from fxsplit.weights import Source, Weights
+from cost_models.catalogue import Card
+from cost_models.link import Link
+from fxsplit.devices import torch_copies
+from fxsplit.devices.torch_copies import made_current as made_current
 
 CPU = torch.device("cpu")
 
@@ -33,22 +27,6 @@ _CUDA_RESERVE_BYTES = 512 << 20
 States = Mapping[torch.Tensor, Sequence[tuple[dict[str, Any], bool]]]
 
 
-class Backend(Protocol):
-    """What differs between accelerators, CPU workers, cards from the catalogue and devices of other machines."""
-
-    def free_bytes(self) -> int:
-        """What could still be allocated."""
-
-    def total_bytes(self) -> int:
-        """The memory of which ``max_memory`` can name a share."""
-
-    def timer(self, device: Device, earlier: Sequence[Timer]) -> Timer:
-        """What times ops on ``device``. It may be one of the ``earlier`` devices', if they are equally fast."""
-
-    def runner(self, stage: StageGraph, places: Mapping[Node, Place]) -> StageFunction:
-        """What runs a lowered stage. ``places`` are those of all the program's ops."""
-
-
 class Arriving(Protocol):
     """A tensor that may still be on its way."""
 
@@ -56,43 +34,81 @@ class Arriving(Protocol):
         """The tensor, safe to use on its device."""
 
 
-@runtime_checkable
-class RemoteBackend(Backend, Protocol):
-    """A backend in another process, which torch cannot copy to, and which has none of the user's code."""
+class Backend:
+    """What differs between kinds of device. The defaults suit one that torch drives in this process.
 
-    @property
-    def address(self) -> str:
-        """The device's name."""
+    The passes import this module, so their types are ``Any`` here, and named in the docstrings.
+    """
+
+    #: Whether the device can run any Python of this process: the user's code, a closure, or ``torch.compile``'s output.
+    #: If not, it runs only stage graphs of ATen ops, through ``runner``.
+    runs_python = True
+    #: The classes of the device's ordinary tensors.
+    tensor_types: tuple[type, ...] = (torch.Tensor, nn.Parameter)
+
+    def free_bytes(self) -> int:
+        """What could still be allocated."""
+        raise NotImplementedError
+
+    def total_bytes(self) -> int:
+        """The memory of which ``max_memory`` can name a share."""
+        raise NotImplementedError
+
+    def timer(self, device: Device, earlier: Sequence[Any]) -> Any:
+        """A ``measure.timing.Timer`` for ``device``. It may be one of the ``earlier`` ones, if it is equally fast."""
+        raise NotImplementedError
 
     def link(self, source: Device, target: Device) -> Link:
         """Measure a link with this device at one end."""
+        raise NotImplementedError
+
+    def open_weights(
+        self, model: nn.Module, source: Any, allowed: Callable[[str], Sequence[Device]]
+    ) -> contextlib.AbstractContextManager[Any]:
+        """``Weights.open`` for a model that uses this device. ``allowed`` gives the devices that a weight may go to."""
+        raise NotImplementedError
+
+    def runner(self, stage: Any, places: Mapping[Any, Any]) -> Callable[..., Sequence[torch.Tensor]]:
+        """What runs a ``StageGraph``. ``places`` has the ``Place`` of each op of the program."""
+        return stage.run
 
     def send(self, tensor: torch.Tensor, location: torch.device) -> Arriving:
         """Start a copy to or from this device. No gradient flows back."""
+        return torch_copies.send(tensor, location)
 
     def transfer(self, tensor: torch.Tensor, location: torch.device) -> torch.Tensor:
         """Copy to or from this device, differentiably."""
+        return torch_copies.transfer(tensor, location)
 
     def relocate(self, model: nn.Module, targets: Mapping[torch.Tensor, torch.device], states: States) -> None:
-        """Do the part of a move that crosses machines. What comes back to this one is left on its CPU."""
-
-    def open_weights(
-        self, model: nn.Module, source: Source, allowed: Callable[[str], Sequence[Device]]
-    ) -> contextlib.AbstractContextManager[Weights]:
-        """``Weights.open``, where each machine reads what it will hold. ``allowed`` gives a weight's devices."""
+        """Do the part of a move of weights that ``tensor.to`` cannot, after which that can finish it."""
 
 
-#: The backend of each location that stands for a device of another machine.
-REMOTES: dict[torch.device, RemoteBackend] = {}
+_TORCH = Backend()
+_REGISTERED: dict[torch.device, Backend] = {}
 
 
-class StandIn(torch.Tensor):
-    """A tensor whose values a remote backend holds."""
+def register_location(location: torch.device, backend: Backend) -> None:
+    """Have ``backend`` handle the tensors at a location that torch cannot copy to."""
+    _REGISTERED[location] = backend
+
+
+def backend_at(*locations: torch.device) -> Backend:
+    """The backend that can copy and move tensors between all of ``locations``."""
+    for location in locations if _REGISTERED else ():
+        if location in _REGISTERED:
+            return _REGISTERED[location]
+    return _TORCH
+
+
+def backend_among(devices: Sequence[Device]) -> Backend:
+    """The backend that handles what involves all of ``devices``."""
+    return next((each for each in devices if each.location in _REGISTERED), devices[0]).backend
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether its class gives it no behaviour of its own."""
-    return type(tensor) in (torch.Tensor, nn.Parameter) or isinstance(tensor, StandIn)
+    return type(tensor) in _TORCH.tensor_types or type(tensor) in backend_at(tensor.device).tensor_types
 
 
 @dataclass(frozen=True)
@@ -110,10 +126,14 @@ class Device:
     threads: int = 0
     card: Card | None = None
 
-    @cached_property
-    def remote(self) -> RemoteBackend | None:
-        """Set for a device of another machine. Here it is like a CPU worker with a location of its own."""
-        return self.backend if isinstance(self.backend, RemoteBackend) else None
+    @property
+    def is_cpu_worker(self) -> bool:
+        """Whether it is a share of this machine's cores."""
+        return self.threads > 0 and self.location == CPU
+
+    @property
+    def remote(self) -> Any:
+        return None if self.backend.runs_python else self.backend
 
     @property
     def is_accelerator(self) -> bool:
@@ -144,14 +164,12 @@ class Device:
         return free_bytes - max(_RESERVE * free_bytes, min(_CUDA_RESERVE_BYTES, free_bytes / 4) if is_cuda else 0)
 
 
-def made_current(location: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Make an accelerator this thread's current device for a while. For the CPU, do nothing."""
-    return torch.accelerator.device_index(None if location.type == "cpu" else location.index)
-
-
 def trace_device(devices: Sequence[Device]) -> torch.device:
     """Where the unsplit model would run. Autocast and the model's own checks of the device follow it."""
     # Cards from the catalogue need no GPU, but under CUDA's autocast there is one.
     if devices[0].card and torch.is_autocast_enabled("cuda"):
         return torch.device("cuda", 0)
     return next((device.location for device in devices if device.is_accelerator), CPU)
+
+
+REMOTES: dict[torch.device, Any] = _REGISTERED
