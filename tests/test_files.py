@@ -1,3 +1,6 @@
+import os
+import stat
+
 import pytest
 
 from fxsplit.files import write_atomically
@@ -23,3 +26,19 @@ def test_a_symbolic_link_stays_a_link(tmp_path):
     write_atomically(tmp_path / "link", "new")
     assert (tmp_path / "link").is_symlink()
     assert (tmp_path / "a.txt").read_text() == "new"
+
+
+def test_a_file_keeps_its_permissions_and_a_new_one_follows_the_umask(tmp_path):
+    (tmp_path / "opened").touch()
+    write_atomically(tmp_path / "a.txt", "old")
+    assert (tmp_path / "a.txt").stat().st_mode == (tmp_path / "opened").stat().st_mode
+    (tmp_path / "a.txt").chmod(0o640)
+    write_atomically(tmp_path / "a.txt", "new")
+    assert stat.S_IMODE((tmp_path / "a.txt").stat().st_mode) == 0o640
+
+
+def test_a_pipe_is_written_into():
+    reader, writer = os.pipe()
+    write_atomically(f"/dev/fd/{writer}", "text")
+    assert os.read(reader, 10) == b"text"
+    os.close(reader), os.close(writer)
