@@ -102,13 +102,13 @@ class Case:
 
     def _filled(self, operands: Sequence[Any], device: torch.device | None) -> Any:
         def fill(arg: Any) -> Any:
-            return operands[arg.index] if isinstance(arg, _Slot) else device if isinstance(arg, torch.device) else arg
+            return operands[arg.index] if isinstance(arg, _Index) else device if isinstance(arg, torch.device) else arg
 
         return map_aggregate((self.args, self.kwargs), fill)
 
 
 @dataclass(frozen=True)
-class _Slot:
+class _Index:
     index: int
 
 
@@ -116,7 +116,7 @@ def case_of(program: Program, node: Node, division: Division | None = None, rows
     """The node's case. With a division, it is that for ``rows`` of the ``batch`` samples or tokens."""
     assert not program.symbols, "planning traces with fixed sizes"
     target, args, kwargs = call_of(node, division)
-    slots: dict[Node, Any] = {operand: _Slot(index) for index, operand in enumerate(node.all_input_nodes)}
+    slots: dict[Node, Any] = {operand: _Index(index) for index, operand in enumerate(node.all_input_nodes)}
 
     def convert(arg: Any) -> Any:
         is_part = isinstance(arg, sympy.Basic) and arg.has(PART)

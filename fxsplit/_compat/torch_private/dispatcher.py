@@ -109,12 +109,15 @@ def schema(op: OpOverload) -> torch.FunctionSchema:
 
 def written_by(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     """The tensors among a call's arguments that ``op`` changes."""
-    if not op._schema.is_mutable:
-        return []
-    arguments = op._schema.arguments
-    given = dict(zip((each.name for each in arguments), args, strict=False)) | kwargs
-    written = [given.get(each.name) for each in arguments if each.alias_info and each.alias_info.is_write]
-    return [leaf for leaf in pytree.tree_leaves(written) if isinstance(leaf, torch.Tensor)]
+    written = [args[index] if index < len(args) else kwargs.get(name) for index, name in _written_arguments(op)]
+    leaves = (leaf for each in written for leaf in (each if isinstance(each, list | tuple) else [each]))
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
+@functools.cache
+def _written_arguments(op: OpOverload) -> list[tuple[int, str]]:
+    arguments = enumerate(schema(op).arguments)
+    return [(index, each.name) for index, each in arguments if each.alias_info and each.alias_info.is_write]
 
 
 # ---- autocast ----------------------------------------------------------------------------------

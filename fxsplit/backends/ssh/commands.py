@@ -55,6 +55,7 @@ class Command(NamedTuple):
 
     Attributes:
         writes: The keys of what it changes.
+        overwrites: Whether it leaves nothing of their earlier values, and so nothing of an earlier failure.
         base: The key of the tensor that its results are views of.
     """
 
@@ -62,6 +63,7 @@ class Command(NamedTuple):
     args: tuple[Any, ...]
     results: tuple[int, ...] = ()
     writes: tuple[int, ...] = ()
+    overwrites: bool = False
     base: int | None = None
 
 
@@ -97,10 +99,10 @@ def dumps(value: Any) -> bytes:
     """A pickle in which ops go by name."""
     file = io.BytesIO()
     pickler = pickle.Pickler(file, protocol=5)
-    pickler.dispatch_table = copyreg.dispatch_table | {OpOverload: lambda op: (_find_op, (str(op),))}
+    pickler.dispatch_table = copyreg.dispatch_table | {OpOverload: lambda op: (find_op, (str(op),))}
     pickler.dump(value)
     return file.getvalue()
 
 
-def _find_op(name: str) -> OpOverload:
+def find_op(name: str) -> OpOverload:
     return operator.attrgetter(name)(torch.ops)

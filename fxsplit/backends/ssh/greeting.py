@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import os
+import functools
+import hashlib
 import platform
 from dataclasses import dataclass, field
 from importlib import metadata
@@ -12,6 +13,8 @@ from pathlib import Path
 import platformdirs
 import psutil
 from pydantic import TypeAdapter, ValidationError
+
+from fxsplit.files import write_atomically
 
 #: Marks the greeting among whatever else a login prints.
 PREFIX = "fxsplit-greeting "
@@ -23,7 +26,16 @@ def installed_versions() -> dict[str, str]:
     for package in PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
+    if "fxsplit" in versions:
+        versions["fxsplit"] += f" (source {_source_digest()})"
     return versions
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Clones of different commits have one version number, but their commands and graphs differ."""
+    files = sorted(Path(__file__).parents[2].rglob("*.py"), key=Path.as_posix)
+    return hashlib.sha256("".join(file.read_text("utf-8") for file in files).encode()).hexdigest()[:8]
 
 
 @dataclass(frozen=True)
@@ -61,10 +73,9 @@ def publish(greeting: Greeting) -> None:
     """Leave the greeting where this user's later logins find it, and nobody else can read it."""
     path = record_path()
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(f".{os.getpid()}")
-    draft.touch(mode=0o600, exist_ok=False)
-    draft.write_text(greeting.dumps())
-    draft.replace(path)
+    path.unlink(missing_ok=True)
+    path.touch(mode=0o600, exist_ok=False)
+    write_atomically(path, greeting.dumps())
 
 
 def running_server() -> Greeting | None:

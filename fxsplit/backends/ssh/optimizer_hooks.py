@@ -10,9 +10,8 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from fxsplit.backends.ssh.tensor import RemoteTensor, check, download_all
+from fxsplit.backends.ssh.tensor import RemoteTensor, check, with_snapshots
 from fxsplit.errors import FxsplitError
-from fxsplit.trees import map_tensors, tensors_in
 
 _HOOKED: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
@@ -56,8 +55,8 @@ def _prepare(optimizer: Optimizer) -> None:
     except FxsplitError as error:
         raise FxsplitError(f"The optimizer's step was not applied to any parameter. {error}") from None
     if optimizer not in _HOOKED:
-        _HOOKED.add(optimizer)
         optimizer.register_state_dict_post_hook(_fetch_state)
+        _HOOKED.add(optimizer)
 
 
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -71,5 +70,4 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 
 def _fetch_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-    copies = download_all(each for each in tensors_in(saved) if isinstance(each, RemoteTensor))
-    return map_tensors(lambda each: copies[each.handle] if isinstance(each, RemoteTensor) else each, saved)
+    return with_snapshots(saved)

@@ -187,6 +187,8 @@ def _diagnosis(host: SshHost, status: int | None, said: str) -> str:
         cause = f"{host} has no interpreter {python}. Check the path, or {choose}."
     elif "Unknown option: -P" in said:
         cause = f"{python} on {host} is older than Python 3.11. Install a newer one, and {choose}."
+    elif re.search(r"No module named '?fxsplit\.", said):
+        cause = f"{python} on {host} has another release of fxsplit. Install this machine's there: run {INSTALL}."
     elif "No module named" in said:
         cause = f"{python} on {host} lacks fxsplit or a package that it needs. There, run {INSTALL}, or {choose}."
     elif "Traceback" not in said:

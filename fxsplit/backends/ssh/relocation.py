@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from fxsplit._compat import torch_private as private
 from fxsplit.backends.ssh.stream import stream_at
-from fxsplit.backends.ssh.tensor import RemoteParameter, RemoteTensor, check, download_all, upload
+from fxsplit.backends.ssh.tensor import Form, RemoteParameter, RemoteTensor, check, download_all, upload, with_snapshots
 from fxsplit.devices import States, is_plain
 from fxsplit.errors import FxsplitError
+from fxsplit.interrupts import with_cleanup
 
 _LOG_EVERY_S = 10
 
@@ -40,27 +41,31 @@ def relocate(model: nn.Module, targets: Mapping[Tensor, torch.device], states: S
     for tensor in with_progress(sizes, "sending weights", least_bytes=32 << 20):
         copies |= {each: upload(each.detach(), leaving[tensor]) for each in held[tensor]}
     check(copies.values())
+    gradients = {each: copies.get(each.grad, each.grad) for each in held if each.is_leaf and each.grad is not None}
 
-    for tensor in held:
-        gradient = tensor.grad if tensor.is_leaf else None
-        become(tensor, copies[tensor])
-        if gradient is not None:
-            tensor.grad = copies.get(gradient, gradient)
-        for state, _ in states.get(tensor, ()):
-            state.update({name: copies.get(each, each) for name, each in state.items() if isinstance(each, Tensor)})
-    adopt(model)
+    def commit() -> None:
+        for tensor in held:
+            become(tensor, copies[tensor])
+            if tensor in gradients:
+                tensor.grad = gradients[tensor]
+            for state, _ in states.get(tensor, ()):
+                state.update({name: copies.get(each, each) for name, each in state.items() if isinstance(each, Tensor)})
+        adopt(model)
+
+    with_cleanup(lambda: None, commit)
 
 
 def become(tensor: Tensor, values: Tensor) -> None:
-    """Turn ``tensor`` into ``values``, which is used up. It keeps its identity, attributes and hooks."""
-    is_parameter = isinstance(tensor, nn.Parameter)
-    values.requires_grad_(tensor.requires_grad and tensor.is_leaf)
-    vars(tensor).pop("handle", None)
+    """Turn ``tensor`` into ``values``. It keeps its identity, attributes and hooks. Safe to repeat after Ctrl-C."""
+    is_parameter, requires_grad = isinstance(tensor, nn.Parameter), tensor.requires_grad and tensor.is_leaf
+    kind: type[Tensor]
     if isinstance(values, RemoteTensor):
         vars(tensor)["handle"] = values.handle
-        private.swap_contents(tensor, values, RemoteParameter if is_parameter else RemoteTensor)
+        alias, kind = RemoteTensor(values.handle, Form.of(values)), RemoteParameter if is_parameter else RemoteTensor
     else:
-        private.swap_contents(tensor, values, nn.Parameter if is_parameter else Tensor)
+        vars(tensor).pop("handle", None)
+        alias, kind = values.data, nn.Parameter if is_parameter else Tensor
+    private.swap_contents(tensor, alias.requires_grad_(requires_grad), kind)
 
 
 def adopt(model: nn.Module) -> None:
@@ -94,10 +99,7 @@ def _belongings(tensor: Tensor, states: States) -> list[Tensor]:
 
 def _fetch_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     """Checkpoint formats read a tensor's memory. With ``keep_vars``, the caller gets the model's own tensors."""
-    own = {*module.parameters(), *module.buffers()}
-    remote = {name: each for name, each in state.items() if isinstance(each, RemoteTensor) and each not in own}
-    copies = download_all(remote.values())
-    state.update({name: copies[each.handle] for name, each in remote.items()})
+    state.update(with_snapshots(dict(state), kept={*module.parameters(), *module.buffers()}))
 
 
 def _fetch_state_if_outermost(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:

@@ -12,7 +12,7 @@ from torch.fx import Node
 from fxsplit._compat import torch_private as private
 from fxsplit.backends.ssh.commands import PortableGraph, dumps
 from fxsplit.backends.ssh.stream import Handle, Stream, stream_at
-from fxsplit.backends.ssh.tensor import Form, RemoteTensor, operand
+from fxsplit.backends.ssh.tensor import Form, RemoteTensor, operand, will_write
 from fxsplit.capture.program import describe, info, infos
 from fxsplit.errors import FxsplitError
 from fxsplit.integrations import OpaqueLayer
@@ -66,10 +66,10 @@ class RemoteStage:
         ]
         forms += [Form(_carried_shape(each, batch, microbatch), info(each.operand).dtype) for each in stage.carried]
         differentiable = [index for index, each in enumerate(tensors) if each.requires_grad and torch.is_grad_enabled()]
-        return _Call.apply(self, stage.numbers(batch, seed, microbatch), forms, differentiable, *tensors)
+        return _StageCall.apply(self, stage.numbers(batch, seed, microbatch), forms, differentiable, *tensors)
 
 
-class _Call(torch.autograd.Function):
+class _StageCall(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -80,6 +80,9 @@ class _Call(torch.autograd.Function):
         *inputs: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
         stream = stage.stream
+        for buffer in inputs[: stage.stage.buffer_count]:
+            if isinstance(buffer, RemoteTensor):
+                will_write(buffer)
         operands, dtypes = [operand(each, stream) for each in inputs], [each.dtype for each in forms]
         first_carried = len(stage.stage.outputs)
         tape, *handles = stream.enqueue(

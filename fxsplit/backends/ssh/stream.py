@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import pickle
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ from fxsplit.backends.ssh.address import Address, SshHost
 from fxsplit.backends.ssh.commands import Command, Failure, Packed, Ref, dumps
 from fxsplit.backends.ssh.connection import Connection
 from fxsplit.errors import FxsplitError
+from fxsplit.interrupts import with_lock
 
 #: torch has no device type for another machine, so each remote device passes for a CPU with one of these indices.
 #: Real CPU tensors have no index, so torch and fxsplit alike tell the two apart, and copy between them.
@@ -26,7 +28,7 @@ _BATCH_COMMANDS = 1024
 _BATCH_BYTES = 4 << 20
 _MAX_BYTES_IN_FLIGHT = 64 << 20
 
-_OPENING = threading.Lock()
+_OPENING = threading.RLock()
 _CONNECTIONS: dict[tuple[SshHost, str | None], Connection] = {}
 _STREAMS: dict[torch.device, Stream] = {}
 
@@ -40,7 +42,8 @@ def open_stream(address: Address, neighbours: Sequence[Address], actor: type) ->
     """Start an ``actor`` for the device, unless it has one. Models share a host's process for as long as it lives."""
     names = tuple(sorted({each.device for each in neighbours if each.host == address.host}))
     route = address.host, os.environ.get("FXSPLIT_SSH_COMMAND")
-    with _OPENING:
+
+    def find_or_open() -> Stream:
         if route not in _CONNECTIONS or not _CONNECTIONS[route].is_alive:
             _CONNECTIONS[route] = Connection(address.host)
         connection = _CONNECTIONS[route]
@@ -54,18 +57,44 @@ def open_stream(address: Address, neighbours: Sequence[Address], actor: type) ->
         _STREAMS[location] = Stream(connection, address, names, location, actor)
         return _STREAMS[location]
 
+    return with_lock(_OPENING, find_or_open)
+
+
+@dataclass
+class Snapshot:
+    """A plain copy of a remote tensor, watched for writes.
+
+    Attributes:
+        values: An alias of the copy, which outlives it and shares its count of writes.
+        is_outdated: Whether the remote tensor may have changed since.
+    """
+
+    copy: weakref.ref[torch.Tensor]
+    values: torch.Tensor
+    version: int
+    is_outdated: bool = False
+
 
 class Handle:
-    """Keeps a value on the worker. ``reply`` is a copy of it that was asked for ahead of need."""
+    """Keeps a value on the worker.
+
+    Attributes:
+        reply: Has a copy of the value that was asked for ahead of need.
+        snapshots: The copies of it that ``state_dict`` has handed out.
+    """
+
+    reply: Reply | None = None
+    snapshots: tuple[Snapshot, ...] = ()
+    _free: Command | None = None
 
     def __init__(self, stream: Stream, key: int) -> None:
         self.stream, self.key, self.ref = stream, key, Ref(key)
-        self.reply: Reply | None = None
         # Made now, because at exit a handle may outlive this module's names.
         self._free = Command("free", (key,))
 
     def __del__(self) -> None:
-        self.stream.release(self._free)
+        if self._free:
+            self.stream.release(self._free)
 
 
 @dataclass(eq=False)
@@ -86,7 +115,10 @@ class Reply:
 
 
 class Stream:
-    """
+    """Commands are numbered in order, and the worker runs each number once.
+
+    So a batch that was sent, but that Ctrl-C kept from being taken off the queue, can go again with the next one.
+
     Attributes:
         location: The ``device`` of its tensors here; ``true_location`` is theirs on the host.
     """
@@ -98,20 +130,19 @@ class Stream:
         self._scalars: weakref.WeakSet[Handle] = weakref.WeakSet()
         self._actor = connection.start_actor(actor)
         self._keys = itertools.count()
-        self._queued: list[Command] = []
+        #: The number of the first queued command, and then the commands. One assignment can change both.
+        self._queue: list[Any] = [0]
         self._queued_bytes = 0
-        self._sent = 0
         self._in_flight: deque[tuple[Any, int]] = deque()
         self._sending = threading.RLock()
         self.true_location = self.ask("open", neighbours, neighbours.index(address.device))
 
-    def enqueue(
-        self, action: str, *args: Any, results: int = 1, writes: Sequence[Handle] = (), base: int | None = None
-    ) -> list[Handle]:
+    def enqueue(self, action: str, *args: Any, results: int = 1, **effects: Any) -> list[Handle]:
+        """Queue a ``Command``, and return a handle for each of its results."""
         keys = tuple(itertools.islice(self._keys, results))
         handles = [Handle(self, key) for key in keys]
-        self._queued.append(Command(action, args, keys, tuple(each.key for each in writes), base))
-        if len(self._queued) > _BATCH_COMMANDS or self._queued_bytes > _BATCH_BYTES:
+        self._queue.append(Command(action, args, keys, **effects))
+        if len(self._queue) > _BATCH_COMMANDS or self._queued_bytes > _BATCH_BYTES:
             self.flush()
         return handles
 
@@ -121,50 +152,55 @@ class Stream:
 
     def release(self, free: Command) -> None:
         # The garbage collector may call this at any point, so it takes no lock.
-        self._queued.append(free)
+        self._queue.append(free)
 
-    def flush(self, wanted: Sequence[Handle] = ()) -> None:
-        """Send what is queued, and have the values ``wanted`` sent back after it."""
-        with self._sending:
-            # Commands leave the queue only once they are sent, so that Ctrl-C loses none.
-            commands = self._queued.copy()
-            batch = dumps(commands)
-            call = self.connection.call(self._actor, "run", self._sent, batch, [each.key for each in wanted])
-            self._sent, self._queued_bytes = self._sent + 1, 0
-            del self._queued[: len(commands)]
-            reply = Reply(self, call)
-            for handle in wanted:
-                handle.reply = reply
-            self._in_flight.append((call, len(batch)))
-            # A model's weights must not pile up in memory, waiting for the link.
-            while self._in_flight and (
-                self._in_flight[0][0].done() or sum(size for _, size in self._in_flight) > _MAX_BYTES_IN_FLIGHT
-            ):
-                self.connection.result(self._in_flight.popleft()[0])
+    def flush(self, wanted: Collection[Handle] = ()) -> None:
+        """Send what is queued, and have the values ``wanted`` sent back for a later ``fetch``."""
+        with_lock(self._sending, lambda: self._send(wanted, ()))
 
     def fetch(self, *handles: Handle) -> list[Callable[[], Any]]:
         """Start bringing values here. Return for each a function that waits for it."""
-        with self._sending:
-            if wanted := {handle for handle in handles if handle.reply is None}:
-                if any(handle in self._scalars for handle in wanted):
-                    wanted.update(self._scalars)
-                    self._scalars.clear()
-                self.flush(list(wanted))
-            waits = [_waiter(handle) for handle in handles]
-            for handle in handles:
+
+        def request() -> list[Reply]:
+            replies = {handle: handle.reply for handle in handles if handle.reply}
+            for handle in replies:
                 handle.reply = None
-        return waits
+            if missing := set(handles) - replies.keys():
+                scalars = set() if self._scalars.isdisjoint(missing) else set(self._scalars)
+                self._scalars -= scalars
+                replies |= dict.fromkeys(missing, self._send(scalars - missing, missing))
+            return [replies[handle] for handle in handles]
+
+        replies = with_lock(self._sending, request)
+        return [functools.partial(reply.value, handle.key) for reply, handle in zip(replies, handles, strict=True)]
 
     def expect(self, scalar: Handle) -> None:
         """Note a result of one number. Reading any of those brings them all, in one round trip."""
-        with self._sending:
-            self._scalars.add(scalar)
+        with_lock(self._sending, lambda: self._scalars.add(scalar))
 
-    def forget_copy(self, handle: Handle) -> None:
-        """For a value that may change from now on."""
-        with self._sending:
-            handle.reply = None
-            self._scalars.discard(handle)
+    def outdate_copies(self, handle: Handle, but: Snapshot | None = None) -> None:
+        """Note that a value is about to change, so that no copy of it here is taken for the present one."""
+        with_lock(self._sending, lambda: self._scalars.discard(handle))
+        handle.reply = None
+        for snapshot in handle.snapshots:
+            snapshot.is_outdated |= snapshot is not but
+
+    def _send(self, later: Collection[Handle], now: Collection[Handle]) -> Reply:
+        self._queue.append(Command("answer", tuple(each.key for each in (*later, *now))))
+        first, *commands = self._queue.copy()
+        batch = dumps(commands)
+        reply = Reply(self, self.connection.call(self._actor, "run", first, len(commands), batch))
+        self._queue[: 1 + len(commands)] = [first + len(commands)]
+        self._queued_bytes = 0
+        for handle in later:
+            handle.reply = reply
+        self._in_flight.append((reply.call, len(batch)))
+        # A model's weights must not pile up in memory, waiting for the link.
+        while self._in_flight and (
+            self._in_flight[0][0].done() or sum(size for _, size in self._in_flight) > _MAX_BYTES_IN_FLIGHT
+        ):
+            self.connection.result(self._in_flight.popleft()[0])
+        return reply
 
     def ask(self, action: str, *args: Any) -> Any:
         return self.fetch(*self.enqueue(action, *args))[0]()
@@ -180,9 +216,3 @@ class Stream:
         """Start a round trip that does no work, and return a function that waits for it."""
         call = self.connection.call(self._actor, "echo", payload, reply_bytes, delay_s)
         return lambda: self.connection.result(call)
-
-
-def _waiter(handle: Handle) -> Callable[[], Any]:
-    reply, key = handle.reply, handle.key
-    assert reply is not None
-    return lambda: reply.value(key)

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import uuid
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from fxsplit._compat import torch_private as private
 from fxsplit.backends.ssh.commands import Packed, Ref
-from fxsplit.backends.ssh.stream import Handle, Stream
-from fxsplit.capture.program import bind
+from fxsplit.backends.ssh.stream import Handle, Snapshot, Stream
 from fxsplit.errors import FxsplitError
 from fxsplit.runtime.draws import new_seed
+from fxsplit.trees import map_tensors, tensors_in
 
+T = TypeVar("T")
 aten = torch.ops.aten
 
-#: Ops that leave nothing of their target's earlier values, and so nothing of an earlier failure.
 _OVERWRITES = {aten.copy_.default, aten.zero_.default, aten.fill_.Scalar}
 
 
@@ -43,7 +45,7 @@ class RemoteTensor(Tensor):
 
     def __new__(cls, handle: Handle, form: Form) -> RemoteTensor:
         # A view that is made in inference mode must be of the same kind as its base.
-        with torch.inference_mode(False):
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
             tensor = private.hollow_tensor(cls, *form, handle.stream.location)
         tensor.handle = handle
         return tensor
@@ -97,14 +99,14 @@ class RemoteParameter(RemoteTensor, nn.Parameter):
 
 def download(tensor: RemoteTensor) -> Callable[[], Tensor]:
     """Start copying ``tensor`` to this machine's CPU, and return a function that waits for the copy."""
-    return tensor.handle.stream.fetch(tensor.handle)[0]
+    return tensor.handle.stream.fetch(_current(tensor))[0]
 
 
 def download_all(tensors: Iterable[RemoteTensor], chunk_bytes: int = 16 << 20) -> dict[Handle, Tensor]:
     """Copies of many tensors, in few round trips, with few of them in transit at once."""
     chunks: dict[tuple[Stream, int], list[Handle]] = {}
     total_bytes = 0
-    for handle, tensor in {each.handle: each for each in tensors}.items():
+    for handle, tensor in {_current(each): each for each in tensors}.items():
         chunks.setdefault((handle.stream, total_bytes // chunk_bytes), []).append(handle)
         total_bytes += tensor.nbytes
     return {
@@ -112,6 +114,41 @@ def download_all(tensors: Iterable[RemoteTensor], chunk_bytes: int = 16 << 20) -
         for (stream, _), handles in chunks.items()
         for handle, wait in zip(handles, stream.fetch(*handles), strict=True)
     }
+
+
+def with_snapshots(tree: T, kept: Container[Tensor] = ()) -> T:
+    """``tree`` with a plain copy for each remote tensor that is not ``kept``. A write to a copy reaches its tensor."""
+    with torch.inference_mode(False):
+        copies = download_all(each for each in tensors_in(tree) if isinstance(each, RemoteTensor) and each not in kept)
+    for handle, copy in copies.items():
+        handle.snapshots += (Snapshot(weakref.ref(copy), copy.detach(), private.version(copy)),)
+    return map_tensors(lambda each: each if each in kept else copies.get(getattr(each, "handle", None), each), tree)
+
+
+def will_write(tensor: RemoteTensor) -> Handle:
+    """Call this before queuing a command that writes to ``tensor``, or makes a view through which one could."""
+    handle = _current(tensor)
+    handle.stream.outdate_copies(handle)
+    return handle
+
+
+def _current(tensor: RemoteTensor) -> Handle:
+    """The tensor's handle, once what was written to its snapshots has been queued for the host too."""
+    handle = tensor.handle
+    for snapshot in handle.snapshots:
+        if (version := private.version(snapshot.values)) != snapshot.version:
+            if snapshot.is_outdated:
+                snapshot.version = version
+                raise FxsplitError(
+                    f"A tensor of an earlier state_dict() was written to, but it is a copy of one on "
+                    f"{handle.stream.address} that has changed since. Clone it, or write to a new state_dict()."
+                )
+            handle.stream.outdate_copies(handle, but=snapshot)
+            _enqueue(handle.stream, aten.copy_.default, (handle.ref, snapshot.values), {}, results=0)
+            snapshot.version = version
+        if snapshot.copy() is None:
+            handle.snapshots = tuple(each for each in handle.snapshots if each is not snapshot)
+    return handle
 
 
 def upload(tensor: Tensor, stream: Stream) -> RemoteTensor:
@@ -122,7 +159,7 @@ def upload(tensor: Tensor, stream: Stream) -> RemoteTensor:
             return tensor
         if source.connection is stream.connection:
             ticket = uuid.uuid4().hex
-            source.enqueue("give", ticket, tensor.handle.key, stream.true_location, results=0)
+            source.enqueue("give", ticket, _current(tensor).key, stream.true_location, results=0)
             source.flush()
             return RemoteTensor(stream.enqueue("take", ticket)[0], Form.of(tensor))
     return RemoteTensor(stream.enqueue("keep", operand(tensor, stream))[0], Form(tuple(tensor.shape), tensor.dtype))
@@ -132,7 +169,7 @@ def operand(tensor: Tensor, stream: Stream) -> Ref | Packed:
     """How a command for ``stream`` names ``tensor``."""
     if not isinstance(tensor, RemoteTensor):
         return stream.pack(tensor)
-    return tensor.handle.ref if tensor.handle.stream is stream else stream.pack(download(tensor)())
+    return _current(tensor).ref if tensor.handle.stream is stream else stream.pack(download(tensor)())
 
 
 def check(tensors: Iterable[Tensor | None]) -> None:
@@ -151,7 +188,7 @@ def _dispatch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return RemoteTensor(args[0].handle, Form.of(args[0]))
     if torch.Tag.inplace_view in op.tags or op is aten.set_.source_Tensor or kwargs.get("generator") is not None:
         raise FxsplitError(f"{op} cannot be applied to a tensor on another machine. Apply it to tensor.cpu().")
-    tensors, written = _tensors((args, kwargs)), _written(op, args, kwargs)
+    tensors, written = _tensors((args, kwargs)), private.written_by(op, args, kwargs)
     decisive = written or [
         each for each in tensors if isinstance(each, RemoteTensor) or (each.dim() and each.is_floating_point())
     ]
@@ -180,25 +217,22 @@ def _run_here(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: S
 
 def _run_there(stream: Stream, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], forms: Any) -> Any:
     made = [forms] if isinstance(forms, Form) else [form for form in forms if form is not None]
-    handles = _enqueue(stream, op, args, kwargs, results=len(made), base=args[0].handle.key if op.is_view else None)
     if op.is_view:
-        stream.forget_copy(args[0].handle)
-    else:
-        for handle, form in zip(handles, made, strict=True):
-            if not form.shape:
-                stream.expect(handle)
+        will_write(args[0])
+    handles = _enqueue(stream, op, args, kwargs, results=len(made), base=args[0].handle.key if op.is_view else None)
+    for handle, form in zip(handles, made, strict=True):
+        if not (form.shape or op.is_view):
+            stream.expect(handle)
     results = map(RemoteTensor, handles, made)
     return next(results) if isinstance(forms, Form) else type(forms)(form and next(results) for form in forms)
 
 
 def _write_there(stream: Stream, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], written: list[Tensor]) -> None:
     there = {id(tensor): upload(tensor, stream) for tensor in written}
-    handles = [each.handle for each in there.values()]
-    if op in _OVERWRITES:
-        stream.enqueue("mend", handles[0].key, results=0)
-    _enqueue(stream, op, *_map(lambda each: there.get(id(each), each), (args, kwargs)), results=0, writes=handles)
+    args, kwargs = _map(lambda each: there.get(id(each), each), (args, kwargs))
+    keys = tuple(will_write(each).key for each in there.values())
+    _enqueue(stream, op, args, kwargs, results=0, writes=keys, overwrites=op in _OVERWRITES)
     for tensor in written:
-        stream.forget_copy(there[id(tensor)].handle)
         if there[id(tensor)] is not tensor:
             tensor.copy_(there[id(tensor)])
 
@@ -206,7 +240,7 @@ def _write_there(stream: Stream, op: Any, args: tuple[Any, ...], kwargs: dict[st
 def _enqueue(stream: Stream, op: Any, args: Any, kwargs: Any, **outcome: Any) -> list[Handle]:
     args, kwargs = _map(lambda each: operand(each, stream) if isinstance(each, Tensor) else each, (args, kwargs))
     seed = new_seed() if torch.Tag.nondeterministic_seeded in op.tags else None
-    return stream.enqueue("op", op, args, kwargs, seed, **outcome)
+    return stream.enqueue("op", str(op), args, kwargs, seed, **outcome)
 
 
 def _signature(value: Any) -> Any:
@@ -233,17 +267,6 @@ def _infer(op: Any, signature: Any) -> Any:
     if not _tensors(result):
         raise NotImplementedError
     return _map(lambda each: None if each is None else Form.of(each), result)
-
-
-def _written(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    if not (names := _written_names(op)):
-        return []
-    return _tensors(args[0]) if names == ["self"] else _tensors([bind(op, args, kwargs)[name] for name in names])
-
-
-@functools.cache
-def _written_names(op: Any) -> list[str]:
-    return [each.name for each in private.schema(op).arguments if each.alias_info and each.alias_info.is_write]
 
 
 def _map(function: Callable[[Any], Any], value: Any, sequence: type | None = None) -> Any:

@@ -21,6 +21,7 @@ from fxsplit.capture.tracing import named_tensors
 from fxsplit.devices import Device
 from fxsplit.errors import FxsplitError
 from fxsplit.integrations.checkpoints import Checkpoint, Location
+from fxsplit.interrupts import with_cleanup
 from fxsplit.plans.paths import is_within
 from fxsplit.weights import Source, Weights
 from fxsplit.weights.recipes import Recipe
@@ -52,6 +53,12 @@ class _Spread(Weights):
         open_on = functools.cache(_open_on)
         filled: dict[str, torch.Tensor] = {}
         unreported_bytes = 0
+
+        def commit() -> None:
+            for name, values in filled.items():
+                become(tensors[name], values)
+            adopt(self.model)
+
         with torch.inference_mode(False), torch.no_grad():
             for name in with_progress({name: tensors[name].nbytes for name in streams}, "loading weights"):
                 stream = streams[name]
@@ -67,9 +74,7 @@ class _Spread(Weights):
                     unreported_bytes = 0
             check(filled.values())
             super().load({name: location for name, location in targets.items() if name not in streams})
-            for name, values in filled.items():
-                become(tensors[name], values)
-        adopt(self.model)
+            with_cleanup(lambda: None, commit)
 
     def _read_there(self, name: str, dtype: torch.dtype, theirs: _OnHost) -> torch.Tensor:
         ours, recipe = self.stored[name]

@@ -18,7 +18,7 @@ from torch.fx.node import map_aggregate
 from fxsplit._compat import torch_private as private
 from fxsplit.backends.local import present, used_together
 from fxsplit.backends.ssh import store
-from fxsplit.backends.ssh.commands import Command, Failure, Packed, PortableGraph, Ref, dumps
+from fxsplit.backends.ssh.commands import Command, Failure, Packed, PortableGraph, Ref, dumps, find_op
 from fxsplit.devices import Device
 from fxsplit.errors import FxsplitError
 from fxsplit.runtime.draws import seeded
@@ -35,12 +35,12 @@ class _FailedError(Exception):
 
 
 @dataclass
-class _Slot:
-    """A value. A write that fails spoils the tensor's ``base``, and so all views of that."""
+class _Held:
+    """A value that the worker keeps. A failed write marks the tensor's ``base``, and so all views of that."""
 
     value: Any = None
     failure: Failure | None = None
-    base: _Slot | None = None
+    base: _Held | None = None
 
 
 @dataclass(frozen=True)
@@ -52,23 +52,24 @@ class _Recording:
 
 
 class Worker:
-    """Runs numbered batches of commands in order, on a thread of its own."""
+    """Runs numbered commands in order, on a thread of its own."""
 
     _device: Device
 
     def __init__(self) -> None:
-        self._slots: dict[int, _Slot] = {}
+        self._held: dict[int, _Held] = {}
+        self._answers: dict[int, Any] = {}
         self._sharing = 1
         self._next = 0
         self._turn = asyncio.Condition()
         self._thread = ThreadPoolExecutor(1, "fxsplit worker")
 
-    async def run(self, number: int, batch: bytes, wanted: Sequence[int]) -> bytes:
-        """Run a batch once those before it have run, and return the values ``wanted``."""
+    async def run(self, first: int, count: int, batch: bytes) -> bytes:
+        """Run the ``count`` commands from number ``first`` on, after all earlier ones, and none of them twice."""
         async with self._turn:
-            await self._turn.wait_for(lambda: self._next == number)
-            reply = self._thread.submit(self._run, batch, wanted)
-            self._next += 1
+            await self._turn.wait_for(lambda: self._next >= first)
+            reply = self._thread.submit(self._run, batch, self._next - first)
+            self._next = max(self._next, first + count)
             self._turn.notify_all()
         return await asyncio.wrap_future(reply)
 
@@ -76,32 +77,35 @@ class Worker:
         await asyncio.sleep(delay_s)
         return os.urandom(reply_bytes)
 
-    def _run(self, batch: bytes, wanted: Sequence[int]) -> bytes:
+    def _run(self, batch: bytes, repeated: int) -> bytes:
         with torch.no_grad():
-            for command in pickle.loads(batch):
+            for command in pickle.loads(batch)[repeated:]:
                 self._execute(command)
-        return dumps({key: self._answer(key) for key in wanted})
+        answers, self._answers = self._answers, {}
+        return dumps(answers)
 
     def _execute(self, command: Command) -> None:
         try:
+            if command.overwrites and (target := self._held[command.writes[0]]).value is not None:
+                target.failure = None
             values = getattr(self, command.action)(*map_aggregate(command.args, self._resolve))
             base = None if command.base is None else self._base(command.base)
-            slots = (_Slot(value, base=base) for value in values or ())
-            self._slots.update(zip(command.results, slots, strict=False))
+            held = (_Held(value, base=base) for value in values or ())
+            self._held.update(zip(command.results, held, strict=False))
         except Exception as error:
             failure = _failure(error)
-            self._slots.update({key: _Slot(failure=failure) for key in command.results})
+            self._held.update({key: _Held(failure=failure) for key in command.results})
             for key in command.writes:
                 self._base(key).failure = failure
 
-    def _base(self, key: int) -> _Slot:
-        return self._slots[key].base or self._slots[key]
+    def _base(self, key: int) -> _Held:
+        return self._held[key].base or self._held[key]
 
     def _resolve(self, value: Any) -> Any:
         if isinstance(value, Ref):
             if failure := self._base(value.key).failure:
                 raise _FailedError(failure)
-            return self._slots[value.key].value
+            return self._held[value.key].value
         if isinstance(value, Packed):
             return value.unpack(self._device.location)
         return self._device.location if isinstance(value, torch.device) else value
@@ -136,11 +140,15 @@ class Worker:
         """Call one of fxsplit's functions with this device."""
         return [function(self._device, *held, *pickle.loads(call))]
 
+    def answer(self, *keys: int) -> None:
+        """Send these values back. This is the last command of each batch."""
+        self._answers = {key: self._answer(key) for key in keys}
+
     def keep(self, *values: Any) -> Sequence[Any]:
         return values
 
     def free(self, key: int) -> None:
-        self._slots.pop(key, None)
+        self._held.pop(key, None)
 
     def check(self, *values: Any) -> Sequence[None]:
         """Fail if any of ``values`` has."""
@@ -148,12 +156,9 @@ class Worker:
             torch.accelerator.synchronize(self._device.location)
         return [None]
 
-    def mend(self, key: int) -> None:
-        """Forget a failure of a tensor that is about to be overwritten."""
-        if self._slots[key].value is not None:
-            self._slots[key].failure = None
-
-    def op(self, op: Any, args: Any, kwargs: Any, seed: int | None) -> Sequence[torch.Tensor]:
+    def op(self, name: str, args: Any, kwargs: Any, seed: int | None) -> Sequence[torch.Tensor]:
+        # By name, so that an op which this host lacks fails alone, and not with its whole batch.
+        op = find_op(name)
         result = (op if seed is None else seeded(op, self._device.location, seed, ""))(*args, **kwargs)
         return [result] if isinstance(result, torch.Tensor) else tensors_in(result)
 

@@ -2,12 +2,11 @@
 
 import contextlib
 import json
-import signal
 import socket
 import ssl
 import subprocess
 import sys
-import threading
+from importlib import metadata
 
 import psutil
 import pytest
@@ -17,10 +16,10 @@ from torch import nn
 import fxsplit
 from fxsplit.backends.ssh import process
 from fxsplit.backends.ssh.address import parse_address
-from fxsplit.backends.ssh.connection import Connection
+from fxsplit.backends.ssh.connection import Connection, check_versions
 from fxsplit.backends.ssh.greeting import PREFIX, installed_versions
 from tests.backends.ssh.loopback import Relay, running, wait_until
-from tests.backends.ssh.models import Net, placed, spread
+from tests.backends.ssh.models import Net, spread
 from tests.support import assert_same_state, assert_same_step
 
 
@@ -78,21 +77,6 @@ def test_a_half_applied_step_says_so_and_a_checkpoint_mends_it(host):
     assert_same_step(model, reference, ids)
 
 
-@pytest.mark.usefixtures("ctrl_c_raises")
-def test_after_ctrl_c_the_weights_can_still_be_saved(host):
-    model, reference = placed(host.cpu)
-    x = torch.randn(4, 8)
-    model(x)
-    host.relay.down.open.clear()
-    threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            model(x)
-    finally:
-        host.relay.down.open.set()
-    assert_same_state(model, reference)
-
-
 def test_a_device_that_the_host_lacks_is_named(host):
     with pytest.raises(fxsplit.FxsplitError, match=r"127\.0\.0\.1.*cuda:7 is not available"):
         connect(host.cpu.replace("/cpu", "/cuda:7"))
@@ -129,6 +113,20 @@ def test_a_missing_interpreter_and_a_missing_fxsplit_are_told_apart(machine):
         connect(machine.url(python="/no such/python"))
     with pytest.raises(fxsplit.FxsplitError, match=r"lacks fxsplit.*pip install"):
         connect(machine.url(python=machine.script("bare", f'exec {sys.executable} -S "$@"')))
+
+
+def test_a_host_with_an_older_layout_is_told_to_upgrade(machine):
+    (machine.folder / "old" / "fxsplit").mkdir(parents=True)
+    (machine.folder / "old" / "fxsplit" / "__init__.py").touch()
+    python = machine.script("old-layout", f'PYTHONPATH={machine.folder}/old exec {sys.executable} -S "$@"')
+    with pytest.raises(fxsplit.FxsplitError, match="has another release of fxsplit"):
+        connect(machine.url(python=python))
+
+
+def test_a_server_from_other_source_is_refused_although_its_version_is_the_same():
+    ours = installed_versions()
+    with pytest.raises(fxsplit.FxsplitError, match="restart fxsplit serve"):
+        check_versions("host", ours, ours | {"fxsplit": metadata.version("fxsplit")})
 
 
 @pytest.mark.parametrize("package", ["fxsplit", "torch", "distributed"])

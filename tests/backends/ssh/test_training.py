@@ -138,6 +138,21 @@ def test_changes_to_a_remote_parameter_reach_the_host(host):
     assert_same_step(model, reference, torch.randn(4, 8, dtype=torch.float64))
 
 
+def test_a_write_to_a_state_dict_reaches_the_weights_or_raises(host):
+    model, reference = placed(host.cpu)
+    x = torch.randn(4, 8)
+    for each in (model, reference):
+        for _ in range(2):
+            for value in each.state_dict().values():
+                value.mul_(0.5).add_(0.1)
+    assert_same_step(model, reference, x)
+    kept = model.state_dict()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    kept["far.0.bias"].zero_()
+    with pytest.raises(fxsplit.FxsplitError, match="earlier state_dict"):
+        model(x)
+
+
 def test_hooks_and_penalties_see_remote_parameters(host):
     model, reference = spread(Net(), host.cpu)
     x = torch.randn(4, 8)
