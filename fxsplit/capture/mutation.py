@@ -16,6 +16,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from fxsplit._compat.torch_private import OpOverload, schema, without_autocast
+from fxsplit.capture.ops import may_raise
 from fxsplit.capture.program import Doubt, alias_of, base_of, info, infos, origin, writes
 
 aten = torch.ops.aten
@@ -24,7 +25,7 @@ aten = torch.ops.aten
 def functionalize(
     graph: Graph, tensors: Mapping[str, torch.Tensor], carried: Collection[Node], *, prune: bool
 ) -> list[Doubt]:
-    """Rewrite each write that no other tensor can see, and with ``prune``, drop unused nodes.
+    """Rewrite each write that no other tensor can see, and with ``prune``, drop the nodes that nobody would miss.
 
     A residual stream updated with ``+=`` would otherwise glue a whole model into one stage. A write to one of
     the ``carried`` inputs goes to a copy, which takes its place in its carrier.
@@ -146,14 +147,13 @@ def copy_in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
 
 def _write_to_copy(graph: Graph, base: Node) -> None:
     """Then the layer that made the tensor need not join those that write to it."""
-    order = sorted(range(len(info(base).stride)), key=lambda dim: -info(base).stride[dim])
     if base.op == "placeholder":
         first = min(base.users)
         place, where = graph.inserting_before(first), origin(first)
     else:
         place, where = graph.inserting_after(base), dataclasses.replace(origin(base), calls=origin(base).calls[:-1])
     with place:
-        fresh = graph.call_function(copy_in_order, (base, order))
+        fresh = graph.call_function(copy_in_order, (base, info(base).order))
     fresh.meta.update(tensor=info(base), origin=where)
     for user in [user for user in base.users if user is not fresh]:
         user.replace_input_with(base, fresh)
@@ -187,10 +187,11 @@ def _is_behind_autograd(node: Node | None) -> bool:
 
 
 def _has_effect(node: Node) -> bool:
-    # An op that returns no tensor, such as an assertion, is called for its effect.
+    """An op may be called only to check its operands, as an assertion or a ``cholesky`` is."""
     if node.op != "call_function":
         return node.op != "get_attr"
-    return not infos(node) or any(
+    is_check = not infos(node) or (isinstance(node.target, OpOverload) and may_raise(node.target))
+    return is_check or any(
         base_of(target).op != "call_function" or alias_of(target) is not None or len(target.users) > 1
         for target in writes(node)
     )

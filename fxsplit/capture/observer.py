@@ -7,7 +7,6 @@ recorded here is for planning only. It is never run, so the call has no effect t
 from __future__ import annotations
 
 import dataclasses
-import operator
 import sys
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -16,27 +15,28 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Graph, Node
+from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from fxsplit._compat import torch_private as private
 from fxsplit.capture import ops
 from fxsplit.capture.carriers import Packing
+from fxsplit.capture.graph_builder import GraphBuilder
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.libraries import callers, model_frame
 from fxsplit.capture.mutation import functionalize
-from fxsplit.capture.program import Call, Origin, Program, TensorInfo, bind, info, infos
+from fxsplit.capture.program import Call, Origin, Program, TensorInfo, alias_of, info, infos
 from fxsplit.capture.tracing import named_tensors
 from fxsplit.interrupts import with_cleanup
 from fxsplit.trees import tensors_in
 
 T = TypeVar("T")
+aten = torch.ops.aten
 
 _MODULE_CALL = getattr(nn.Module, private.CALL).__code__
-_MAX_NODES = 200_000
 
 
-class Observer(private.TorchDispatchMode):
+class Observer(GraphBuilder, private.TorchDispatchMode):
     """Builds the graph of one eager call, as if it were on one device. It keeps none of the call's tensors alive.
 
     Args:
@@ -52,10 +52,9 @@ class Observer(private.TorchDispatchMode):
 
     def __init__(self, model: nn.Module, inputs: Inputs, stopped: Program) -> None:
         super().__init__()
-        self._stopped, self._graph = stopped, Graph()
+        self._stopped = stopped
         self._paths = {module: path for path, module in model.named_modules() if path}
         self._weights = {_place(tensor): (name, tensor) for name, tensor in named_tensors(model) if _is_plain(tensor)}
-        self._tensors: dict[str, Tensor] = {}
         #: By a tensor's place in memory, and whether it requires a gradient. A new tensor there replaces the old one.
         self._nodes: dict[Hashable, dict[bool, Node]] = {}
         self._calls: list[Call] = []
@@ -63,10 +62,12 @@ class Observer(private.TorchDispatchMode):
         self._times_called: Counter[str] = Counter()
         self._checkpoints: dict[Any, int | None] = {private.saved_tensor_hooks(): None}
         self._base: FrameType | None = None
+        #: Whether the running op's results will need a gradient. Below autograd they do not show it yet.
+        self._has_gradient = False
         self._error: Exception | None = None
         for name, tensor in zip(inputs.names(), inputs.tensors, strict=True):
             if _is_plain(tensor):
-                self._bind(tensor, self._graph.placeholder(name), tensor.requires_grad)
+                self._bind(tensor, self.graph.placeholder(name))
 
     def run(self, action: Callable[[], T]) -> T:
         depth = private.dispatch_mode_depth()
@@ -88,19 +89,19 @@ class Observer(private.TorchDispatchMode):
         if self._error is not None:
             raise self._error
         returned = tuple(self._node(tensor) for tensor in tensors_in(result) if _is_plain(tensor))
-        self._graph.output(returned)
-        functionalize(self._graph, self._tensors, (), prune=False)
+        self.graph.output(returned)
+        functionalize(self.graph, self.tensors, (), prune=False)
         # No part of this program is known to have a graph, so the doubt is about every call in it.
         doubt = dataclasses.replace(self._stopped.doubts[0], calls=tuple(self._calls), passing=False)
         return Program(
-            graph=self._graph,
-            tensors=self._tensors,
+            graph=self.graph,
+            tensors=self.tensors,
             constants=frozenset(),
             symbols={},
             results=Packing(own_leaves=len(returned)),
             calls=tuple(self._calls),
             device_type=self._stopped.device_type,
-            training=any(each.requires_grad for node in self._graph.nodes for each in infos(node) if node.args),
+            training=any(each.requires_grad for node in self.graph.nodes for each in infos(node) if node.args),
             cache_bytes={},
             doubts=(doubt,),
         )
@@ -117,33 +118,14 @@ class Observer(private.TorchDispatchMode):
         return result
 
     def _record(self, op: private.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        if len(self._graph.nodes) > _MAX_NODES:
-            raise RecursionError(f"over {_MAX_NODES:,} ops ran in one call")
-        operands = ops.tensors_of((args, kwargs))
-        has_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
-        has_gradient = has_gradient and op is not torch.ops.aten.detach.default
-        if op is torch.ops.aten._to_copy.default and result.device != args[0].device and result.dtype == args[0].dtype:
-            self._nodes[_place(result)] = {has_gradient: self._node(args[0])}
-            return
-        results = ops.tensors_of(result)
-        storages = set(map(private.storage_id, results))
-        base = next((self._node(each) for each in operands if private.storage_id(each) in storages), None)
-        written = tuple(map(self._node, ops.written_by(op, bind(op, args, kwargs))))
-        origin = self._origin()
-        node = self._graph.call_function(op, *map_aggregate((tuple(args), kwargs), self._argument))
-        node.meta.update(origin=origin, alias_of=base, writes=written)
-        if base is None:
-            for tensor in results:
-                self._nodes.pop(_place(tensor), None)
-        if isinstance(result, Tensor):
-            self._bind(result, node, has_gradient)
-            return
-        node.meta["tensors"] = tuple(_describe(each, has_gradient) for each in results)
-        for index, part in enumerate(result):
-            if isinstance(part, Tensor):
-                item = self._graph.call_function(operator.getitem, (node, index))
-                item.meta.update(origin=origin, alias_of=base and node)
-                self._bind(part, item, has_gradient)
+        needs_gradient = any(each.requires_grad for each in ops.tensors_of((args, kwargs)))
+        operands: Any = map_aggregate((tuple(args), kwargs), self._argument)
+        self._has_gradient = needs_gradient and torch.is_grad_enabled() and op is not aten.detach.default
+        if op is aten._to_copy.default and result.device != args[0].device and result.dtype == args[0].dtype:
+            self._nodes[_place(result)] = {self._has_gradient: operands[0][0]}
+        else:
+            self._add_op(op, (tuple(args), kwargs), operands, result)
+        self._has_gradient = False
 
     def _argument(self, value: Any) -> Any:
         """Timing an op must not draw from the user's generator, nor may the graph hold a storage."""
@@ -154,22 +136,29 @@ class Observer(private.TorchDispatchMode):
     def _node(self, tensor: Tensor) -> Node:
         place = _place(tensor)
         if place not in self._nodes:
-            name, held = self._weights.get(place) or (f"_tensor{len(self._tensors)}", torch.empty(0, device="meta"))
-            self._tensors[name] = held
-            self._bind(tensor, self._graph.create_node("get_attr", name), held.requires_grad or tensor.requires_grad)
-        known = self._nodes[place]
-        if tensor.requires_grad and True not in known:
+            name, held = self._weights.get(place) or (f"_tensor{len(self.tensors)}", torch.empty(0, device="meta"))
+            self.tensors[name] = held
+            node = self.graph.create_node("get_attr", name)
+            node.meta["tensor"] = dataclasses.replace(self._describe(tensor), requires_grad=held.requires_grad)
+            self._remember(tensor, node)
+        if tensor.requires_grad and True not in self._nodes[place]:
             # A custom function's result gets its history after its ops have run.
-            self._bind(tensor, known[False], True)
+            self._bind(tensor, self._nodes[place][False])
+        known = self._nodes[place]
         return known.get(tensor.requires_grad) or known[True]
 
-    def _bind(self, tensor: Tensor, node: Node, has_gradient: bool) -> None:
-        node.meta["tensor"] = _describe(tensor, has_gradient)
-        self._nodes.setdefault(_place(tensor), {})[info(node).requires_grad] = node
+    def _describe(self, tensor: Tensor) -> TensorInfo:
+        will_need = self._has_gradient and (tensor.is_floating_point() or tensor.is_complex())
+        return dataclasses.replace(super()._describe(tensor), requires_grad=tensor.requires_grad or will_need)
+
+    def _remember(self, tensor: Tensor, node: Node) -> None:
+        is_new = alias_of(node) is None and node not in self._nodes.get(_place(tensor), {}).values()
+        known = self._nodes[_place(tensor)] = {} if is_new else self._nodes.get(_place(tensor), {})
+        known[info(node).requires_grad] = node
 
     def _origin(self) -> Origin:
         """The modules that are running are read off the stack, so that nothing has to be patched."""
-        position, running = len(self._graph.nodes), {}
+        position, running = len(self.graph.nodes), {}
         frames = [frame for frame in callers(sys._getframe(), self._base) if frame.f_code is _MODULE_CALL]
         for frame in reversed(frames):
             if frame in self._running:
@@ -198,8 +187,3 @@ def _is_plain(tensor: Tensor) -> bool:
 
 def _place(tensor: Tensor) -> Hashable:
     return private.storage_id(tensor), tensor.storage_offset(), tensor.dtype, tensor.shape, tensor.stride()
-
-
-def _describe(tensor: Tensor, has_gradient: bool) -> TensorInfo:
-    shape, is_continuous = tuple(tensor.shape), tensor.is_floating_point() or tensor.is_complex()
-    return TensorInfo(shape, shape, tensor.stride(), tensor.dtype, has_gradient and is_continuous)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,26 @@ _SHAPED_AS = {
     aten.reshape_as.default: aten.reshape.default,
     aten.expand_as.default: aten.expand.default,
 }
+#: Besides views, factories and pointwise ops, those that accept any values.
+_UNCHECKED = re.compile(
+    r"linear|matmul|b?mm|addmm|baddbmm|einsum|conv.*|.*_norm|.*softmax|.*dropout|scaled_dot_product_attention|.*_like"
+    r"|.*_pool[123]d|upsample_.*|sum|mean|var|std|a?max|a?min|argmax|argmin|any|all|cumsum|diff|sort|topk|cat|stack"
+    r"|tri[lu]|where|masked_fill|fill|copy|_to_copy|repeat|flip|roll|pad|gelu|silu|rsub|__and__|__or__"
+)
+#: These raise an error for an integer divisor of 0.
+_DIVISIONS = {"div", "floor_divide", "remainder", "fmod"}
+
+
+@functools.cache
+def may_raise(op: OpOverload) -> bool:
+    """Whether it may reject its operands for their values, as an index out of range or a singular matrix is."""
+    name, overload = re.sub(r"(?<!_)_$", "", op.overloadpacket.__name__), op.__name__.partition(".")[2]
+    if op.namespace != "aten" or name.startswith(("linalg", "_linalg")):
+        return True
+    if torch.Tag.pointwise in op.tags:
+        return name in _DIVISIONS and (name != "div" or "mode" in overload)
+    is_factory = not any("Tensor" in str(each.type) for each in private.schema(op).arguments)
+    return not (op.is_view or is_factory or _UNCHECKED.fullmatch(name))
 
 
 def by_size(
@@ -37,11 +58,16 @@ def by_size(
         return op, (parts if len({each.dtype for each in args[0]}) == 1 else args[0], *args[1:]), kwargs
     if op is aten.type_as.default:
         return aten.to.dtype, (args[0], args[1].dtype), {}
-    if op in _FACTORIES:
+    if op in _FACTORIES and (op.__name__.startswith("new_") or _gives_contiguous(args[0], kwargs)):
         like, *rest = args
         size = [] if op.__name__.startswith("new_") else [list(like.shape)]
         return _FACTORIES[op], (*size, *rest), {"dtype": kwargs.get("dtype") or like.dtype}
     return op, args, kwargs
+
+
+def _gives_contiguous(like: torch.Tensor, kwargs: dict[str, Any]) -> bool:
+    """``zeros_like`` and its kin keep the order of their operand's strides, unless they are given a format."""
+    return torch.empty_like(like, memory_format=kwargs.get("memory_format") or torch.preserve_format).is_contiguous()
 
 
 def _is_placeholder(tensor: torch.Tensor) -> bool:

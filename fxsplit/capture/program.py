@@ -21,13 +21,17 @@ Size: TypeAlias = int | sympy.Expr
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """A node's tensor. ``example`` and ``stride`` are those of the traced call."""
+    """A node's tensor. ``example`` and ``stride`` are those of the traced call.
+
+    ``is_on_cpu`` marks a result that the model itself sends to the CPU.
+    """
 
     shape: tuple[Size, ...]
     example: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
     requires_grad: bool
+    is_on_cpu: bool = False
 
     @property
     def size_bytes(self) -> int:

@@ -1,18 +1,17 @@
-"""Turns the ops that run on fake tensors into FX nodes."""
+"""Records a trace: the ops that a model runs on fake tensors, and what it does that no graph could repeat."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import operator
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
-from torch.fx.node import map_aggregate
+from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
 from fxsplit import devices, integrations
@@ -21,14 +20,11 @@ from fxsplit._compat.torch_private import FakeTensor, OpOverload
 from fxsplit.capture import guesses, losses, ops
 from fxsplit.capture.audit.doubts import Audit
 from fxsplit.capture.audit.frames import Listener
+from fxsplit.capture.graph_builder import GraphBuilder
 from fxsplit.capture.libraries import Owner, frame_owner
-from fxsplit.capture.program import TensorInfo, bind, info
-from fxsplit.capture.sizes import example_of
+from fxsplit.capture.program import Origin, bind, info, origin
 
 aten = torch.ops.aten
-
-#: A trace this long is a loop that does not end on guessed values, or a graph too big to plan.
-MAX_NODES = 200_000
 
 #: Tensor methods that reach past the dispatcher, where no node can stand for them.
 _UNRECORDABLE = {
@@ -43,6 +39,7 @@ _QUESTIONS = frozenset(
     "is_complex is_signed is_same_size requires_grad layout names device get_device is_contiguous is_nested is_sparse "
     "is_sparse_csr is_quantized is_mkldnn is_cpu is_cuda is_xpu is_mps is_xla is_meta is_conj is_neg".split()
 )
+_DEVICE_QUESTIONS = {"device", "get_device", "is_cpu", "is_cuda", "is_xpu", "is_mps"}
 _LAYOUT_DEPENDENT = {aten.as_strided, aten.as_strided_, aten.resize_, aten.resize_as_, aten.set_}
 
 
@@ -51,14 +48,13 @@ def require_grad(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().requires_grad_()
 
 
-class Recorder:
+class Recorder(GraphBuilder):
     """Builds a graph while ``recording()``. The model keeps its real tensors: fakes stand in op by op."""
 
     def __init__(
         self, device: torch.device, names: Mapping[int, str], audit: Audit, listener: Listener, guesser: guesses.Guesser
     ) -> None:
-        self.graph = Graph()
-        self.tensors: dict[str, torch.Tensor] = {}
+        super().__init__()
         self.constants: set[str] = set()
         self.failed_op: Exception | None = None
         self.has_raised = False
@@ -72,6 +68,8 @@ class Recorder:
         self._nodes: dict[int, tuple[torch.Tensor, Node]] = {}
         self._fakes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._reals: dict[int, torch.Tensor] = {}
+        # The fakes that the unsplit model has on the CPU: True if it sent them there, False if it made them there.
+        self._on_cpu: dict[int, bool] = {}
         # The backward nodes of custom ops. Any other that is written in Python is the model's own.
         self._registered_backwards: set[Any] = set()
         self._op_count = 0
@@ -79,6 +77,7 @@ class Recorder:
         with private.without_autocast():
             self._plain_dispatch = private.remember_dispatch_keys()
         self._autocast: torch.dtype | None = None
+        self._cpu_tensor = torch.empty(0, device=devices.CPU)
         self._paused = False
         self._is_symbolic = False
 
@@ -103,11 +102,13 @@ class Recorder:
             operands = tuple(map(self._operand, args))
             with self._plain_dispatch(), torch.autocast(self.device.type, self._autocast, self._autocast is not None):
                 result = stand_in(*args)
-            self._bind(result, self._add(target, operands, {}, self._autocast))
+            self._bind(result, _under(self._autocast, self._add(target, operands, {})))
         return result
 
     def result_node(self, tensor: torch.Tensor) -> Node:
-        return self.node_of(self._fake(tensor))
+        node = self.node_of(fake := self._fake(tensor))
+        node.meta["tensor"] = replace(info(node), is_on_cpu=self._is_sent([fake]))
+        return node
 
     def find(self, tensor: torch.Tensor) -> Node | None:
         return self._nodes.get(id(tensor), (None, None))[1]
@@ -137,6 +138,8 @@ class Recorder:
             self._note_autocast()
             name = getattr(function, "__name__", "")
             member = function.__self__.__name__ if name in ("__get__", "__set__") else name
+            if member in _DEVICE_QUESTIONS and self._is_sent(args):
+                return function(self._cpu_tensor)
             if name == "__set__" and member != "requires_grad":
                 self._audit.doubt(f"sets a tensor's .{member}")
                 return None
@@ -149,6 +152,8 @@ class Recorder:
             except Exception:
                 self.has_raised |= self._op_count > ops_before
                 raise
+            if str(kwargs.get("device")) == "cpu":
+                self._on_cpu |= dict.fromkeys(map(id, ops.tensors_of(result)), True)
             if member == "data" and (node := self.find(result)) is not None:
                 node.meta["is_data"] = args[0].requires_grad
             is_question = self._op_count == ops_before and ops.tensors_of(args) and not ops.tensors_of(result)
@@ -161,6 +166,11 @@ class Recorder:
         if name == "contiguous":
             # Called even if it has nothing to do now: a micro-batch or a copy may be laid out otherwise.
             return aten.contiguous.default(*args, **kwargs)
+        if self._autocast and self._is_sent(ops.tensors_of((args, kwargs))):
+            # The accelerator's autocast leaves ops on the CPU alone.
+            with torch.autocast(self.device.type, enabled=False):
+                self._autocast = None
+                return self._call(function, name, args, kwargs)
         if losses.is_reduced_loss(function, args, kwargs):
             return losses.unfuse(function, *args, **kwargs)
         return function(*args, **kwargs)
@@ -188,12 +198,15 @@ class Recorder:
                 return True  # See `integrations.finish_call`.
             self._listener.before_op()
             args, kwargs = ops.map_operands(self._fake, (args, kwargs))
+            named = bind(op, args, kwargs)
             op, args, kwargs = self._on_device(*ops.by_size(op, args, kwargs))
             self._check(op, kwargs)
-            operands, keywords = ops.map_operands(self._operand, (args, kwargs))
+            operands = ops.map_operands(self._operand, (args, kwargs))
             autocast = self._autocast if self._autocast and ops.may_autocast(op, self.device.type) else None
             result = self._run(op, args, kwargs, autocast)
-            self._record(op, bind(op, args, kwargs), operands, keywords, result, autocast)
+            if self._needs_node(op, ops.tensors_of((args, kwargs)), result):
+                _under(autocast, self._add_op(op, (args, kwargs), operands, result))
+            self._follow_to_cpu(named, result)
             return result
 
     def _check(self, op: OpOverload, kwargs: dict[str, Any]) -> None:
@@ -205,8 +218,6 @@ class Recorder:
             self._audit.doubt("turns on gradients or inference mode")
         if private.saved_tensor_hooks() != self._saved_tensor_hooks:
             self._audit.doubt("sets hooks on saved tensors")
-        if len(self.graph.nodes) > MAX_NODES:
-            raise RecursionError(f"over {MAX_NODES:,} ops ran in one call")
 
     def _run(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], autocast: torch.dtype | None) -> Any:
         try:
@@ -230,56 +241,40 @@ class Recorder:
             self.failed_op = error
             raise
 
-    def _record(
-        self,
-        op: OpOverload,
-        named: dict[str, Any],
-        operands: tuple[Any, ...],
-        keywords: dict[str, Any],
-        result: Any,
-        autocast: torch.dtype | None,
-    ) -> None:
-        written = ops.written_by(op, named)
-        inputs = ops.tensors_of(list(named.values()))
-        if not written and op is not aten.contiguous.default and any(result is tensor for tensor in inputs):
-            return  # Dropout in eval mode, or a cast to the same dtype.
+    def _needs_node(self, op: OpOverload, inputs: list[torch.Tensor], result: Any) -> bool:
+        is_own = any(result is tensor for tensor in inputs) and not private.schema(op).is_mutable
+        if is_own and op is not aten.contiguous.default:
+            return False  # Dropout in eval mode, or a cast to the same dtype.
         if op is aten.broadcast_tensors.default and all(map(operator.is_, result, inputs)):
-            return  # The shapes were equal, as in mse_loss. A node would keep the loss from being divided.
+            return False  # The shapes were equal, as in mse_loss. A node would keep the loss from being divided.
         if not inputs and isinstance(result, torch.dtype | int):
-            return  # A question about dtypes.
+            return False  # A question about dtypes.
         if isinstance(result, int | float) and op.overloadpacket.__name__ not in _QUESTIONS | {"item", "is_nonzero"}:
             self._audit.doubt(f"depends on a tensor's values, in {op.overloadpacket}")
-        nodes = dict(zip(map(id, inputs), _nodes(list(bind(op, operands, keywords).values())), strict=True))
-        results = ops.tensors_of(result)
-        self._registered_backwards.update(each.grad_fn for each in results if op.namespace != "aten")
-        shared = (tensor for tensor in inputs for each in results if _share_memory(tensor, each))
-        base = next(
-            (
-                nodes[id(tensor)]
-                for tensor in itertools.chain(written if results and ops.returns_alias(op) else (), shared)
-            ),
-            None,
-        )
-        node = self._add(op, operands, keywords, autocast, base)
-        node.meta["writes"] = tuple(nodes[id(tensor)] for tensor in written)
-        if isinstance(result, torch.Tensor):
-            # Under no_grad the write went to a detached alias, and the tensor keeps its history.
-            keeps_history = result.requires_grad and not torch.is_grad_enabled() and self.find(result) is not None
-            node.meta["tensor"] = _describe(result)
-            if not keeps_history:
-                self._bind(result, node)
-        elif results:
-            node.meta["tensors"] = tuple(map(_describe, results))
-            for index, part in enumerate(result):
-                if isinstance(part, torch.Tensor):
-                    self._bind(part, self._add(operator.getitem, (node, index), {}, alias_of=node if base else None))
+        self._registered_backwards.update(each.grad_fn for each in ops.tensors_of(result) if op.namespace != "aten")
+        return True
+
+    def _follow_to_cpu(self, named: dict[str, Any], result: Any) -> None:
+        """The unsplit model has a new result on the device that is named, or else on the CPU if all operands are."""
+        inputs, device = ops.tensors_of(named), named.get("device")
+        is_on_cpu = device.type == "cpu" if device else all(id(each) in self._on_cpu for each in inputs)
+        for tensor in ops.tensors_of(result):
+            if is_on_cpu:
+                self._on_cpu[id(tensor)] = bool(inputs) if device else self._is_sent(inputs)
+            elif device:
+                self._on_cpu.pop(id(tensor), None)
+
+    def _is_sent(self, fakes: Sequence[torch.Tensor]) -> bool:
+        """Whether the unsplit model has all of them on the CPU, and has sent one of them there."""
+        states = {self._on_cpu.get(id(each)) for each in fakes}
+        return True in states and None not in states and self.device.type != "cpu"
 
     def _operand(self, fake: torch.Tensor) -> Node:
         node = self.node_of(fake)
         if self._grad_enabled and fake.requires_grad and not torch.is_grad_enabled():
             # The graph has no grad mode of its own: what runs under no_grad reads detached tensors.
             node = self._add(aten.detach.default, (node,), {}, alias_of=node)
-            node.meta["tensor"] = _describe(fake.detach())
+            node.meta["tensor"] = self._describe(fake.detach())
         return node
 
     def _on_device(
@@ -287,8 +282,12 @@ class Recorder:
     ) -> tuple[OpOverload, tuple[Any, ...], dict[str, Any]]:
         """The whole trace is on one device, whichever devices the model names."""
         named = bind(op, args, kwargs) if op.overloadpacket is aten.to else {}
-        if named.get("device") is not None and named["device"].type == "cpu" and not named["self"].is_cpu:
-            # Leaving the accelerator makes a copy, which the model may go on to change.
+        if (
+            named.get("device")
+            and (named["device"].type == "cpu") != (is_cpu := self._is_sent(args[:1]))
+            and (is_cpu or not args[0].is_cpu)
+        ):
+            # Going to the CPU or back makes a copy, which the model may go on to change.
             op, args, kwargs = aten._to_copy.default, args[:1], {"dtype": named["dtype"]}
         args = tuple(self.device if isinstance(arg, torch.device) else arg for arg in args)
         if any(each.name == "device" and each.kwarg_only for each in private.schema(op).arguments):
@@ -311,6 +310,8 @@ class Recorder:
         self._fakes[id(tensor)] = tensor, fake.requires_grad_(tensor.requires_grad)
         self.tensors[name] = self._reals[id(fake)] = tensor
         self._bind(fake, self.graph.create_node("get_attr", name))
+        if tensor.is_cpu and id(tensor) not in self._names:
+            self._on_cpu[id(fake)] = False
         return fake
 
     def _constant(self, real: torch.Tensor) -> torch.Tensor:
@@ -324,30 +325,22 @@ class Recorder:
         # Left on the CPU, a scalar keeps its value and may be branched on.
         fake = aten.lift_fresh.default(real)
         fake = fake.to(self.device) if fake.dim() else fake
+        self._on_cpu[id(fake)] = False
         stored = self.graph.create_node("get_attr", name)
-        stored.meta["tensor"] = _describe(fake)
+        stored.meta["tensor"] = self._describe(fake)
         # One that cannot be resized shares its memory with a NumPy array.
         copy = self._bind(fake, self._add(aten.clone.default, (stored,), {}))
         copy.meta["is_borrowed"] = not real.untyped_storage().resizable()
         return fake
 
-    def _add(
-        self,
-        target: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        autocast: torch.dtype | None = None,
-        alias_of: Node | None = None,
-    ) -> Node:
-        name = target.overloadpacket.__name__ if isinstance(target, OpOverload) else getattr(target, "__name__", "call")
-        node = self.graph.create_node("call_function", target, args, kwargs, name)
-        node.meta.update(origin=self._audit.origin(autocast), alias_of=alias_of)
-        return node
+    def _origin(self) -> Origin:
+        return self._audit.origin(None)
 
-    def _bind(self, fake: torch.Tensor, node: Node) -> Node:
-        node.meta["tensor"] = _describe(fake)
-        self._nodes[id(fake)] = fake, node
-        return node
+    def _remember(self, tensor: torch.Tensor, node: Node) -> None:
+        # Under no_grad an op works on a detached alias, so a tensor that it writes to keeps the node with its history.
+        keeps_history = tensor.requires_grad and not torch.is_grad_enabled() and node.target is not require_grad
+        if not (keeps_history and id(tensor) in self._nodes):
+            self._nodes[id(tensor)] = tensor, node
 
     @contextlib.contextmanager
     def _unrecorded(self) -> Iterator[None]:
@@ -376,17 +369,8 @@ class _Ops(private.TorchDispatchMode):
         return self.recorder.on_op(func, args, kwargs or {})
 
 
-def _share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.layout == b.layout == torch.strided and private.storage_id(a) == private.storage_id(b)
-
-
-def _describe(fake: torch.Tensor) -> TensorInfo:
-    shape: Any = tuple(fake.shape)
-    stride = tuple(map(example_of, fake.stride())) if fake.layout == torch.strided else (0,) * fake.dim()
-    return TensorInfo(shape, tuple(map(example_of, shape)), stride, fake.dtype, fake.requires_grad)
-
-
-def _nodes(value: Any) -> list[Node]:
-    found: list[Any] = []
-    map_aggregate(value, found.append)
-    return [each for each in found if isinstance(each, Node)]
+def _under(autocast: torch.dtype | None, node: Node) -> Node:
+    """Note that autocast may act inside the node's op."""
+    if autocast:
+        node.meta["origin"] = replace(origin(node), autocast=autocast)
+    return node

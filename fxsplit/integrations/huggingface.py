@@ -128,14 +128,20 @@ def tracing(node_of: Callable[[torch.Tensor], Node | None]) -> Iterator[None]:
 
 
 def _counts_up(node: Any) -> bool:
-    if node is None:
+    if not isinstance(node, Node) or node.meta["tensor"].dtype not in (torch.int32, torch.int64) or _is_written(node):
         return False
     if node.target in (aten.arange.default, aten.arange.start):
         return True
     keeps_steps = (
         node.target is aten.detach.default
-        or (node.target is aten.add.Tensor and len(node.all_input_nodes) == 1)
+        or (node.target is aten.add.Tensor and not isinstance(node.args[1], Node))
         or (node.target is aten.unsqueeze.default and node.args[1] == 0)
         or (node.target is aten.expand.default and node.args[1][-1] == -1)
     )
     return keeps_steps and _counts_up(node.args[0])
+
+
+def _is_written(node: Node) -> bool:
+    """Whether any op so far has written to the tensor, or to a view of it."""
+    views = (user for user in node.users if user.meta.get("alias_of") is node)
+    return any(node in user.meta.get("writes", ()) for user in node.users) or any(map(_is_written, views))

@@ -13,7 +13,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from cost_models.schedule import StageCost
-from fxsplit.capture.program import Program, infos
+from fxsplit.capture.program import Program, info, infos
 from fxsplit.capture.sizes import evaluate, source_of
 from fxsplit.devices import CPU, Device
 from fxsplit.lower.builder import Builder, boundary
@@ -22,6 +22,7 @@ from fxsplit.lower.phase import lower_pipeline
 from fxsplit.lower.stage import add_ops, by_name, lower_stage
 from fxsplit.passes.batching import Batching
 from fxsplit.passes.weight_work import is_weight_cast
+from fxsplit.runtime.cpu_results import keep_on_cpu
 from fxsplit.runtime.draws import new_seed
 from fxsplit.runtime.masks import cut_where_causal
 from fxsplit.runtime.pipeline import Pipeline, interleave
@@ -84,8 +85,9 @@ def bypassed_results(program: Program, target: Target, batching: Batching) -> di
         if node in batching.divisions and any(batching.phase(user) == batching.phase(node) for user in users):
             return True
         holders = users if node in batching.divisions else [node]
-        is_brought = target.output_device is not None and node in returned
-        return is_brought and any(target.places[each].device.location != target.output_device for each in holders)
+        wanted = CPU if info(node).is_on_cpu else target.output_device
+        is_brought = wanted is not None and node in returned
+        return is_brought and any(target.places[each].device.location != wanted for each in holders)
 
     copied = set(filter(is_copied, positions))
     behind: dict[Node, set[Node]] = {}
@@ -155,12 +157,13 @@ class _ProgramBuilder(Builder):
         leaves: Any = self._program.output.args[0]
         returned = self._program.returned
         return (
-            *(
-                self.operand(leaf, self._returned_on(leaf)) if isinstance(leaf, Node) else self.size(leaf)
-                for leaf in returned
-            ),
+            *(self._result(leaf) if isinstance(leaf, Node) else self.size(leaf) for leaf in returned),
             *(self.copies[leaf] if isinstance(leaf, Node) else self.size(leaf) for leaf in leaves[len(returned) :]),
         )
+
+    def _result(self, node: Node) -> Node:
+        result = self.operand(node, self._returned_on(node))
+        return self.graph.call_function(keep_on_cpu, (result,)) if info(node).is_on_cpu else result
 
     def _checked_batch(self, nodes: Sequence[Node]) -> Node:
         """The batch for a pipeline of ``nodes``, whose tokens are cut only where its masks allow."""
@@ -192,7 +195,7 @@ class _ProgramBuilder(Builder):
     def _returned_on(self, result: Node) -> torch.device:
         """The user's Python gets no result that is on another machine."""
         device = self._target.output_device or self.locations[result]
-        return CPU if device.type == "cpu" else device
+        return CPU if device.type == "cpu" or info(result).is_on_cpu else device
 
     def _joined_on(self, node: Node) -> torch.device:
         """Where the micro-batches of a pipeline's result are joined: at its first user."""

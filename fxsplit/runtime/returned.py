@@ -16,6 +16,7 @@ import torch
 
 from fxsplit._compat import torch_private as private
 from fxsplit.errors import FxsplitError
+from fxsplit.runtime.cpu_results import is_kept_on_cpu
 from fxsplit.runtime.transfers import transfer
 from fxsplit.trees import map_tensors, tensors_in
 
@@ -52,7 +53,7 @@ def results_to(device: torch.device | None, results: Any) -> Any:
     copies: dict[torch.Tensor, torch.Tensor] = {}
 
     def bring(tensor: torch.Tensor) -> torch.Tensor:
-        if device is None or tensor.device == device:
+        if device is None or tensor.device == device or is_kept_on_cpu(tensor):
             return tensor
         if tensor not in copies:
             # The model may have turned gradients on for itself.

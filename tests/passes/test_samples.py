@@ -42,6 +42,16 @@ APART = {
     "whole operand": lambda x: x * torch.arange(N**4).view(N, N, N, N) + torch.zeros_like(x),
     "sample losses": lambda x: F.cross_entropy(x[:, :, 0, 0], INDEX, reduction="none"),
     "repeat": lambda x: x.repeat(2, 1, 3, 1).view(2, N, -1).cumsum(0),
+    "repeat in place": lambda x: x.repeat_interleave(2, 0).view(N, -1).softmax(1),
+    "grouped heads": lambda x: F.scaled_dot_product_attention(
+        x.repeat_interleave(2, 0)[:, 0], x[:, 1], x[:, 2], enable_gqa=True
+    ),
+    "loop over chunks": lambda x: torch.cat(
+        [
+            (a * b.unsqueeze(-1)).sum(1)
+            for a, b in zip(x.flatten(0, 1).split(5), x.flatten(0, 1)[..., 0].split(5), strict=True)
+        ]
+    ),
     "empty slice": lambda x: torch.cat([x.sin(), x[..., N:]], -1),
     "complex": lambda x: torch.view_as_real(torch.view_as_complex(x.view(N, -1, 2)) * 1j),
 }
@@ -66,6 +76,11 @@ MIXED = {
     "flat roll": lambda x: x.roll(1),
     "flat repeat": lambda x: x.repeat_interleave(2),
     "argmax of all": lambda x: x * x.argmax(keepdim=True),
+    "chunks that mix": lambda x: torch.cat([each.softmax(0) for each in x.split(2)]),
+    "chunks that differ": lambda x: torch.cat([each * at for at, each in enumerate(x.split(2))]),
+    "chunks reordered": lambda x: torch.cat([each.sin() for each in x.split(2)[::-1]]),
+    "chunks side by side": lambda x: torch.cat([each.sin() for each in x.split(2)], 1),
+    "summed by a product": lambda x: F.linear(x[:, :, 0, 0].T, TABLE, TABLE[0]),
     "unknown": lambda x: torch.fft.fft(x, dim=0).real,
 }
 

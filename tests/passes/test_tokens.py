@@ -97,6 +97,12 @@ AHEAD = {
     "prefix": lambda q, k, v, given: sdpa(q, k, v, (back(q) >= 0) | (back(q)[-1:] > N - 4)),
     "blocks": lambda q, k, v, given: sdpa(q, k, v, back(q)[:, :1] // 3 >= back(q)[:, :1].mT // 3),
     "weak mask": lambda q, k, v, given: (scores(q, k) + additive(back(q) >= 0, -3.0)).softmax(-1) @ v,
+    "mask that scores outweigh": lambda q, k, v, given: (
+        (1e6 * scores(q, k) + additive(back(q) >= 0, -1e4)).softmax(-1) @ v
+    ),
+    "logarithm": lambda q, k, v, given: (
+        scores(q.exp(), k.exp()).log().masked_fill(back(q) < 0, -torch.inf).softmax(-1) @ v
+    ),
     "mask overwritten": lambda q, k, v, given: (
         scores(q, k).masked_fill(back(q) < 0, -torch.inf).masked_fill(back(q)[-1] == 0, 0.0).softmax(-1) @ v
     ),
@@ -124,7 +130,7 @@ ALL = CAUSAL | BY_VALUE | AHEAD
 class Layer(nn.Module):
     def __init__(self, kind, is_checkpointed=False):
         super().__init__()
-        self.attend, self.is_checkpointed = ALL[kind], is_checkpointed
+        self.attend, self.is_checkpointed = ALL.get(kind, kind), is_checkpointed
         self.into, self.out = nn.Linear(N, 3 * N), nn.Linear(N, N)
 
     def forward(self, x, given):
@@ -206,3 +212,69 @@ def masks(draw):
 def test_any_model_divided_anywhere_gives_the_unsplit_results(layers, given, cuts, stage_starts):
     _, share = run_in_parts(Stack(Layer(*each) for each in layers), given, cuts, stage_starts)
     assert share == 1 or not all(kind in CAUSAL for kind, _ in layers)
+
+
+def assign(view, value):
+    view[:] = value
+
+
+# Each changes a mask of which token sees which, given a position and a value.
+EDITS = [
+    lambda mask, at, value: assign(mask[:, at:], value),
+    lambda mask, at, value: assign(mask.mT[at], value),
+    lambda mask, at, value: mask[:at, :at].fill_(value),
+    lambda mask, at, value: mask.fill_(value),
+    lambda mask, at, value: mask.view(-1)[at::5].fill_(value),
+    lambda mask, at, value: mask.detach().unbind()[at].fill_(value),
+    lambda mask, at, value: mask.diagonal(at).fill_(value),
+    lambda mask, at, value: mask.fill_diagonal_(value),
+    lambda mask, at, value: mask.masked_fill_(back(mask) >= -at, value),
+    lambda mask, at, value: mask[None].tril_(at - 2),
+    lambda mask, at, value: mask[:at].logical_not_(),
+    lambda mask, at, value: mask.copy_(ones(mask).tril(at // 3)),
+    lambda mask, at, value: torch.ge(back(mask), -at // 3, out=mask),
+    lambda mask, at, value: mask.index_put_((torch.tensor([0, at]), torch.tensor([at, 7])), torch.tensor(value)),
+    lambda mask, at, value: mask.scatter_(1, torch.full((N, 1), at), value),
+]
+STARTS = [ones, lambda q: ones(q).tril(), lambda q: torch.zeros(N, N, dtype=torch.bool), lambda q: back(q) >= 0]
+USES = [
+    lambda q, k, v, sees: sdpa(q, k, v, sees),
+    lambda q, k, v, sees: sdpa(q, k, v, torch.zeros_like(sees.mT, dtype=q.dtype).masked_fill_(~sees, LOWEST)),
+    lambda q, k, v, sees: scores(q, k).masked_fill(~sees, LOWEST).softmax(-1) @ v,
+]
+edits = st.tuples(st.sampled_from(EDITS), st.integers(1, N - 1), st.booleans())
+
+
+@settings(max_examples=40)
+@given(st.sampled_from(STARTS), st.lists(edits, min_size=1, max_size=3), st.sampled_from(USES), st.none() | edits)
+def test_a_mask_that_is_built_in_place_is_judged_by_its_values(start, before, use, between):
+    def attend(q, k, v, given):
+        mask = start(q)
+        for changes in (before, [between] if between else []):
+            for edit, at, value in changes:
+                edit(mask, at, value)
+            # Backward needs the mask as it was.
+            v = use(q, k, v, mask.clone() if between else mask)
+        return v
+
+    run_in_parts(Stack([Layer(attend)]), triangle(), {1, 3, 6})
+
+
+def test_a_causal_mask_that_is_built_in_place_still_runs_in_parts():
+    def attend(q, k, v, given):
+        mask = torch.zeros(N, N, dtype=torch.bool)
+        for row in range(N):
+            mask[row, : row + 1] = True
+        return sdpa(q, k, v, mask)
+
+    assert run_in_parts(Stack([Layer(attend)]), triangle(), {1, 5}) == (3, 1.0)
+
+
+def test_two_readings_of_a_written_tensor_are_not_taken_to_be_equal():
+    def attend(q, k, v, given):
+        counts = torch.zeros(N, N, dtype=torch.long)
+        earlier = counts + 0
+        counts[:, :4] = 1
+        return sdpa(q, k, v, (back(q) >= 0) | (counts + 0 != earlier))
+
+    assert run_in_parts(Stack([Layer(attend)]), triangle(), {1, 5})[0] == 2
