@@ -52,7 +52,7 @@ class Observer(GraphBuilder, private.TorchDispatchMode):
 
     def __init__(self, model: nn.Module, inputs: Inputs, stopped: Program) -> None:
         super().__init__()
-        self._stopped = stopped
+        self._stopped, self._is_training = stopped, torch.is_grad_enabled()
         self._paths = {module: path for path, module in model.named_modules() if path}
         self._weights = {_place(tensor): (name, tensor) for name, tensor in named_tensors(model) if _is_plain(tensor)}
         #: By a tensor's place in memory, and whether it requires a gradient. A new tensor there replaces the old one.
@@ -91,6 +91,7 @@ class Observer(GraphBuilder, private.TorchDispatchMode):
         returned = tuple(self._node(tensor) for tensor in tensors_in(result) if _is_plain(tensor))
         self.graph.output(returned)
         functionalize(self.graph, self.tensors, (), prune=False)
+        ops_run = (node for node in self.graph.nodes if node.args)
         # No part of this program is known to have a graph, so the doubt is about every call in it.
         doubt = dataclasses.replace(self._stopped.doubts[0], calls=tuple(self._calls), passing=False)
         return Program(
@@ -101,7 +102,7 @@ class Observer(GraphBuilder, private.TorchDispatchMode):
             results=Packing(own_leaves=len(returned)),
             calls=tuple(self._calls),
             device_type=self._stopped.device_type,
-            training=any(each.requires_grad for node in self.graph.nodes for each in infos(node) if node.args),
+            training=self._is_training and any(each.requires_grad for node in ops_run for each in infos(node)),
             cache_bytes={},
             doubts=(doubt,),
         )
