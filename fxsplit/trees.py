@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
-from collections import UserDict, namedtuple
+import logging
+import operator
+from collections import UserDict, deque, namedtuple
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
+from functools import partial
+from types import FunctionType, MemberDescriptorType, ModuleType, NoneType, SimpleNamespace
 from typing import Any, cast
 
 import torch
+from torch import nn, optim
 
 from fxsplit._compat.torch_private import pytree
 from fxsplit.errors import FxsplitError
@@ -18,6 +23,8 @@ from fxsplit.errors import FxsplitError
 MAX_DEPTH = 100
 #: Classes whose instances are no more than their attributes.
 _RECORDS = SimpleNamespace, UserDict, torch.distributions.Distribution
+#: What holds no tensors, or only those of the program around a call.
+_NOT_DATA = NoneType, int, float, str, type, FunctionType, ModuleType, logging.Logger, nn.Module, optim.Optimizer
 
 
 @dataclass(frozen=True)
@@ -58,11 +65,52 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in flatten(tree)[0] if isinstance(leaf, torch.Tensor)]
 
 
-def reachable_tensors(value: Any, depth: int = 4) -> list[torch.Tensor]:
-    """The tensors in ``value``, and in the attributes of the objects in it."""
-    objects = [leaf for leaf in flatten(value)[0] if hasattr(leaf, "__dict__") and not callable(leaf)]
-    inner = [vars(each) for each in objects if not isinstance(each, torch.Tensor)]
-    return tensors_in(value) + (reachable_tensors(inner, depth - 1) if inner and depth else [])
+def reachable_tensors(value: Any, skip: Callable[[Any], bool] = lambda _: False) -> list[torch.Tensor]:
+    """The tensors in ``value`` and in the objects of any class that it leads to, but for those to ``skip``."""
+    found: list[torch.Tensor] = []
+
+    def collect(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
+        return tensor
+
+    replace_tensors(collect, value, skip)
+    return found
+
+
+def replace_tensors(function: Callable[[torch.Tensor], Any], value: Any, skip: Callable[[Any], bool]) -> Any:
+    """Apply ``function`` to each of the ``reachable_tensors``. Objects keep their identity, and only tuples are new."""
+    return _replace(value, function, skip, set(), 0)
+
+
+def _replace(value: Any, function: Callable[..., Any], skip: Callable[..., bool], seen: set[int], depth: int) -> Any:
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, _NOT_DATA) or id(value) in seen or depth > MAX_DEPTH or skip(value):
+        return value
+    if isinstance(value, tuple):
+        kind, items = type(value), [_replace(item, function, skip, seen, depth + 1) for item in value]
+        if all(map(operator.is_, items, value)):
+            return value
+        return tuple.__new__(kind, items) if hasattr(kind, "_fields") else kind(items)
+    seen.add(id(value))
+    for assign, key, old in list(_members(value)):
+        if (new := _replace(old, function, skip, seen, depth + 1)) is not old:
+            assign(key, new)
+    return value
+
+
+def _members(value: Any) -> Iterator[tuple[Callable[[Any, Any], None], Any, Any]]:
+    """Each item, attribute and slot, with a function and a key that replace it without running the class's own code."""
+    kind = type(value)
+    for table in (value, vars(value) if kind.__dictoffset__ else None):
+        if isinstance(table, dict):
+            yield from ((partial(dict.__setitem__, table), *item) for item in dict.items(table))
+    if isinstance(value, list | deque):
+        yield from ((value.__setitem__, *item) for item in enumerate(value))
+    for slot in (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).values()):
+        if isinstance(slot, MemberDescriptorType):
+            with contextlib.suppress(AttributeError):
+                yield slot.__set__, value, slot.__get__(value)
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
@@ -99,7 +147,7 @@ def _open(tree: Any) -> tuple[Sequence[Any], Any] | None:
     if node := _registered(kind):
         children, context = node.flatten_fn(tree)
         return children, copy.copy(context)
-    if isinstance(tree, dict | torch.nn.Module):
+    if isinstance(tree, dict | nn.Module):
         return None
     if isinstance(tree, _RECORDS) or (dataclasses.is_dataclass(kind) and hasattr(tree, "__dict__")):
         return list(vars(tree).values()), tuple(vars(tree))

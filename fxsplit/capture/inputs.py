@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from fxsplit import devices
+from fxsplit import devices, integrations
 from fxsplit._compat.torch_private import FakeTensor, autocast_state
 from fxsplit.capture.carriers import Packing, unpack
 from fxsplit.capture.guards import VALUES
 from fxsplit.capture.sizes import Shapes
-from fxsplit.trees import flatten
+from fxsplit.trees import flatten, reachable_tensors
 
 _LOCAL_TYPES = (torch.Tensor, torch.nn.Parameter)
 _FEW_TOKENS = 16
@@ -42,8 +42,11 @@ class Inputs:
 
     @property
     def device(self) -> torch.device | None:
-        """Where the results belong."""
-        return self.own_tensors[0].device if self.own_tensors else None
+        """Where the results belong: with the first tensor, or else with those inside the arguments' objects."""
+        if self.own_tensors:
+            return self.own_tensors[0].device
+        inside = reachable_tensors((self.args, self.kwargs), integrations.is_cache)
+        return min((each.device for each in inside), key=lambda device: device.type == "cpu", default=None)
 
     @property
     def shapes(self) -> Shapes:
@@ -142,12 +145,14 @@ def _held(value: Any) -> Any:
     by_value = isinstance(value, (*VALUES, types.MethodType)) or (
         isinstance(value, slice) and all(isinstance(end, VALUES) for end in (value.start, value.stop, value.step))
     )
-    return (type(value), value.hex() if isinstance(value, float) else value) if by_value else _Identity(value)
+    return (type(value), value.hex() if isinstance(value, float) else value) if by_value else _ByIdentity(value)
 
 
 @dataclass(frozen=True, eq=False)
-class _Identity:
+class _ByIdentity:
+    """Equal only if it holds the very same object."""
+
     value: Any
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and self.value is other.value
+        return isinstance(other, _ByIdentity) and self.value is other.value

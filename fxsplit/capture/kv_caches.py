@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fxsplit.capture.program import Program, alias_of, base_of, copy_node, info, op_name, writes
+from fxsplit.capture.program import Program, alias_of, base_of, copy_node, info, op_name, operands_of, writes
 
 aten = torch.ops.aten
 #: Ops whose result is laid out in the same way whatever the strides of the keys and values.
@@ -58,7 +58,10 @@ def optimize_caches(program: Program, *, may_defer: bool) -> Program:
         program.output.args = ((*leaves[:own], *(... if isinstance(leaf, Node) else leaf for leaf in leaves[own:])),)
         _erase_unused(program.graph, unused)
     for node in program.graph.find_nodes(op="call_function", target=aten.cat.default):
-        if (part := _only_part(node)) and written.isdisjoint((node, base_of(part))) and _ignores_strides(node):
+        # A dynamic cache begins by concatenating its keys to nothing.
+        part, *others = node.all_input_nodes
+        is_copy = not others and len(operands_of(node)) == 1 and info(part).dtype == info(node).dtype
+        if is_copy and written.isdisjoint((node, base_of(part))) and _ignores_strides(node):
             for user in node.replace_all_uses_with(part):
                 user.meta["alias_of"] = part if alias_of(user) is node else alias_of(user)
             unused.append(node)
@@ -76,13 +79,6 @@ def _copied(program: Program) -> Program:
     for node in program.graph.nodes:
         copy_node(graph, node, copies)
     return dataclasses.replace(program, graph=graph, cache_bytes={})
-
-
-def _only_part(cat: Node) -> Node | None:
-    """The other operand of a concatenation with ``torch.tensor([])``, which is how a dynamic cache begins."""
-    operands: Any = cat.args[0]
-    parts = [each for each in operands if info(each).shape != (0,)]
-    return parts[0] if len(operands) == 2 and len(parts) == 1 and info(parts[0]).dtype == info(cat).dtype else None
 
 
 def _ignores_strides(node: Node, depth: int = 8) -> bool:

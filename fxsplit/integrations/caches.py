@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode, has_torch_function
 
+from fxsplit.integrations.private_names import optional
 from fxsplit.trees import map_tensors
 
 _MODULE = "transformers.cache_utils"
@@ -70,7 +70,7 @@ def _lazy_subclass(kind: type) -> type:
 
 def let_caches_take_any_device() -> None:
     """Let the caches' methods take tensors from any device. Each layer of a split model's cache is on its own."""
-    members = vars(importlib.import_module(_MODULE)).values()
+    members = vars(optional(f"{_MODULE}:", "let caches take tensors from any device") or object).values()
     kinds = [each for each in members if isinstance(each, type) and _is_cache_class(each)]
     while kinds:
         kind = kinds.pop()

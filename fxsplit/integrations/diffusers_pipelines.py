@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from fxsplit.errors import FxsplitError
+from fxsplit.integrations.private_names import optional
 
 _CLASSES = {
     "diffusers.pipelines.pipeline_utils": "DiffusionPipeline",
@@ -42,9 +43,9 @@ def denoiser_of(pipeline: Any) -> nn.Module:
 def check_pipeline(pipeline: Any) -> None:
     if not (models := models_of(pipeline)):
         raise FxsplitError(f"This {type(pipeline).__name__} has no models. Load its components first.")
-    groups = sys.modules.get("diffusers.hooks.group_offloading")
+    has_groups = optional("diffusers.hooks.group_offloading:_is_group_offload_enabled", "refuse group offloading")
     for name, model in models.items():
-        if groups is not None and groups._is_group_offload_enabled(model):
+        if has_groups and has_groups(model):
             raise FxsplitError(
                 f"The pipeline's {name} has diffusers' group offloading, which cannot be turned off. "
                 "Load the pipeline again without it, and pass offload=True."
@@ -59,7 +60,7 @@ def take_over_pipeline(pipeline: Any) -> None:
 
 
 def hold_device(pipeline: Any, device: torch.device) -> None:
-    """A pipeline makes its latents on the device of its first weight, which planning moves or leaves on the host."""
+    """Fix ``pipeline.device``, where it makes its latents. It would follow the first weight, which planning moves."""
     _patch_device(_library_class(pipeline))
     _DEVICES.update(dict.fromkeys(models_of(pipeline).values(), device))
 

@@ -12,10 +12,12 @@ import torch
 from torch import nn
 
 from fxsplit.integrations.pretrained import is_pretrained
+from fxsplit.integrations.private_names import optional
 from fxsplit.interrupts import Patch
 
 #: What transformers generates when no length is given.
 _DEFAULT_NEW_TOKENS = 20
+_MAY_COMPILE = "_valid_auto_compile_criteria"
 _OTHER_LOOPS = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "custom_generate")
 _REASONS_TO_STOP = ("eos_token_id", "stop_strings", "stopping_criteria", "max_time")
 #: A length beyond which a limit says little about how long an answer will be.
@@ -69,7 +71,8 @@ def generation_patches(model: Any) -> list[Patch]:
     """What keeps ``generate`` from hooking the encoder for good, and from handing the model to ``torch.compile``."""
     if not is_pretrained(model):
         return []
-    patches: list[Patch] = [(model, "_valid_auto_compile_criteria", lambda *_: False)]
+    compiles = optional(f"transformers:GenerationMixin.{_MAY_COMPILE}", "keep generate from calling torch.compile")
+    patches: list[Patch] = [(model, _MAY_COMPILE, lambda *_: False)] if compiles else []
     if model.config.is_encoder_decoder:
         encoder = model.get_encoder()
         patches.append((encoder, "_hf_hook", vars(encoder).get("_hf_hook", SimpleNamespace())))

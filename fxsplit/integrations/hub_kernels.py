@@ -12,21 +12,24 @@ import torch
 from torch import nn
 
 from fxsplit.integrations.pretrained import is_pretrained
+from fxsplit.integrations.private_names import optional
 from fxsplit.interrupts import with_cleanup, with_patches
 
+_RESET = "transformers:PreTrainedModel.reset_kernels"
 _SUSPENDED = "_fxsplit_suspended_kernels"
 
 
 def suspend_kernels(model: nn.Module) -> None:
-    """Kernels that the user configured, or turned on again since, stay."""
+    """Turn the default kernels off. Those that the user has configured, or has turned on again since, stay."""
     for module in filter(is_pretrained, model.modules()):
-        if getattr(module, "use_kernels", False) and module.kernel_config is None and _SUSPENDED not in vars(module):
+        is_default = getattr(module, "use_kernels", False) and getattr(module, "kernel_config", None) is None
+        if is_default and _SUSPENDED not in vars(module) and optional(_RESET, "turn hub kernels off"):
             vars(module)[_SUSPENDED] = True
             _reset(module)
 
 
 def resume_kernels(model: nn.Module) -> None:
-    """They return at the next ``train()`` or ``eval()``, for the device that the model is on by then."""
+    """Let the kernels return at the next ``train()`` or ``eval()``, for the device that the model is on by then."""
     for module in model.modules():
         if vars(module).pop(_SUSPENDED, False):
             vars(module)["_use_kernels"] = True

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,15 +13,19 @@ import torch
 from torch import nn
 from torch.fx import Node
 
+from fxsplit._compat.features import find
 from fxsplit._compat.torch_private import patched
 from fxsplit.integrations.caches import let_caches_take_any_device
 from fxsplit.integrations.diffusers_pipelines import release_device
 from fxsplit.integrations.hub_kernels import resume_kernels, suspend_kernels
 from fxsplit.integrations.offloaded import check_not_offloaded
 from fxsplit.integrations.pretrained import is_pretrained
+from fxsplit.integrations.private_names import optional
 
 aten = torch.ops.aten
 _MARK = "_fxsplit"
+_FIND_PACKED = "transformers.masking_utils:find_packed_sequence_indices"
+_COLLECTOR = "transformers.utils.output_capturing:_active_collector"
 _HANDLES = "_require_grads_hooks"
 
 
@@ -36,13 +40,17 @@ def announce(model: nn.Module) -> None:
     vars(model)["hf_device_map"] = (layers or {"": torch.device("cpu")}) | {_MARK: torch.device("cpu", 1)}
     if any(map(is_pretrained, model.modules())):
         _let_pipelines_take_a_device()
+        # Traces and calls of any model look for these, but only a transformers model would miss them.
+        optional(_FIND_PACKED, "keep attention free of masks")
+        optional(_COLLECTOR, "run a part of an eager model as a graph")
         let_caches_take_any_device()
 
 
 @functools.cache
 def _let_pipelines_take_a_device() -> None:
     """A transformers ``pipeline`` refuses ``device=`` for a model with a map. A split model takes inputs anywhere."""
-    kind = importlib.import_module("transformers.pipelines.base").Pipeline
+    if (kind := optional("transformers.pipelines.base:Pipeline", "let pipeline() take device=")) is None:
+        return
     initialize = kind.__init__
 
     @functools.wraps(initialize)
@@ -55,6 +63,7 @@ def _let_pipelines_take_a_device() -> None:
 
 
 def withdraw(model: nn.Module) -> None:
+    """Undo ``announce`` and ``take_over``."""
     vars(model).pop("hf_device_map", None)
     release_device(model)
     resume_kernels(model)
@@ -104,8 +113,12 @@ def prepare_call(
 
 def is_collecting() -> bool:
     """Whether a running model's hooks are gathering its layers' outputs, which a graph of those layers would skip."""
-    collector = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
-    return collector is not None and bool(collector.get())
+    if "transformers.modeling_utils" not in sys.modules:
+        return False
+    if (collector := find(_COLLECTOR, otherwise=None)) is not None:
+        return bool(collector.get())
+    # Without it, any transformers model that is running may be collecting.
+    return any(is_pretrained(frame.f_locals.get("self")) for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 @contextlib.contextmanager
@@ -115,10 +128,9 @@ def tracing(node_of: Callable[[torch.Tensor], Node | None]) -> Iterator[None]:
     Unable to read positions, transformers assumes packed sequences. The graph shows when they just count up.
     """
     masking = sys.modules.get("transformers.masking_utils")
-    if masking is None:
+    if masking is None or (find_packed := find(_FIND_PACKED, otherwise=None)) is None:
         yield
         return
-    find_packed = masking.find_packed_sequence_indices
 
     def find_unless_counting(positions: torch.Tensor) -> torch.Tensor | None:
         return None if _counts_up(node_of(positions)) else find_packed(positions)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from fxsplit.errors import FxsplitError
-from fxsplit.integrations.checkpoints import read_view
+from fxsplit.integrations.safetensors_files import read_view
 
 
 class Offloaded(NamedTuple):

@@ -16,10 +16,20 @@ from torch import Tensor, nn
 
 from fxsplit._compat.torch_private import patched, swap_contents, without_any_mode
 from fxsplit.errors import FxsplitError, some_of, warn
+from fxsplit.integrations.private_names import required
 from fxsplit.plans.paths import is_within
 
+_PURPOSE = "load weights= as from_pretrained does"
+_TRANSFORMERS_NAMES = (
+    "core_model_loading:convert_and_load_state_dict_in_model",
+    "conversion_mapping:get_model_conversion_mapping",
+    "modeling_utils:LoadStateDictConfig",
+    "modeling_utils:PreTrainedModel._get_dtype_plan",
+    "modeling_utils:PreTrainedModel._adjust_missing_and_unexpected_keys",
+)
 
-def is_pretrained(module: nn.Module) -> bool:
+
+def is_pretrained(module: object) -> bool:
     modeling = sys.modules.get("transformers.modeling_utils")
     return modeling is not None and isinstance(module, modeling.PreTrainedModel)
 
@@ -27,6 +37,10 @@ def is_pretrained(module: nn.Module) -> bool:
 def _is_diffusers_model(module: nn.Module) -> bool:
     modeling = sys.modules.get("diffusers.models.modeling_utils")
     return modeling is not None and isinstance(module, modeling.ModelMixin)
+
+
+def has_own_loader(module: nn.Module) -> bool:
+    return is_pretrained(module) or _is_diffusers_model(module)
 
 
 def load_state(
@@ -54,20 +68,18 @@ def load_state(
 
 
 def _load_into_transformers(model: Any, state: dict[str, Tensor], own: Container[Tensor]) -> Collection[str]:
-    from transformers import core_model_loading as loading
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.modeling_utils import LoadStateDictConfig
-
+    load, mapping_of, make_config, *_ = (required(f"transformers.{path}", _PURPOSE) for path in _TRANSFORMERS_NAMES)
+    loading = sys.modules[load.__module__]
     before = dict(model.named_parameters(remove_duplicate=False))
-    config = LoadStateDictConfig(
+    config = make_config(
         # Any entry for the disk keeps the loader on this thread.
         device_map={"": "meta", "_fxsplit": "disk"},
         dtype=model.dtype,
         dtype_plan=model._get_dtype_plan(model.dtype),
-        weight_mapping=get_model_conversion_mapping(model),
+        weight_mapping=mapping_of(model),
     )
-    with patched(loading, "tqdm", lambda items, **_: items):
-        info, _ = loading.convert_and_load_state_dict_in_model(model, state, config)
+    with patched(loading, "tqdm", lambda items, **_: items) if hasattr(loading, "tqdm") else contextlib.nullcontext():
+        info, _ = load(model, state, config)
     faults = [f"{name} is stored as {list(a)}, and needed as {list(b)}" for name, a, b in sorted(info.mismatched_keys)]
     faults += [f"The parts of {name} do not fit together" for name in info.conversion_errors]
     if faults:
@@ -99,7 +111,7 @@ def _tie(model: Any, before: Mapping[str, Tensor], missing: set[str], own: Conta
 
 
 def _adopt_generation_settings(model: Any, settings: Mapping[str, bytes]) -> None:
-    """The checkpoint's replace those that came from the model's config. What the user has set stays."""
+    """Take the checkpoint's ``generation_config``, but for the settings that the user has changed."""
     ours = getattr(model, "generation_config", None)
     file = next((name for name in ("generation_config.json", "config.json") if name in settings), None)
     if file is None or not getattr(ours, "_from_model_config", False):
@@ -124,7 +136,7 @@ def _unsaved_buffers(model: nn.Module) -> dict[str, Tensor]:
 
 @contextlib.contextmanager
 def _building_in(dtype: torch.dtype) -> Iterator[None]:
-    """As ``from_pretrained`` builds a model. A class that needs more than its config gives up."""
+    """Build a model as ``from_pretrained`` does. If its class needs more than a config, the block is skipped."""
     with contextlib.ExitStack() as stack:
         for context in (without_any_mode(), torch.random.fork_rng([]), contextlib.suppress(TypeError)):
             stack.enter_context(context)
@@ -134,7 +146,7 @@ def _building_in(dtype: torch.dtype) -> Iterator[None]:
 
 
 def _uncast_buffers(model: Any, own: Container[Tensor]) -> None:
-    """``model.to(dtype)`` also casts buffers that ``from_pretrained`` computes in float32, such as rotary tables."""
+    """Restore the dtype of buffers that ``from_pretrained`` keeps in float32, such as rotary tables, after a cast."""
     unsaved = _unsaved_buffers(model)
     cast = [name for name, each in unsaved.items() if each not in own and each.dtype in (torch.half, torch.bfloat16)]
     built: dict[str, Tensor] = {}
@@ -146,7 +158,7 @@ def _uncast_buffers(model: Any, own: Container[Tensor]) -> None:
 
 
 def _rebuild_constants(model: Any, own: Container[Tensor], values: Callable[[Tensor], Tensor]) -> None:
-    """diffusers computes its tables as it builds a model, so they are lost on ``meta`` and rounded by a cast."""
+    """Recompute the tables that diffusers makes in ``__init__``, which are lost on ``meta`` or rounded by a cast."""
 
     def constants(root: nn.Module) -> dict[str, Tensor]:
         attributes = ((f"{path}.{name}", each) for path, at in root.named_modules() for name, each in vars(at).items())
@@ -166,17 +178,16 @@ def _rebuild_constants(model: Any, own: Container[Tensor], values: Callable[[Ten
 
 
 def _load_into_diffusers(model: Any, state: dict[str, Tensor]) -> Collection[str]:
+    for name in ("_fix_state_dict_keys_on_load", "_keep_in_fp32_modules", "_keys_to_ignore_on_load_unexpected"):
+        required(f"diffusers:ModelMixin.{name}", _PURPOSE)
     model._fix_state_dict_keys_on_load(state)
     kept = model._keep_in_fp32_modules or []
     for name, tensor in model.state_dict(keep_vars=True).items():
         if name in state and tensor.is_floating_point() and not set(name.split(".")).isdisjoint(kept):
             tensor.data = tensor.data.float()
     unused = model.load_state_dict(state, strict=False).unexpected_keys
-    return [
-        key
-        for key in unused
-        if not any(re.search(each, key) for each in model._keys_to_ignore_on_load_unexpected or ())
-    ]
+    ignored = model._keys_to_ignore_on_load_unexpected or ()
+    return [key for key in unused if not any(re.search(each, key) for each in ignored)]
 
 
 def initialize(model: nn.Module, empty: Collection[str], filled: Collection[str], loaded: Collection[str]) -> None:

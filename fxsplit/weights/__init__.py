@@ -1,7 +1,7 @@
 """Fills a model that was built on the meta device from checkpoints, one tensor at a time.
 
 The loader that the model would usually get, ``from_pretrained``'s or ``load_state_dict``, first runs without values
-(``rehearsal``). That gives each tensor a recipe (``recipes``), which is followed once its device is known.
+(``dry_run``). That gives each tensor a recipe (``recipes``), which is followed once its device is known.
 """
 
 from __future__ import annotations
@@ -19,10 +19,11 @@ from torch.nn.parameter import is_lazy
 
 from fxsplit._compat import torch_private as private
 from fxsplit.errors import FxsplitError, some_of
-from fxsplit.integrations.checkpoints import Checkpoint, Location, read_view
+from fxsplit.integrations.safetensors_files import read_view
+from fxsplit.weights.checkpoints import Checkpoint, Location
+from fxsplit.weights.dry_run import Loaded, assign, dry_run, members
 from fxsplit.weights.origins import FileOrigin
 from fxsplit.weights.recipes import Recipe
-from fxsplit.weights.rehearsal import Loaded, assign, members, rehearse
 
 #: One checkpoint for the whole model, or one for each of some submodules.
 Source = Location | Mapping[str, Location]
@@ -57,7 +58,7 @@ class Weights:
             before = members(model)
             # An RNN lists its weights once more, and an assignment changes that list in place.
             undo.callback(_assign_all, model, before)
-            outcomes = rehearse(model, sources)
+            outcomes = dry_run(model, sources)
             _take_form(model, before, outcomes, undo)
             named = {name: outcomes[name] for name, _ in (*model.named_parameters(), *model.named_buffers())}
             stored = {name: each.stored for name, each in named.items() if each.stored}

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from fxsplit._compat import torch_private as private
 from fxsplit.errors import FxsplitError
+from fxsplit.trees import map_tensors, tensors_in
 
 
 @dataclass(frozen=True)
@@ -65,10 +66,37 @@ def check_file_of(tensor: Tensor) -> None:
 
 
 def guard_state_dicts(model: nn.Module) -> None:
-    """Have ``state_dict`` check the files of the weights that are in one now."""
+    """Have ``state_dict``, and the tensors that it returns, check the files of the weights that are in one now."""
     for module in model.modules():
         is_needed = any(map(is_in_file, module.parameters(recurse=False)))
         private.set_state_dict_pre_hook(module, "fxsplit", check_files if is_needed else None)
+        private.remove_state_dict_hooks(module, [guard_entries])
+        if is_needed:
+            module.register_state_dict_post_hook(guard_entries)
+
+
+def guard_entries(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    """Pickled models name this function, so it must stay here."""
+    for name, _weight in module.named_parameters(recurse=False, remove_duplicate=False):
+        if type(entry := state.get(prefix + name)) is Tensor and is_in_file(entry):
+            state[prefix + name] = entry.as_subclass(FileBackedTensor)
+
+
+class FileBackedTensor(Tensor):
+    """A weight's entry in a ``state_dict``, or a view of one. Any use raises if its file has changed."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for tensor in tensors_in((args, kwargs)):
+            check_file_of(_plain(tensor))
+        if func in (Tensor.__reduce_ex__, Tensor.__deepcopy__, Tensor.__repr__):
+            return func(_plain(args[0]), *args[1:], **(kwargs or {}))
+        result = super().__torch_function__(func, (cls,), args, kwargs)
+        return map_tensors(lambda each: each if is_in_file(_plain(each)) else _plain(each), result)
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return tensor.as_subclass(Tensor) if type(tensor) is FileBackedTensor else tensor
 
 
 def check_files(module: nn.Module, *_: Any) -> None:

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+import shutil
 
 import accelerate
 import diffusers
@@ -14,7 +15,7 @@ from torch import nn
 
 import fxsplit
 from examples.benchmarks.architectures import ARCHITECTURES
-from fxsplit.weights.rehearsal import members
+from fxsplit.weights.dry_run import members
 from tests import zoo
 from tests.support import TWO, assert_close
 
@@ -197,3 +198,26 @@ def test_the_index_of_a_variant_is_followed(name, tmp_path):
     (source := zoo.llama().half().float()).save_pretrained(tmp_path, variant="fp16", max_shard_size="100KB")
     model = loaded(zoo.llama, tmp_path / name)
     assert all(ours.cpu().equal(theirs) for ours, theirs in zip(model.parameters(), source.parameters(), strict=True))
+
+
+@pytest.mark.parametrize("place", ["folder", "hub"])
+@pytest.mark.parametrize("layout", ["named by the config", "a key in two shards"])
+def test_the_files_are_those_that_from_pretrained_reads(layout, place, tmp_path, monkeypatch):
+    folder, cache = tmp_path / "repository", tmp_path / "cache"
+    zoo.llama().save_pretrained(folder, max_shard_size="100KB")
+    other = {name: each + 1 for name, each in zoo.llama().state_dict().items()}
+    if layout == "named by the config":
+        edit_json(folder / "config.json", transformers_weights="tuned.safetensors")
+        save_file(other, folder / "tuned.safetensors", {"format": "pt"})
+    else:
+        save_file(other, max(folder.glob("model-*")), {"format": "pt"})
+
+    def download(name, allow_patterns):
+        cache.mkdir(exist_ok=True)
+        for file in itertools.chain.from_iterable(map(folder.glob, allow_patterns)):
+            shutil.copy(file, cache)
+        return cache
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    model = loaded(zoo.llama, folder if place == "folder" else "some/model")
+    assert_same_model(model, T.LlamaForCausalLM.from_pretrained(folder))

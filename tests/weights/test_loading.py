@@ -1,8 +1,14 @@
+import contextlib
 import copy
+import json
+import os
 import pickle
 import shutil
+import sys
 import weakref
 
+import accelerate
+import psutil
 import pytest
 import torch
 import transformers as T
@@ -90,7 +96,7 @@ def test_a_hub_name_is_fetched(saved, tmp_path, monkeypatch):
 
 
 def test_one_tensor_is_in_host_memory_at_a_time(saved, monkeypatch):
-    from fxsplit.integrations.checkpoints import Checkpoint
+    from fxsplit.weights.checkpoints import Checkpoint
 
     read, earlier = Checkpoint.read, []
 
@@ -155,3 +161,34 @@ def test_a_failed_load_leaves_the_model_empty(saved):
         save_file({"0.weight": torch.zeros(16, 8)}, saved[1])
         weights.load(dict.fromkeys(["0.weight", "0.bias"], torch.device("cpu")))
     assert devices_of(model) == {"meta"}
+
+
+@pytest.mark.parametrize("empty", [contextlib.nullcontext, accelerate.init_empty_weights])
+def test_a_missing_key_is_refused_unless_its_layer_alone_has_values(empty, saved):
+    tensors = copy.deepcopy(load_file(saved[1]))
+    del tensors["1.running_var"]
+    save_file(tensors, saved[1])
+    with empty():
+        model = mlp()
+    with pytest.raises(fxsplit.FxsplitError, match=r"no values for 1\.running_var"):
+        fxsplit.compile(model, devices=TWO, weights=saved[1])
+    model = on_meta(mlp)
+    model[1] = nn.BatchNorm1d(16)
+    with pytest.warns(UserWarning, match="own values stay"):
+        fxsplit.compile(model, devices=TWO, weights=saved[1])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a sparse file")
+def test_a_file_larger_than_the_hosts_memory_opens(tmp_path):
+    size, values = 4 * (psutil.virtual_memory().total + psutil.swap_memory().total), torch.randn(2, 8)
+    entries = {
+        "huge": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]},
+        "weight": {"dtype": "F32", "shape": [2, 8], "data_offsets": [size, size + values.nbytes]},
+    }
+    with (tmp_path / "model.safetensors").open("wb") as file:
+        file.write((512).to_bytes(8, "little") + json.dumps(entries).encode().ljust(512))
+        file.seek(size, os.SEEK_CUR)
+        file.write(values.numpy().tobytes())
+    with pytest.warns(UserWarning, match="no use for huge"):
+        model = fxsplit.compile(nn.Linear(8, 2, bias=False, device="meta"), devices=TWO, weights=tmp_path)
+    assert torch.equal(model.weight.cpu(), values)

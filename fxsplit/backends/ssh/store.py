@@ -11,7 +11,7 @@ import torch
 from fxsplit._compat import torch_private as private
 from fxsplit.backends.ssh.greeting import running_server
 from fxsplit.devices import Device
-from fxsplit.integrations.checkpoints import Checkpoint
+from fxsplit.weights.checkpoints import Checkpoint
 from fxsplit.weights.recipes import Recipe
 
 

@@ -20,10 +20,10 @@ from fxsplit.backends.ssh.tensor import Form, RemoteTensor, check, upload
 from fxsplit.capture.tracing import named_tensors
 from fxsplit.devices import Device
 from fxsplit.errors import FxsplitError
-from fxsplit.integrations.checkpoints import Checkpoint, Location
 from fxsplit.interrupts import with_cleanup
 from fxsplit.plans.paths import is_within
 from fxsplit.weights import Source, Weights
+from fxsplit.weights.checkpoints import Checkpoint, Location
 from fxsplit.weights.recipes import Recipe
 
 #: How much a host reads before it reports back.

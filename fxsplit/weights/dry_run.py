@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +13,9 @@ from torch.nn.parameter import is_lazy
 
 from fxsplit import integrations
 from fxsplit.errors import FxsplitError, some_of, warn
-from fxsplit.integrations.checkpoints import Checkpoint
-from fxsplit.weights.recipes import Recipe, RecipeRecorder
+from fxsplit.weights.checkpoints import Checkpoint
+from fxsplit.weights.recipe_recorder import RecipeRecorder
+from fxsplit.weights.recipes import Recipe
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Loaded:
     computed: Tensor | None = None
 
 
-def rehearse(model: nn.Module, sources: Sequence[tuple[str, Checkpoint]]) -> dict[str, Loaded]:
+def dry_run(model: nn.Module, sources: Sequence[tuple[str, Checkpoint]]) -> dict[str, Loaded]:
     """Load each checkpoint into the submodule at its path. This leaves the stand-ins in the model."""
     recorder = RecipeRecorder()
     with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"), recorder:
@@ -62,7 +63,7 @@ def assign(model: nn.Module, name: str, tensor: Tensor) -> None:
 
 
 def _put_stand_ins(model: nn.Module, recorder: RecipeRecorder) -> dict[Tensor, int]:
-    """Return those that stand for tensors with values, with their revisions."""
+    """Replace each tensor by a meta one. Return those whose originals have values, with their revisions."""
     made: dict[Any, Tensor] = {}
     own = {}
     for name, tensor in members(model).items():
@@ -112,8 +113,23 @@ def _load(module: nn.Module, checkpoint: Checkpoint, recorder: RecipeRecorder, o
         )
     if unused:
         warn(f"The model has no use for {some_of(sorted(unused))} in {checkpoint.source}.")
-    if kept := [name for name, each in module.named_parameters() if name not in filled and each in own]:
-        warn(f"{checkpoint.source} lacks {some_of(kept)}, so the model's own values stay.")
+    _check_kept(module, checkpoint.source, filled, own)
+
+
+def _check_kept(module: nn.Module, source: str, filled: Collection[str], own: Mapping[Tensor, int]) -> None:
+    """A layer keeps its own values only if it alone was built off the meta device, or if its library allows that."""
+    saved = {name: each for name, each in module.state_dict(keep_vars=True).items() if torch.is_tensor(each)}
+    # Batch norm's own loader adds its counter to an old checkpoint.
+    kept = [name for name, each in saved.items() if each in own and name not in filled and "num_batches" not in name]
+    on_meta = {name.rpartition(".")[0] for name, each in saved.items() if each not in own}
+    unmeant = [name for name in kept if not on_meta or name.rpartition(".")[0] in on_meta]
+    if unmeant and not integrations.has_own_loader(module):
+        raise FxsplitError(
+            f"{source} has no values for {some_of(unmeant)}. Give a checkpoint that was saved from this model, "
+            "or build only the layers that it holds on the meta device."
+        )
+    if kept:
+        warn(f"{source} lacks {some_of(kept)}, so the model's own values stay.")
 
 
 def _outcomes(model: nn.Module, recorder: RecipeRecorder, own: Mapping[Tensor, int]) -> dict[str, Loaded]:
