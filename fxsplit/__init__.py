@@ -30,8 +30,6 @@ __all__ = [
 ]
 
 _DEFINED_IN = {"Plan": "plans", "transfer": "runtime.transfers", "verify": "frontend.verification"}
-#: Saved models call it when they are loaded.
-_DEFINED_IN["_rebuild"] = "frontend.saving"
 
 register_former_modules()
 
@@ -40,7 +38,8 @@ def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, which `fxsplit --help` and the solver should not pay.
     if name == "distributed":
         return importlib.import_module("fxsplit.distributed")
-    if name not in (*__all__, *_DEFINED_IN):
+    # Saved models call _rebuild when they are loaded.
+    if name not in (*__all__, "_rebuild"):
         raise AttributeError(f"module 'fxsplit' has no attribute {name!r}")
     return getattr(importlib.import_module(f"fxsplit.{_DEFINED_IN.get(name, 'api')}"), name)
 

@@ -20,16 +20,19 @@ from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.tracing import named_tensors
 from fxsplit.errors import FxsplitError, warn
 from fxsplit.frontend import training, wrappers
-from fxsplit.frontend.ensembles import compile_pipeline, compiled_models
+from fxsplit.frontend.peers import compile_pipeline, compiled_models
+from fxsplit.frontend.saving import _rebuild as _rebuild
 from fxsplit.frontend.split import Split, split_of
 from fxsplit.frontend.standalone import standalone
 from fxsplit.integrations import Lengths
-from fxsplit.interrupts import with_cleanup
+from fxsplit.interrupts import with_cleanup, with_lock
 from fxsplit.options import Options, Settings, check_names, load_catalogue, parse_options
 from fxsplit.plans import Plan
 from fxsplit.report import Report
-from fxsplit.residency.call_planner import Planner, check_plan
+from fxsplit.residency.call_planner import CallPlanner, check_plan
+from fxsplit.residency.ledger import LEDGER
 from fxsplit.residency.moving import move, planned_homes, provisional_homes
+from fxsplit.residency.placing import check_has_values
 from fxsplit.residency.request import Request
 from fxsplit.residency.streamed_weights import load_weights, streamed_by
 from fxsplit.weights import Source, Weights
@@ -106,7 +109,9 @@ def compile(
     source = options.pop("weights", None)
     inputs = example_inputs(model, example_args, example_kwargs)
     planned, traced = parsed.plan, None
-    origins = {**take_back_weights(model), **(earlier.origins if (earlier := split_of(model)) else {})}
+    origins = {**take_back_weights(model), **(earlier.account.origins if (earlier := split_of(model)) else {})}
+    if source is not None or inputs is not None:
+        LEDGER.collect_garbage(model, parsed.devices)
     with contextlib.nullcontext() if source is None else _open_weights(model, source, parsed) as weights:
         given = weights.origins() if weights is not None and parsed.may_stream else {}
         parsed = dataclasses.replace(parsed, origins={**origins, **given})
@@ -120,8 +125,7 @@ def compile(
         if weights is not None:
             homes = planned_homes(model, planned, parsed.devices) if planned else provisional_homes(model, parsed)
             load_weights(weights, homes, streamed_by(planned, model, homes, parsed), given)
-    if empty := next((name for name, tensor in named_tensors(model) if tensor.is_meta), None):
-        raise FxsplitError(f"{empty} is on the meta device and has no values. Pass weights= with a checkpoint.")
+    check_has_values(model)
 
     # A copy of the model must need neither the user's optimizer nor the plan's file.
     split = Split(
@@ -132,14 +136,14 @@ def compile(
         split.patcher.attach()
         # Weights that are still views of their files are read now, as far as the host has room.
         if planned is not None or parsed.origins:
-            split.deployment.follow_changes(place_unplanned=True)
+            with_lock(LEDGER.lock, functools.partial(split.follow_changes, place_unplanned=True))
     except BaseException:
         # Moving the weights is all or nothing. If they have moved, the model is split.
         if before == [tensor.device for _, tensor in named_tensors(model)]:
             split.patcher.detach()
         raise
     if inputs is not None:
-        split.prepare(Request(model, split.forward, inputs), traced)
+        split.with_ticket(functools.partial(split.prepare, Request(model, split.forward, inputs), traced))
     return model
 
 
@@ -166,6 +170,7 @@ def plan(
     inputs = example_inputs(model, example_args, example_kwargs)
     if inputs is None:
         raise FxsplitError("A plan is for inputs of a certain size. Pass example_args or example_kwargs.")
+    LEDGER.collect_garbage(model, parsed.devices)
     planner = planner_for(model, inputs, parsed)
     if (program := planner.program) is not None and program.error:
         warn(
@@ -277,10 +282,10 @@ def example_inputs(model: nn.Module, args: Any, kwargs: Any) -> Inputs | None:
     return Inputs.of(*integrations.prepare_call(model, args, dict(kwargs or {})), with_counters=True)
 
 
-def planner_for(model: nn.Module, inputs: Inputs, options: Options, lengths: Lengths | None = None) -> Planner:
+def planner_for(model: nn.Module, inputs: Inputs, options: Options, lengths: Lengths | None = None) -> CallPlanner:
     split = split_of(model)
     request = Request(model, split.forward if split else model.forward, inputs, lengths=lengths)
-    planner = Planner(model, options, request)
+    planner = CallPlanner(model, options, request)
     if (program := planner.program) is not None and program.rejected:
         shapes = ", ".join(f"{name} {list(shape)}" for name, shape in zip(inputs.names(), inputs.shapes, strict=True))
         raise FxsplitError(

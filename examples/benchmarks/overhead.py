@@ -14,6 +14,7 @@ import tempfile
 import time
 import timeit
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -25,6 +26,7 @@ import fxsplit
 import fxsplit.frontend.split
 import fxsplit.solve
 from fxsplit.capture.inputs import Inputs
+from fxsplit.frontend import dispatch
 from fxsplit.residency.request import Request
 
 WORKERS = ["cpu:0", "cpu:1"]
@@ -57,7 +59,10 @@ def first_call() -> None:
         first, _, later = (seconds(lambda: model(**batch).loss.backward()) for _ in range(3))
     split = fxsplit.frontend.split.split_of(model)
     guards = statistics.median(
-        seconds(lambda: split.prepare(Request(model, split.forward, Inputs.of((), batch)))) for _ in range(50)
+        seconds(
+            lambda: split.with_ticket(partial(split.prepare, Request(model, split.forward, Inputs.of((), batch)), None))
+        )
+        for _ in range(50)
     )
     print(f"first call: {first - later:.1f} s more than a later one, of {later:.1f} s")
     print(f"guards: {guards * 1e3:.2f} ms, {guards / later:.3%} of that step")
@@ -86,7 +91,7 @@ def padding() -> None:
     model = fxsplit.compile(tiny_bert(2), devices=WORKERS, objective="memory", microbatches=2)
     lengths, resident = random.Random(0), []
     with (
-        mock.patch.object(fxsplit.frontend.split, "capture", wraps=fxsplit.frontend.split.capture) as recaptures,
+        mock.patch.object(dispatch, "capture", wraps=dispatch.capture) as recaptures,
         mock.patch.object(fxsplit.solve, "solve", wraps=fxsplit.solve.solve) as solves,
     ):
         for step in range(1, 1001):

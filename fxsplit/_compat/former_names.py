@@ -11,8 +11,8 @@ from typing import Any
 #: What a pickle asks for, and where that is now.
 _MOVED = {
     "fxsplit.compiled.split:Split": "fxsplit.frontend.split:Split",
-    "fxsplit.compiled.overrides:Forward": "fxsplit.frontend.overrides:Forward",
-    "fxsplit.compiled.overrides:Convert": "fxsplit.frontend.overrides:Convert",
+    "fxsplit.compiled.overrides:Forward": "fxsplit.frontend.overrides:CompiledForward",
+    "fxsplit.compiled.overrides:Convert": "fxsplit.frontend.overrides:CompiledApply",
     "fxsplit.compiled.generation:Generate": "fxsplit.frontend.generate:Generate",
     # As plain records, from which ``plans.migrations`` makes a plan.
     **{

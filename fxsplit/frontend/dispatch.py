@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,16 +17,22 @@ from fxsplit.capture.fallback import Fallback
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.program_cache import Entry, ProgramCache
 from fxsplit.capture.sizes import Shapes
-from fxsplit.capture.tracing import Capture
+from fxsplit.capture.tracing import Capture, capture
+from fxsplit.devices import trace_device
 from fxsplit.frontend.executable import Executable
+from fxsplit.integrations import stored_bytes
 from fxsplit.lower.partition import UnplaceableError
-from fxsplit.options import Options
 from fxsplit.plans import LastCall, Plan
+from fxsplit.residency.demand import Demand, ops_of_graph, ops_of_python
+from fxsplit.residency.ledger import LEDGER, Account
 from fxsplit.residency.request import Request
+from fxsplit.residency.streamed_weights import buffer_bytes
 from fxsplit.runtime.batch import Batch
-from fxsplit.runtime.streaming.loader import Loader, Streamed
+from fxsplit.runtime.eager.call import Map
+from fxsplit.runtime.streaming.loader import Loader
 
-Trace = Callable[[Callable[..., Any], Inputs, Sequence[Shapes]], Capture]
+UNPLANNED = Fallback("has no plan")
+_SMALL_PART = Fallback("is a part that gains nothing from a graph")
 
 
 @dataclass(frozen=True)
@@ -42,23 +49,29 @@ class GraphCall:
         batch, is_compiled = self.batch, self.executable.target.is_compiled
         return LastCall("graph", batch.microbatches, along_tokens=batch.along_tokens, is_compiled=is_compiled)
 
-    def run(self, loader: Loader | None) -> Any:
+    def bound(self, loader: Loader | None) -> Callable[[], Any]:
         run = self.executable.train if self.request.is_train_step else self.executable
-        return run(self.batch, self.request.inputs, loader)
+        return functools.partial(run, self.batch, self.request.inputs, loader)
 
 
 class Dispatcher:
-    """The graphs of one model in one placement."""
+    """The graphs of one model, for as long as it has the same layers in the same places."""
 
-    def __init__(self, options: Options, trace: Trace, streamed: Streamed) -> None:
-        self._options, self._trace, self._streamed = options, trace, streamed
+    def __init__(self, account: Account) -> None:
+        self.account = account
         self._caches: defaultdict[tuple[nn.Module, str], ProgramCache] = defaultdict(ProgramCache)
         #: Functions on which capture itself failed, and for which arguments. It is not tried again for those.
         self._faults: dict[tuple[nn.Module, str], tuple[tuple[Any, ...], Fallback]] = {}
+        self._is_major: dict[nn.Module, bool] = {}
+        self._map: Map | None = None
 
     def find(self, request: Request, traced: Capture | None = None) -> Entry | Fallback:
         """The entry with the program that is true for ``request``. ``traced`` is a trace of it, if there is one."""
-        if self._options.mode == "eager":
+        if (plan := self.account.plan) is None:
+            return UNPLANNED
+        if request.module is not self.account.model and not self.is_worth_a_graph(request.module, plan):
+            return _SMALL_PART
+        if self.account.options.mode == "eager":
             return Fallback('was compiled with mode="eager"')
         inputs, cache = request.inputs, self._caches[request.key]
         if (fault := self._faults.get(request.key)) and fault[0] == inputs.signature():
@@ -78,11 +91,14 @@ class Dispatcher:
         self, entry: Entry, plan: Plan, request: Request, output_device: torch.device | None
     ) -> GraphCall | Fallback:
         """Place ``entry``'s program by ``plan``, and emit what ``request`` needs of it."""
+        if request.module is not self.account.model and not self.is_worth_a_graph(request.module, plan):
+            return _SMALL_PART
         # The plan is stored too, so that its id stays its own.
         key = id(plan), output_device, compiler_around()
         try:
             if key not in entry.built:
-                executable = Executable(entry, plan, self._options, request.inputs, output_device, self._streamed)
+                options, streamed = self.account.options, self.account.streamed
+                executable = Executable(entry, plan, options, request.inputs, output_device, streamed)
                 entry.built[key] = plan, executable
             built = entry.built[key][1]
             if isinstance(built, Fallback):
@@ -94,3 +110,60 @@ class Dispatcher:
             fallback = Fallback.after(error)
         entry.built[key] = plan, fallback
         return fallback
+
+    def runner(self, route: GraphCall, plan: Plan | None) -> Callable[[], Any]:
+        """What makes the call, and streams the weights that it needs."""
+        kind = route.request.is_train_step, route.batch.microbatches
+        loader = self.loader(plan, route.request.module, kind)
+        return functools.partial(loader.run, route.bound(loader)) if loader else route.bound(None)
+
+    def demand(self, request: Request, found: Entry | Fallback) -> Demand:
+        """What ``request`` asks of memory, if ``found`` is what runs it."""
+        if isinstance(found, Fallback):
+            ops = ops_of_python(self._modules, self._parameters, request)
+        elif (ops := found.built.get(ops_of_graph)) is None:
+            assert found.program is not None
+            ops = found.built[ops_of_graph] = ops_of_graph(found.program)
+        return Demand.of(request, ops, self.account.model, self._parameters)
+
+    def is_major(self, module: nn.Module) -> bool:
+        """Whether calls of ``module`` get a plan and a check of their memory. Some trainers call only the backbone."""
+        if module not in self._is_major:
+            model = self.account.model
+            ours, whole = (sum(map(stored_bytes, each.parameters())) for each in (module, model))
+            # A diffusers pipeline calls the two halves of its autoencoder, and either may need the most memory of all.
+            self._is_major[module] = module is model or (8 if LEDGER.peers_of(model) else 2) * ours > whole
+        return self._is_major[module]
+
+    def is_pipelined(self, plan: Plan | None) -> bool:
+        options, planned = self.account.options, plan.solution.problem.microbatches if plan else 1
+        return options.mode != "eager" and (options.microbatches or planned) > 1
+
+    def is_worth_a_graph(self, module: nn.Module, plan: Plan | None) -> bool:
+        """A submodule gains from a graph only if that pipelines it, or if it cannot run without one."""
+        where = self.map().whereabouts.get(module)
+        return where is not None and (where.remote or (self.is_pipelined(plan) and where.spans))
+
+    def map(self) -> Map:
+        if self._map is None or not self._map.guard.holds():
+            self._map = Map(self.account.model, self.account.homes, self.account.streamed)
+        return self._map
+
+    def loader(self, plan: Plan | None, module: nn.Module, kind: Hashable) -> Loader | None:
+        """For one call of ``module`` that runs by ``plan``. None if nothing is streamed."""
+        if not (streamed := self.account.streamed).devices:
+            return None
+        return Loader(streamed, buffer_bytes(streamed, plan, self.account.options), module, kind)
+
+    def _trace(self, function: Callable[..., Any], inputs: Inputs, earlier: Sequence[Shapes]) -> Capture:
+        return capture(
+            self.account.model, function, inputs, trace_device(self.account.options.devices), earlier=earlier
+        )
+
+    @cached_property
+    def _modules(self) -> list[nn.Module]:
+        return list(self.account.model.modules())
+
+    @cached_property
+    def _parameters(self) -> list[torch.Tensor]:
+        return list(self.account.model.parameters())

@@ -25,6 +25,8 @@ STATE = "_fxsplit"
 
 
 class Handler(Protocol):
+    """What a module's calls are sent to: the ``Split`` of its model."""
+
     def call(
         self, module: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any: ...
@@ -32,44 +34,53 @@ class Handler(Protocol):
     def forward(self, *args: Any, **kwargs: Any) -> Any: ...
 
 
-class Forward(Saved, part="forward"):
-    """A compiled model's ``forward``. It passes for a bound method, but unlike one it survives pickling."""
+class Method(Saved):
+    """Stands in for a module's method ``__name__``. Unlike a bound method, it survives pickling."""
 
-    __name__ = "forward"
+    __name__: str
 
-    def __init__(self, model: nn.Module) -> None:
-        self.__self__ = model
+    def __init__(self, module: nn.Module) -> None:
+        self.__self__: Any = module
 
     def to_saved(self) -> tuple[Any, ...]:
         return (self.__self__,)
 
+    @property
+    def original(self) -> Callable[..., Any]:
+        return getattr(type(self.__self__), self.__name__).__get__(self.__self__)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.original)
+
+
+class CompiledForward(Method, part="forward"):
+    """A compiled model's ``forward``."""
+
+    __name__ = "forward"
+
     @dynamo.entry_point
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _forward(self.__self__, *args, **kwargs)
+        if (handler := vars(self.__self__).get(STATE)) is None:
+            return self.original(*args, **kwargs)
+        return handler.call(self.__self__, handler.forward, args, kwargs)
 
     @property
     def __func__(self) -> Callable[..., Any]:
         """What accelerate wraps in autocast, and binds to the model again."""
-        unbound: Any = functools.wraps(type(self.__self__).forward)(lambda *args, **kwargs: _forward(*args, **kwargs))
+
+        @functools.wraps(type(self.__self__).forward)
+        def forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return CompiledForward(model)(*args, **kwargs)
+
+        unbound: Any = forward
         unbound.__signature__ = inspect.signature(type(self.__self__).forward)
         # Accelerate follows __wrapped__ to undo its own wrapping, and would undo this too.
         del unbound.__wrapped__
         return unbound
 
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(type(self.__self__).forward.__get__(self.__self__))
 
-
-@dynamo.entry_point
-def _forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    handler = vars(model).get(STATE)
-    if handler is None:
-        return type(model).forward(model, *args, **kwargs)
-    return handler.call(model, handler.forward, args, kwargs)
-
-
-class Convert(Saved, part="convert"):
+class CompiledApply(Saved, part="convert"):
     """A compiled model's ``_apply``, which is behind ``to``, ``cuda`` and ``half``. It changes dtypes only."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -101,7 +112,7 @@ class Convert(Saved, part="convert"):
         return self.model
 
 
-class _Call:
+class _Route:
     """Sends ``module(...)`` to the handler, which keeps the whole model alive unless it is held weakly.
 
     Attributes:
@@ -111,7 +122,7 @@ class _Call:
     def __init__(self, handler: Handler, module: nn.Module, weakly: bool) -> None:
         self.module, self._handler, self._kept = module, weakref.ref(handler), None if weakly else handler
         earlier = vars(module).get(CALL_OVERRIDE)
-        self.__wrapped__: Callable[..., Any] | None = earlier.__wrapped__ if isinstance(earlier, _Call) else earlier
+        self.__wrapped__: Callable[..., Any] | None = earlier.__wrapped__ if isinstance(earlier, _Route) else earlier
         self._compiler = dynamo.compiler_of(self.__wrapped__)
 
     @property
@@ -122,9 +133,14 @@ class _Call:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         function = getattr(self.module, CALL)
         if (handler := self._handler()) is not None:
-            if self._compiler is None:
-                return handler.call(self.module, function, args, kwargs)
-            return dynamo.under(self._compiler, functools.partial(handler.call, self.module, function, args, kwargs))
+            # The model's own hooks run outside its graph, so its call reaches the handler only through ``forward``.
+            is_model = isinstance(vars(self.module).get("forward"), CompiledForward)
+            call = (
+                functools.partial(function, *args, **kwargs)
+                if is_model
+                else functools.partial(handler.call, self.module, function, args, kwargs)
+            )
+            return call() if self._compiler is None else dynamo.under(self._compiler, call)
         # The rest of the model is gone, and this part still takes inputs from any device.
         device = Inputs.of(args, kwargs).device
         devices = {tensor.device for tensor in (*self.module.parameters(), *self.module.buffers())}
@@ -139,7 +155,7 @@ class _Call:
 
 
 def route_calls(module: nn.Module, handler: Handler, *, weakly: bool = False) -> None:
-    vars(module)[CALL_OVERRIDE] = _Call(handler, module, weakly)
+    vars(module)[CALL_OVERRIDE] = _Route(handler, module, weakly)
 
 
 def handler_of(module: nn.Module) -> Any:
@@ -148,7 +164,7 @@ def handler_of(module: nn.Module) -> Any:
 
 
 def unroute_calls(module: nn.Module) -> None:
-    if isinstance(call := vars(module).get(CALL_OVERRIDE), _Call):
+    if isinstance(call := vars(module).get(CALL_OVERRIDE), _Route):
         if call.__wrapped__ is None:
             del vars(module)[CALL_OVERRIDE]
         else:

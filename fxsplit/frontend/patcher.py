@@ -11,6 +11,7 @@ from fxsplit import integrations
 from fxsplit._compat import torch_private as private
 from fxsplit.frontend import overrides, wrappers
 from fxsplit.frontend.generate import route_generation, unroute_generation
+from fxsplit.residency.ledger import LEDGER, Account
 
 
 class Patcher:
@@ -20,8 +21,8 @@ class Patcher:
         replaced: The ``forward`` that the instance had of its own, if it had one.
     """
 
-    def __init__(self, model: nn.Module, handler: overrides.Handler, replaced: Callable[..., Any] | None) -> None:
-        self._model, self._handler, self.replaced = model, handler, replaced
+    def __init__(self, account: Account, handler: overrides.Handler, replaced: Callable[..., Any] | None) -> None:
+        self._account, self._model, self._handler, self.replaced = account, account.model, handler, replaced
         self._routed: list[nn.Module] = []
 
     def attach(self) -> None:
@@ -29,18 +30,19 @@ class Patcher:
         self.route()
         if members.get(overrides.STATE) is not self._handler:
             self.replaced = members.get("forward")
-            forward, convert = overrides.Forward(self._model), overrides.Convert(self._model)
+            forward, convert = overrides.CompiledForward(self._model), overrides.CompiledApply(self._model)
             members.update({overrides.STATE: self._handler, "forward": forward, private.CONVERT: convert})
 
     def detach(self) -> None:
         members = vars(self._model)
         self._unroute([*self._routed, *self._model.modules()])
         # A library may have wrapped forward since. Its wrapper then finds no state, and calls the class's.
-        if isinstance(members.get("forward"), overrides.Forward):
+        if isinstance(members.get("forward"), overrides.CompiledForward):
             if self.replaced is None:
                 del members["forward"]
             else:
                 members["forward"] = self.replaced
+        LEDGER.close(self._account)
         members.pop(private.CONVERT, None)
         members.pop(overrides.STATE, None)
         integrations.withdraw(self._model)

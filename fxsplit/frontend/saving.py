@@ -1,19 +1,26 @@
 """How fxsplit's parts of a compiled model are pickled.
 
 A saved model names one function of fxsplit, ``fxsplit._rebuild``, and gives it plain values. So classes can be
-renamed and moved without breaking files. Format 1 named the classes themselves: ``split.Split``,
-``overrides.Forward``, ``overrides.Convert`` and ``generation.Generate`` must stay importable for it.
+renamed and moved without breaking files. Format 1 named the classes themselves, and finds them through
+``_compat/former_names.py``.
 """
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable
 from typing import Any
 
 from fxsplit.errors import FxsplitError
 
 FORMAT = 2
+
+#: Format 1 stored each part's attributes. These are the arguments of its constructor.
+_FORMAT_1 = {
+    "split": ("model", "settings", "plan", "replaced"),
+    "forward": ("__self__",),
+    "convert": ("model",),
+    "generate": ("__self__",),
+}
 
 _PARTS: dict[str, type[Saved]] = {}
 
@@ -23,8 +30,9 @@ class Saved:
 
     _part: str
 
-    def __init_subclass__(cls, part: str) -> None:
-        cls._part, _PARTS[part] = part, cls
+    def __init_subclass__(cls, part: str | None = None) -> None:
+        if part is not None:
+            cls._part, _PARTS[part] = part, cls
 
     def to_saved(self) -> tuple[Any, ...]:
         """Values that name no class of fxsplit."""
@@ -37,13 +45,15 @@ class Saved:
     def __reduce__(self) -> tuple[Callable[..., Saved], tuple[Any, ...]]:
         return _rebuild, (FORMAT, self._part, *self.to_saved())
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        type(self).__init__(self, *(state[name] for name in _FORMAT_1[self._part]))
+
 
 def _rebuild(format: int, part: str, *values: Any) -> Saved:
     if format > FORMAT:
         raise FxsplitError(
             f"The model was saved in format {format}, and this fxsplit reads formats up to {FORMAT}. Upgrade fxsplit."
         )
-    importlib.import_module("fxsplit.api")  # It defines the parts.
     return _PARTS[part].from_saved(*values)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -36,7 +37,7 @@ def train_step(
     if not torch.is_grad_enabled():
         raise FxsplitError("train_step needs gradients. Call it outside torch.no_grad() and inference mode.")
 
-    def step(*_: Any) -> torch.Tensor:
+    def step() -> torch.Tensor:
         output = model(*args, **kwargs)
         device = next(iter(tensors_in(output)), torch.empty(0)).device
         loss = loss_from(output, map_tensors(lambda tensor: tensor.to(device), target), loss_fn)
@@ -45,11 +46,9 @@ def train_step(
 
     if unwrapped(model) is not split.model:
         return step()
-    return split.serve(
-        Request(
-            split.model, loss_of, Inputs.of((args, kwargs, target, loss_fn), {}, with_counters=True), is_train_step=True
-        ),
-        step,
+    inputs = Inputs.of((args, kwargs, target, loss_fn), {}, with_counters=True)
+    return split.with_ticket(
+        functools.partial(split.serve, Request(split.model, loss_of, inputs, is_train_step=True), step)
     )
 
 

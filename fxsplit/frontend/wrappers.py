@@ -7,9 +7,7 @@ a wrapper run in the eager executor's mode, which brings each op's operands toge
 from __future__ import annotations
 
 import functools
-import inspect
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
@@ -19,19 +17,16 @@ from fxsplit._compat import torch_private as private
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.tracing import is_tracing
 from fxsplit.devices import CPU
-from fxsplit.frontend.overrides import STATE
-from fxsplit.frontend.saving import Saved
+from fxsplit.frontend.overrides import STATE, Method
 from fxsplit.runtime.eager.operands import Colocate
 from fxsplit.runtime.returned import results_to
-
-T = TypeVar("T")
 
 
 class _WrapperMode(Colocate):
     """On only while the wrapper's own Python runs."""
 
 
-class AcrossLayers(Saved, part="across layers"):
+class AcrossLayers(Method, part="across layers"):
     """Stands in for the method ``name`` of a wrapper."""
 
     def __init__(self, wrapper: nn.Module, name: str) -> None:
@@ -41,19 +36,11 @@ class AcrossLayers(Saved, part="across layers"):
         return self.__self__, self.__name__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        call, split = functools.partial(self._method, *args, **kwargs), _split_in(self.__self__)
+        call, split = functools.partial(self.original, *args, **kwargs), _split_in(self.__self__)
         if split is None or is_tracing() or isinstance(private.innermost_function_mode(), Colocate):
             return call()
         mode = _WrapperMode({CPU, *(device.location for device in split.options.devices)})
         return results_to(Inputs.of(args, kwargs).device if self.__name__ == private.CALL else None, mode.run(call))
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self._method)
-
-    @property
-    def _method(self) -> Any:
-        return getattr(type(self.__self__), self.__name__).__get__(self.__self__)
 
 
 @functools.cache
@@ -73,10 +60,10 @@ def unroute_methods(module: nn.Module) -> None:
         del vars(module)[name]
 
 
-def outside_wrappers(action: Callable[[], T]) -> T:
-    """Run ``action``, a call of the compiled model, which looks after its own tensors."""
+def running_mode() -> Colocate | None:
+    """The mode of the wrapper whose Python is running. A call of the compiled model must leave it."""
     mode = private.innermost_function_mode()
-    return mode.run_outside(action) if isinstance(mode, _WrapperMode) else action()
+    return mode if isinstance(mode, _WrapperMode) else None
 
 
 def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:

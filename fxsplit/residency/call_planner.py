@@ -1,15 +1,13 @@
-"""Plans for a call of a live model, in the memory that this process has left for it."""
+"""Plans for a call of a live model, in the memory that the ledger leaves for it."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
-import gc
 import math
-import threading
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
@@ -18,57 +16,59 @@ import torch
 from torch import nn
 
 from cost_models.compute import Kernel
+from cost_models.memory import Memory
 from fxsplit import compiler
 from fxsplit._compat import torch_private as private
 from fxsplit.capture.fallback import Fallback
 from fxsplit.capture.program import Program
 from fxsplit.capture.tracing import Capture, capture_costliest, named_tensors
-from fxsplit.devices import CPU, Device, trace_device
+from fxsplit.devices import CPU, trace_device
 from fxsplit.errors import DoesNotFitError, FxsplitError, warn
-from fxsplit.integrations import is_packed, stored_bytes
+from fxsplit.integrations import is_packed
 from fxsplit.interrupts import with_lock
 from fxsplit.measure.timing import timers_for
 from fxsplit.options import Options
-from fxsplit.planning.conditions import Conditions
+from fxsplit.planning.conditions import Conditions, home_index
 from fxsplit.plans import Plan
-from fxsplit.residency.capacity import Situation, device_limits, host_capacity_bytes
-from fxsplit.residency.claims import Claim, claims_besides, growing_bytes
-from fxsplit.residency.demand import Margin
+from fxsplit.residency.capacity import Bytes, capacities, free_on_accelerators, host_capacity_bytes
+from fxsplit.residency.demand import Budget, Demand
+from fxsplit.residency.ledger import LEDGER, Claims, by_location, weights_bytes, working_bytes
 from fxsplit.residency.moving import held_memory
 from fxsplit.residency.optimizer_state import live_optimizers
-from fxsplit.residency.relatives import Relatives, weights_bytes
 from fxsplit.residency.request import Request
 from fxsplit.solve import evaluate
 
 T = TypeVar("T")
 
-#: Models plan in turn, so that each sees the others' plans, and has the devices' clocks to itself.
-PLANNING = threading.RLock()
 #: Calibrations of equal devices' memory can differ by this factor.
 _UNEQUAL = 1.15
+#: A plan is reviewed when a device has gained this share of the memory that the plan found there.
+_CLEARLY_MORE = 0.1
 
 
 @dataclass
-class Planner:
-    """Plans and checks for one call. An error inside fxsplit gives a plan from the weights alone.
+class CallPlanner:
+    """Plans and budgets for one call. An error inside fxsplit gives a plan from the weights alone.
 
     Attributes:
         known: A program of this very call, if there is one. Otherwise the call is traced when that is needed.
-        call_bytes: What the call still holds on each device, if it has already run.
+        has_run: Whether the call is over, and its results still hold ``call_bytes``.
         copies: Those of the model's copies whose weights the plan counts.
         advises: Whether a refusal names options that would help.
+        traced: The trace that was made, if one was.
+        fault: The error inside fxsplit, if there was one.
     """
 
     model: nn.Module
     options: Options
     request: Request
     known: Program | None = None
-    call_bytes: Mapping[torch.device, int] = field(default_factory=dict)
-    relatives: Relatives = field(default_factory=Relatives)
+    has_run: bool = False
+    call_bytes: Bytes = field(default_factory=dict)
     copies: Sequence[nn.Module] = ()
+    advises: bool = True
     traced: Capture | None = None
     fault: Fallback | None = None
-    advises: bool = True
 
     @cached_property
     def program(self) -> Program | None:
@@ -83,100 +83,51 @@ class Planner:
             return dataclasses.replace(program, training=torch.is_grad_enabled())
         return program
 
-    @property
-    def allocated_bytes(self) -> list[int]:
-        """What the process has allocated on each device, apart from the call."""
-        pairs = zip(allocated_bytes(self.options.devices), self.options.devices, strict=True)
-        return [allocated - self.call_bytes.get(device.location, 0) for allocated, device in pairs]
+    def refresh(self) -> None:
+        """Read the ledger and the model again, after weights have moved or before garbage is collected."""
+        for name in ("_optimizers", "_claims", "_held", "_own", "_peers_weights"):
+            vars(self).pop(name, None)
 
-    @cached_property
-    def _optimizers(self) -> list[torch.optim.Optimizer]:
-        return live_optimizers()
+    def guarded(self, work: Callable[[], T]) -> T | None:
+        """The result of ``work``, or None after an error inside fxsplit."""
+        try:
+            return with_lock(LEDGER.lock, work)
+        except Exception as error:
+            self.fault = Fallback.after(error)
+            return None
+
+    # ---- plans -----------------------------------------------------------------------------------
 
     def plan(self, keep: Plan | None = None, *, leanest: bool = False) -> Plan:
         """With ``keep``, its cuts stay. Otherwise the model's copies get room beside it, if that is possible."""
-        plan = self._among_others(keep, leanest)
-        copies = [] if keep else [each.model for each in self.relatives.copies()]
+        plan = self._beside_others(keep, leanest)
+        copies = [] if keep else [each.model for each in LEDGER.copies_of(self.model)]
         if copies and not (with_copies := self._but(copies=copies))._has_room_for_copies(plan):
             with contextlib.suppress(DoesNotFitError):
-                return with_copies._among_others(None, leanest)
+                return with_copies._beside_others(None, leanest)
         return plan
-
-    def time_alone_s(self) -> float:
-        """The call's time if the rest of the ensemble left the devices."""
-        held = weights_bytes([each.model for each in self.relatives.ensemble()])
-        with contextlib.suppress(DoesNotFitError):
-            if held and self.options.objective == "time":
-                given_back = {device: -size_bytes for device, size_bytes in held.items()}
-                return self.time_s(self._but(relatives=Relatives())._plan(given_back, None, False))
-        return math.inf
-
-    def _has_room_for_copies(self, plan: Plan) -> bool:
-        situation = self._situation(claims_besides(self.model, self._optimizers).lasting)
-        planned = evaluate(plan.solution.problem, plan.solution.stages).memory
-        return all(
-            memory.peak_bytes + len(self.copies) * memory.weights <= usable_bytes
-            for memory, (usable_bytes, _) in zip(planned, device_limits(self.options, situation), strict=True)
-        )
-
-    def _taking_turns(self, claims: Claim, keep: Plan | None, leanest: bool) -> Plan:
-        """Calls in an ensemble do not overlap, so one's working memory can be another's. Only weights stay."""
-        with contextlib.suppress(DoesNotFitError):
-            return self._plan(claims.lasting + claims.largest_call, keep, leanest)
-        frugal = self._but(options=dataclasses.replace(self.options, objective="memory"))
-        plan, working = frugal._plan(claims.lasting, keep, leanest), Counter[torch.device]()
-        planned = evaluate(plan.solution.problem, plan.solution.stages).memory
-        for device, memory in zip(self.options.devices, planned, strict=True):
-            working[device.location] += growing_bytes(memory)
-        with contextlib.suppress(DoesNotFitError):
-            return self._plan(claims.lasting + (claims.largest_call - working), keep, leanest)
-        return plan
-
-    def _among_others(self, keep: Plan | None, leanest: bool) -> Plan:
-        """Leave room for the other models' calls if that is possible, and always for their optimizers."""
-        claims = claims_besides(self.model, self._optimizers)
-        if self.relatives.ensemble():
-            return self._taking_turns(claims, keep, leanest)
-        if any(claims.peak[device.location] for device in self.options.devices):
-            with contextlib.suppress(DoesNotFitError):
-                return self._plan(claims.peak, keep, leanest)
-        try:
-            return self._plan(claims.lasting, keep, leanest)
-        except DoesNotFitError:
-            # Models that were dropped hold memory and claims until they are collected.
-            before = claims.lasting, allocated_bytes(self.options.devices)
-            del self._optimizers
-            gc.collect()
-            claims = claims_besides(self.model, self._optimizers)
-            if before == (claims.lasting, allocated_bytes(self.options.devices)) and not claims.models:
-                raise
-        try:
-            return self._plan(claims.lasting, keep, leanest)
-        except DoesNotFitError as error:
-            if not any(claims.lasting[device.location] for device in self.options.devices):
-                raise
-            raise DoesNotFitError(
-                f"{error} Room is also kept for the gradients and optimizer state of {', '.join(claims.models)}, "
-                "compiled on the same devices. Freeze a model that is not trained, or call it under torch.no_grad().",
-                error.needed_bytes,
-                error.available_bytes,
-            ) from None
 
     def fastest(self) -> Plan:
         """A prompt is fastest on all devices at once, but each token after it on the fastest one. Weigh both."""
-        plan = self.plan()
-        if self.request.lengths and plan.solution.problem.microbatches > 1 and self.options.split_at is None:
-            speeds = self._read_s_per_byte if self.request.lengths.expected > 1 else [1.0]
+        plan, lengths = self.plan(), self.request.lengths
+        if lengths and plan.solution.problem.microbatches > 1 and self.options.split_at is None:
+            speeds = self._read_s_per_byte if lengths.expected > 1 else [1.0]
             if max(speeds) > _UNEQUAL * min(speeds):
-                serial = self._but(options=dataclasses.replace(self.options, microbatches=1))
                 with contextlib.suppress(DoesNotFitError):
-                    plan = min(plan, self.plan(serial.plan()), key=self.time_s)
+                    plan = min(plan, self.plan(self._with(microbatches=1).plan()), key=self.time_s)
         # For one token, computing a layer on the CPU can take less time than copying it.
-        if plan.streams and self.request.lengths and any(not each.takes_loads for each in self.options.devices):
+        if lengths and plan.streams and any(not each.takes_loads for each in self.options.devices):
             with contextlib.suppress(DoesNotFitError):
-                resident = self._but(options=dataclasses.replace(self.options, offload=False)).fastest()
-                plan = min(plan, resident, key=self.time_s)
+                plan = min(plan, self._with(offload=False).fastest(), key=self.time_s)
         return plan
+
+    def for_shortest_answer(self) -> CallPlanner | None:
+        """None unless the call is a generation that may stop early."""
+        lengths = self.request.lengths
+        if lengths is None or lengths.fewest == lengths.most or lengths.is_cache_static:
+            return None
+        shortest = dataclasses.replace(lengths, most=lengths.fewest)
+        return self._but(request=dataclasses.replace(self.request, lengths=shortest))
 
     def time_s(self, plan: Plan) -> float:
         """The predicted time of the call. Each further token of a generation reads every weight once."""
@@ -187,49 +138,40 @@ class Planner:
         reads_s = sum(memory.weights * speed for memory, speed in reads)
         return predicted.step_time_s + steps * (reads_s + sum(load.time_s for load in predicted.loading.loads))
 
-    def until_first_stop(self) -> Planner | None:
-        """For the shortest answer, if the call is a generation that may stop early."""
-        lengths = self.request.lengths
-        if lengths is None or lengths.fewest == lengths.most or lengths.is_cache_static:
-            return None
-        shortest = dataclasses.replace(lengths, most=lengths.fewest)
-        return self._but(request=dataclasses.replace(self.request, lengths=shortest))
+    def time_without_peers_s(self) -> float:
+        """The call's time if the other models of its pipeline left the devices."""
+        with contextlib.suppress(DoesNotFitError):
+            if self._peers_weights and self.options.objective == "time":
+                return self.time_s(self._solve({at: -size for at, size in self._peers_weights.items()}, None, False))
+        return math.inf
 
-    def _but(self, **changes: Any) -> Planner:
-        return dataclasses.replace(self, known=self.program, **changes)
+    def _beside_others(self, keep: Plan | None, leanest: bool) -> Plan:
+        """Leave room for the other models' calls if that is possible, and always for their optimizers."""
+        lasting, working, models = self._claims
+        if any(working[device.location] for device in self.options.devices):
+            with contextlib.suppress(DoesNotFitError):
+                return self._solve(lasting + working, keep, leanest)
+            if self._peers_weights:
+                # A pipeline's calls do not overlap, so the others can use this one's working memory in their turn.
+                frugal = self._with(objective="memory")._solve(lasting, keep, leanest)
+                own = Counter({at: working_bytes(memory) for at, memory in self._planned(frugal).items()})
+                with contextlib.suppress(DoesNotFitError):
+                    return self._solve(lasting + (working - own), keep, leanest)
+                return frugal
+        try:
+            return self._solve(lasting, keep, leanest)
+        except DoesNotFitError as error:
+            if not any(lasting[device.location] for device in self.options.devices):
+                raise
+            raise DoesNotFitError(
+                f"{error} Room is also kept for the gradients and optimizer state of {', '.join(models)}, "
+                "compiled on the same devices. Freeze a model that is not trained, or call it under torch.no_grad().",
+                error.needed_bytes,
+                error.available_bytes,
+            ) from None
 
-    @cached_property
-    def _read_s_per_byte(self) -> list[float]:
-        read = Kernel(0, 1 << 30, "float32")
-        timers = self._probing(lambda _: timers_for(self.options.devices)) or ()
-        return [timer.kernels_s([read]) / read.moved_bytes for timer in timers] or [0.0] * len(self.options.devices)
-
-    def margins(self, plan: Plan) -> tuple[Margin, ...]:
-        """How closely the call fits on each device when it runs by ``plan``; empty if that cannot be worked out."""
-        program = self.program
-        situation = self._situation(claims_besides(self.model, self._optimizers).lasting)
-        needs = program and self._probing(compiler.assess, program, self.options, self._conditions(situation), plan)
-        limits = device_limits(self.options, situation)
-        devices, held = self.options.devices, held_memory(self.model, self._optimizers)
-        return tuple(
-            Margin(
-                growing_bytes(memory),
-                capacity_bytes - memory.peak_bytes,
-                # The optimizer's state may appear before a later call, and its room is already in the peak.
-                allocated
-                + max(memory.optimizer - held[device.location].optimizer, 0)
-                + situation.claimed_bytes.get(device.location, 0)
-                + usable_bytes
-                - memory.peak_bytes,
-                memory.cache + max(capacity_bytes - memory.peak_bytes, 0),
-            )
-            for memory, (usable_bytes, capacity_bytes), device, allocated in zip(
-                needs or (), limits, devices, self.allocated_bytes, strict=False
-            )
-        )
-
-    def _plan(self, claimed: Mapping[torch.device, int], keep: Plan | None, leanest: bool) -> Plan:
-        program, conditions = self.program, self._conditions(self._situation(claimed), leanest)
+    def _solve(self, claimed: Bytes, keep: Plan | None, leanest: bool) -> Plan:
+        program, conditions = self.program, self._conditions(claimed, leanest)
         plan = self._probing(compiler.plan_for, program, self.options, conditions, keep) if program else None
         if plan is not None:
             return plan
@@ -240,11 +182,126 @@ class Planner:
         reason = f"the model {self.fault.reason}"
         return keep or compiler.plan_by_weights(self.model, self.options, conditions, torch.is_grad_enabled(), reason)
 
-    def _conditions(self, situation: Situation, leanest: bool = False) -> Conditions:
+    def _has_room_for_copies(self, plan: Plan) -> bool:
+        """``max_memory`` is for the model alone, so only the devices' own memory limits its copies."""
+        room = self._with(max_memory={})._capacities(self._claims.lasting)
+        planned = evaluate(plan.solution.problem, plan.solution.stages).memory
+        return all(
+            memory.peak_bytes + len(self.copies) * memory.weights <= room_bytes
+            for memory, room_bytes in zip(planned, room, strict=True)
+        )
+
+    # ---- budgets ---------------------------------------------------------------------------------
+
+    def check(self, demand: Demand, plan: Plan) -> Budget | None:
+        """The call's budget under ``plan``, or None if it does not fit. Nothing is timed or solved."""
+        needs = self._needs(plan)
+        pairs = zip(needs, self._capacities(self._claims.lasting), strict=False)
+        return self._budget(demand, plan, needs) if all(need.peak_bytes <= room for need, room in pairs) else None
+
+    def budget(self, demand: Demand, plan: Plan, shortest: CallPlanner | None) -> Budget:
+        """Under a plan made for this call, or for its ``shortest`` answer, which may then grow until memory is full."""
+        return self._budget(demand, plan, self._needs(plan), shortest._needs(plan) if shortest else ())
+
+    def _budget(self, demand: Demand, plan: Plan, needs: Sequence[Memory], shorter: Sequence[Memory] = ()) -> Budget:
+        working, spare, cache_room = (Counter[torch.device]() for _ in range(3))
+        free, least_free = self._free(), {}
+        rows = zip(self.options.devices, self._capacities(self._claims.lasting), needs, shorter or needs, strict=False)
+        for index, (device, capacity_bytes, memory, least) in enumerate(rows):
+            at = device.location
+            working[at] += working_bytes(memory) + self._caller_bytes[index]
+            spare[at] += max(capacity_bytes - memory.peak_bytes, 0)
+            cache_room[at] += _cache_room_bytes(least, memory, capacity_bytes)
+            if at in free:
+                # Later calls may find half of the reserve gone: the driver takes some after the first one.
+                usable_bytes = free[at] + self._own[at]
+                slack_bytes = int(usable_bytes - device.less_reserve(usable_bytes)) // 2
+                needed_bytes = working[at] + (memory - self._held[at]).gradients
+                least_free[at] = min(needed_bytes + slack_bytes, free[at] - slack_bytes)
+        return Budget(demand, plan, working, spare, least_free, cache_room, must_stop_early=bool(shorter))
+
+    def review_above(self, plan: Plan) -> Bytes:
+        """For each accelerator whose memory may have held ``plan`` back, how much must be free to plan again."""
+        whole_bytes = sum(memory.peak_bytes for memory in self._planned(plan).values())
+        free, in_flight, above = self._free(), LEDGER.in_flight(), {}
+        for device in self.options.devices:
+            if (at := device.location) in free:
+                usable_bytes = free[at] + self._own[at]
+                if device.less_reserve(usable_bytes) < min(
+                    2 * whole_bytes, self.options.max_memory.get(device.name, math.inf)
+                ):
+                    passing_bytes = self._held[at].gradients + in_flight[at]
+                    above[at] = free[at] + passing_bytes + int(_CLEARLY_MORE * max(usable_bytes, whole_bytes))
+        return above
+
+    def _needs(self, plan: Plan) -> Sequence[Memory]:
+        """Each device's memory in this call under ``plan``; empty if that cannot be worked out."""
+        conditions = self._conditions(self._claims.lasting)
+        return (self.program and self._probing(compiler.assess, self.program, self.options, conditions, plan)) or ()
+
+    # ---- what the ledger and the devices say -----------------------------------------------------
+
+    @cached_property
+    def _optimizers(self) -> list[torch.optim.Optimizer]:
+        return live_optimizers()
+
+    @cached_property
+    def _claims(self) -> Claims:
+        return LEDGER.claims(self.model, self._optimizers)
+
+    @cached_property
+    def _held(self) -> dict[torch.device, Memory]:
+        return held_memory(self.model, self._optimizers)
+
+    @cached_property
+    def _peers_weights(self) -> Counter[torch.device]:
+        return weights_bytes([each.model for each in LEDGER.peers_of(self.model)])
+
+    @cached_property
+    def _own(self) -> Counter[torch.device]:
+        """What the plan counts, of what is allocated. Other gradients and state stay, like anyone else's memory."""
+        is_training = self.program.training if self.program else torch.is_grad_enabled()
+        state, own = Counter[torch.device](), Counter(self.call_bytes) + weights_bytes(self.copies)
+        for parameter in self.model.parameters():
+            state[parameter.device] += int(self.options.optimizer.state * parameter.nbytes * parameter.requires_grad)
+        for at, held in self._held.items():
+            own[at] += held.weights + is_training * (held.gradients + min(held.optimizer, state[at]))
+        return own
+
+    @cached_property
+    def _caller_bytes(self) -> Counter[int | None]:
+        """What the caller needs, by device index: the state of inputs that it optimizes, or copies of the logits."""
+        inputs, lengths, optimizer = self.request.inputs, self.request.lengths, self.options.optimizer
+        optimized = sum(each.nbytes for each in inputs.tensors if isinstance(each, nn.Parameter) and each.requires_grad)
+        needed = Counter({home_index(self.options, inputs.device): int(optimized * (1 + optimizer.state + optimizer.update))})
+        if lengths:
+            needed[home_index(self.options, lengths.device or inputs.device)] += int(lengths.logits_copies * self._logits_bytes)
+        return needed
+
+    @property
+    def _logits_bytes(self) -> int:
+        """The size of one step's logits. Beams and samples have multiplied the prompt's rows by then."""
+        rows = max((len(each) for each in self.request.inputs.own_tensors if each.dim() > 1), default=1)
+        return rows * self.request.lengths.logits_bytes if self.request.lengths else 0
+
+    def _free(self) -> Bytes:
+        """As before the call."""
+        free = free_on_accelerators(self.options.devices)
+        return {at: size_bytes + self.call_bytes.get(at, 0) for at, size_bytes in free.items()}
+
+    def _capacities(self, claimed: Bytes) -> list[int]:
+        shared = self._peers_weights + Counter(claimed) if self._peers_weights else {}
+        limits = capacities(self.options, self._own, claimed, shared)
+        # The first step's logits come back before generate has made all its copies, so they always find room.
+        least_bytes = int(1.1 * self._logits_bytes)
+        left = (limit - self._caller_bytes[index] for index, limit in enumerate(limits))
+        return [0 if room < 0 else max(room, min(limit, least_bytes)) for room, limit in zip(left, limits, strict=True)]
+
+    def _conditions(self, claimed: Bytes, leanest: bool = False) -> Conditions:
         return Conditions(
-            capacities=lambda: [capacity_bytes for _, capacity_bytes in device_limits(self.options, situation)],
-            host_capacity=lambda: host_capacity_bytes(self.options, situation.resident_bytes.get(CPU, 0)),
-            home=situation.home,
+            capacities=functools.partial(self._capacities, claimed),
+            host_capacity=lambda: host_capacity_bytes(self.options, self._own[CPU]),
+            home=self.request.inputs.device,
             interleaves=self.request.is_train_step,
             cache_growth=self.request.lengths.cache_growth if self.request.lengths else 1.0,
             copies=len(self.copies),
@@ -252,27 +309,20 @@ class Planner:
             advises=self.advises,
         )
 
-    def _situation(self, claimed: Mapping[torch.device, int]) -> Situation:
-        inputs, optimizer = self.request.inputs, self.options.optimizer
-        is_training = self.program.training if self.program else torch.is_grad_enabled()
-        trainable = Counter[torch.device]()
-        for parameter in self.model.parameters():
-            trainable[parameter.device] += parameter.nbytes * parameter.requires_grad
-        # Gradients and state that the plan does not count stay where they are, like anyone else's memory.
-        resident = {
-            device: held.weights
-            + is_training * (held.gradients + min(held.optimizer, int(optimizer.state * trainable[device])))
-            for device, held in held_memory(self.model, self._optimizers).items()
-        }
-        return Situation(
-            home=inputs.device,
-            resident_bytes=Counter(resident) + Counter(self.call_bytes) + weights_bytes(self.copies),
-            optimized_input_bytes=sum(
-                each.nbytes for each in inputs.tensors if isinstance(each, nn.Parameter) and each.requires_grad
-            ),
-            claimed_bytes=claimed,
-            shared_bytes=_shared_bytes(self.relatives, claimed),
-        )
+    def _planned(self, plan: Plan) -> dict[torch.device, Memory]:
+        return by_location(self.options.devices, evaluate(plan.solution.problem, plan.solution.stages).memory)
+
+    def _but(self, **changes: Any) -> CallPlanner:
+        return dataclasses.replace(self, known=self.program, **changes)
+
+    def _with(self, **options: Any) -> CallPlanner:
+        return self._but(options=dataclasses.replace(self.options, **options))
+
+    @cached_property
+    def _read_s_per_byte(self) -> list[float]:
+        read = Kernel(0, 1 << 30, "float32")
+        timers = self._probing(lambda _: timers_for(self.options.devices)) or ()
+        return [timer.kernels_s([read]) / read.moved_bytes for timer in timers] or [0.0] * len(self.options.devices)
 
     def _probing(self, function: Callable[..., T], *args: Any) -> T | None:
         """Probes need gradients and no autocast. A checkpoint around the call must not save their tensors."""
@@ -282,40 +332,13 @@ class Planner:
         with torch.inference_mode(False), torch.enable_grad(), private.without_autocast(), hooks:
             return self.guarded(functools.partial(function, self.model, *args))
 
-    def guarded(self, work: Callable[[], T]) -> T | None:
-        """The result of ``work``, or None after an error inside fxsplit."""
-        try:
-            return with_lock(PLANNING, work)
-        except Exception as error:
-            self.fault = Fallback.after(error)
-            return None
 
-
-def room_in_ensemble(model: nn.Module, options: Options, relatives: Relatives) -> list[int] | None:
-    """What each device has for the model's weights beside the others' calls; None if the model is in no ensemble."""
-    if not relatives.ensemble():
-        return None
-    claims = claims_besides(model, live_optimizers())
-    claimed = claims.lasting + claims.largest_call
-    situation = Situation(
-        resident_bytes=weights_bytes([model]), claimed_bytes=claimed, shared_bytes=_shared_bytes(relatives, claimed)
-    )
-    room = [capacity_bytes for _, capacity_bytes in device_limits(options, situation)]
-    needed_bytes = sum(stored_bytes(tensor) for _, tensor in named_tensors(model))
-    if needed_bytes > sum(room) and not options.offload:
-        message = f"{type(model).__name__} would run out of memory. Pass offload=True, or add a device."
-        raise DoesNotFitError(message, needed_bytes, sum(room))
-    return room
-
-
-def _shared_bytes(relatives: Relatives, claimed: Mapping[torch.device, int]) -> Counter[torch.device]:
-    others = [each.model for each in relatives.ensemble()]
-    return weights_bytes(others) + Counter(claimed) if others else Counter()
-
-
-def allocated_bytes(devices: tuple[Device, ...]) -> list[int]:
-    """What this process has allocated on each accelerator; 0 for other devices."""
-    return [torch.accelerator.memory_allocated(each.location) if each.is_accelerator else 0 for each in devices]
+def _cache_room_bytes(shortest: Memory, longest: Memory, capacity_bytes: int) -> int:
+    """How large the KV cache is when the device is full. Other memory grows with it, from one answer to the other."""
+    if longest.peak_bytes <= capacity_bytes:
+        return longest.cache + capacity_bytes - longest.peak_bytes
+    share = max(capacity_bytes - shortest.peak_bytes, 0) / max(longest.peak_bytes - shortest.peak_bytes, 1)
+    return int(shortest.cache + share * (longest.cache - shortest.cache))
 
 
 def check_plan(plan: Plan, model: nn.Module, options: Options) -> None:

@@ -1,10 +1,10 @@
-"""What a call's memory depends on, and which calls are known to fit."""
+"""What a call's memory depends on (its demand), and what that comes to under a plan (its budget)."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import nn
 
 from fxsplit.capture.program import Program, infos, origin
 from fxsplit.plans import Plan
+from fxsplit.residency.capacity import Bytes
 from fxsplit.residency.request import Request
 from fxsplit.trees import reachable_tensors
 
@@ -24,11 +25,14 @@ Extents = Mapping[Hashable, tuple[float, ...]]
 
 @dataclass(frozen=True)
 class Demand:
-    """
+    """What one call asks of memory, in a form that can be compared with other calls without tracing any.
+
     Attributes:
         kind: Equal for calls that run the same ops on the same schedule, and differ at most in their sizes.
         training: Whether the call keeps activations for backward.
+        extents: The sizes of its tensors, and of the sequences that it will generate.
         elements: The size of its largest input, which stands for how much work it is.
+        is_whole: Whether it calls the model, and not a submodule.
     """
 
     kind: Hashable
@@ -36,20 +40,22 @@ class Demand:
     extents: Extents
     elements: int
     is_generation: bool
+    is_whole: bool
 
     @classmethod
-    def of(cls, request: Request, ops: Hashable, trainable: Sequence[torch.Tensor]) -> Demand:
+    def of(cls, request: Request, ops: Hashable, model: nn.Module, parameters: Sequence[torch.Tensor]) -> Demand:
         """``ops`` stands for what the call runs: see ``ops_of_graph`` and ``ops_of_python``."""
-        inputs = request.inputs
+        inputs, trainable = request.inputs, [each for each in parameters if each.requires_grad]
         training = torch.is_grad_enabled() and (bool(trainable) or any(each.requires_grad for each in inputs.tensors))
         extents = dict(_extents((inputs.args, inputs.kwargs), ()))
         if lengths := request.lengths:
             extents["longest"] = (lengths.prompt * lengths.cache_growth,)
             extents["shortest"] = (lengths.prompt + lengths.fewest,)
+            extents["logits", lengths.device] = (lengths.logits_copies,)
         has_gradients = any(parameter.is_leaf and parameter.grad is not None for parameter in trainable)
         kind = request.key, ops, training, has_gradients, frozenset(extents)
         elements = max((each.numel() for each in inputs.own_tensors), default=0)
-        return cls(kind, training, extents, max(elements, 1), lengths is not None)
+        return cls(kind, training, extents, max(elements, 1), lengths is not None, request.module is model)
 
     def growth_over(self, other: Demand) -> float:
         """At most how many times the activations of ``other`` this call needs; infinite if they cannot be compared."""
@@ -61,58 +67,39 @@ class Demand:
         )
         return max(ratios, default=1.0) ** _DEGREE
 
-
-@dataclass(frozen=True)
-class Margin:
-    """How closely a call fitted on one device.
-
-    Attributes:
-        growing_bytes: The part of its peak that grows with the inputs.
-        spare_bytes: What the plan's capacity left beyond that peak.
-        allocated_limit_bytes: How much the whole process may have allocated on the device when such a call begins.
-        cache_room_bytes: How large a KV cache may get.
-    """
-
-    growing_bytes: int
-    spare_bytes: int
-    allocated_limit_bytes: int
-    cache_room_bytes: int
-
-    def until_full(self, longest: Margin) -> Margin:
-        """This margin of the shortest answer, for one that grows toward the ``longest`` until no memory is left."""
-        if longest.spare_bytes >= 0:
-            return longest
-        share = max(self.spare_bytes, 0) / max(self.spare_bytes - longest.spare_bytes, 1)
-        cache_bytes = self.cache_room_bytes - max(self.spare_bytes, 0)
-        room_bytes = cache_bytes + share * (longest.cache_room_bytes - cache_bytes)
-        return replace(longest, spare_bytes=0, cache_room_bytes=int(room_bytes))
-
-    def at_least_enough(self, allocated_bytes: int) -> Margin:
-        limit = max(self.allocated_limit_bytes, allocated_bytes)
-        return replace(self, spare_bytes=max(self.spare_bytes, 0), allocated_limit_bytes=limit)
+    def ratio_to(self, other: Demand) -> float:
+        """How many times more work the larger of the two calls is."""
+        return max(self.elements / other.elements, other.elements / self.elements)
 
 
 @dataclass(frozen=True)
-class Fit:
-    """A call that fits when it runs by ``plan``.
+class Budget:
+    """The memory of one call under one plan. It is worked out once, and then serves the calls that are like it.
+
+    Its figures are empty if the call's memory could not be worked out.
 
     Attributes:
-        margins: One for each device, or none if the call's memory is unknown.
+        working: What the call allocates while it runs, which grows with its inputs.
+        spare: What the plan's capacity left beyond the call's peak.
+        least_free: What must be free on an accelerator when such a call begins.
+        cache_room: How large a KV cache may get.
         must_stop_early: Whether it generates, and its cache would outgrow its room before the longest allowed answer.
     """
 
     demand: Demand
     plan: Plan
-    margins: tuple[Margin, ...]
+    working: Bytes = field(default_factory=dict)
+    spare: Bytes = field(default_factory=dict)
+    least_free: Bytes = field(default_factory=dict)
+    cache_room: Bytes = field(default_factory=dict)
     must_stop_early: bool = False
 
-    def covers(self, demand: Demand, allocated_bytes: Sequence[int]) -> bool:
-        """Whether ``demand`` is sure to fit too, with ``allocated_bytes`` in use on the devices."""
-        growth = demand.growth_over(self.demand)
-        return growth < math.inf and all(
-            (growth - 1) * margin.growing_bytes <= min(margin.spare_bytes, margin.allocated_limit_bytes - allocated)
-            for margin, allocated in zip(self.margins, allocated_bytes, strict=False)
-        )
+    def covers(self, demand: Demand, free: Bytes | None = None) -> bool:
+        """Whether ``demand`` is sure to fit too: in ``free``, or else in the memory that this call found."""
+        if (growth := demand.growth_over(self.demand)) == math.inf:
+            return False
+        left = [(at, size_bytes - self.least_free.get(at, 0)) for at, size_bytes in (free or {}).items()]
+        return all((growth - 1) * self.working.get(at, 0) <= room for at, room in (*self.spare.items(), *left))
 
 
 def ops_of_graph(program: Program) -> int:

@@ -14,12 +14,13 @@ from fxsplit.integrations import Lengths
 
 @dataclass(frozen=True)
 class Request:
-    """
+    """What is called, and on what.
+
     Attributes:
         module: The model, or one of its submodules.
         function: The Python that the call stands for, such as the model's own ``forward``.
         is_train_step: Whether ``function`` returns a loss, and backward is a part of the call.
-        lengths: Set if the call is the first step of ``generate``, and stands for all of them.
+        lengths: Set if the call is a step of ``generate``, and is to be planned for the steps after it too.
     """
 
     module: nn.Module

@@ -36,7 +36,7 @@ def failing(error):
     return fail
 
 
-CAPTURE = ["fxsplit.residency.call_planner.capture_costliest", "fxsplit.frontend.split.capture"]
+CAPTURE = ["fxsplit.residency.call_planner.capture_costliest", "fxsplit.frontend.dispatch.capture"]
 FAULTS = {
     "capture": CAPTURE,
     "passes": ["fxsplit.planning.step.find_sites", "fxsplit.frontend.dispatch.Executable"],

@@ -1,4 +1,4 @@
-"""Compiles the models of a diffusers pipeline as one ensemble."""
+"""Compiles the models of a diffusers pipeline as peers, which take turns on the same devices."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ from fxsplit.capture.tracing import named_tensors
 from fxsplit.devices import CPU
 from fxsplit.errors import DoesNotFitError, FxsplitError
 from fxsplit.frontend.split import Split, split_of
+from fxsplit.interrupts import with_lock
 from fxsplit.options import Options, Settings, parse_options
 from fxsplit.plans.paths import is_within
 from fxsplit.report.quantities import size
-from fxsplit.residency.capacity import Situation, device_limits
-from fxsplit.residency.relatives import place_provisionally, weights_bytes
+from fxsplit.residency.capacity import capacities
+from fxsplit.residency.ledger import LEDGER, weights_bytes
+from fxsplit.residency.placing import check_has_values, place_provisionally
 
 _FOR_ONE_MODEL = ("split_at", "plan", "weights")
 
@@ -32,23 +34,24 @@ def compile_pipeline(pipeline: Any, settings: Settings) -> None:
     models = integrations.models_of(pipeline)
     whole = nn.ModuleDict(models)
     options = parse_options(whole, settings)
+    LEDGER.collect_garbage(whole, options.devices)
     if not options.offload:
         _check_weights_fit(whole, options)
     integrations.take_over_pipeline(pipeline)
-    if empty := next((name for name, tensor in named_tensors(whole) if tensor.is_meta), None):
-        raise FxsplitError(f"{empty} is on the meta device and has no values. Load the pipeline without device_map.")
+    check_has_values(whole, "Load the pipeline without device_map.")
 
-    splits = [
-        Split(model, _settings_of(name, model, settings, options), origins=getattr(split_of(model), "origins", None))
-        for name, model in models.items()
-    ]
-    denoiser = integrations.denoiser_of(pipeline)
-    for split in splits:
+    denoiser, accounts = integrations.denoiser_of(pipeline), []
+    for name, model in models.items():
+        origins = earlier.account.origins if (earlier := split_of(model)) else None
+        split = Split(model, _settings_of(name, model, settings, options), origins=origins)
         split.patcher.attach()
-        split.relatives.join([each for each in splits if each is not split], has_precedence=split.model is denoiser)
+        accounts.append(split.account)
+    for account in accounts:
+        account.peers.update(each for each in accounts if each is not account)
+        account.has_precedence = account.model is denoiser
     home = next((device.location for device in options.devices if device.is_accelerator), CPU)
     integrations.hold_device(pipeline, home)
-    place_provisionally(sorted(splits, key=lambda split: split.model is not denoiser))
+    with_lock(LEDGER.lock, lambda: place_provisionally(sorted(accounts, key=lambda each: not each.has_precedence)))
 
 
 def compiled_models(pipeline: Any) -> list[nn.Module]:
@@ -68,7 +71,7 @@ def _settings_of(name: str, model: nn.Module, settings: Settings, options: Optio
 
 def _check_weights_fit(models: nn.ModuleDict, options: Options) -> None:
     needed_bytes = sum(integrations.stored_bytes(tensor) for _, tensor in named_tensors(models))
-    available_bytes = sum(capacity for _, capacity in device_limits(options, Situation(None, weights_bytes([models]))))
+    available_bytes = sum(capacities(options, weights_bytes([models]), {}, {}))
     if needed_bytes > available_bytes:
         sizes = ", ".join(f"{name} {size(weights_bytes([model]).total())}" for name, model in models.items())
         raise DoesNotFitError(
