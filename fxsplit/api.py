@@ -18,6 +18,7 @@ from fxsplit._compat.dynamo import unwrapped
 from fxsplit.backends.names import parse_devices
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.tracing import named_tensors
+from fxsplit.devices import backend_among
 from fxsplit.errors import FxsplitError, warn
 from fxsplit.frontend import training, wrappers
 from fxsplit.frontend.peers import compile_pipeline, compiled_models
@@ -35,7 +36,6 @@ from fxsplit.residency.moving import move, planned_homes, provisional_homes
 from fxsplit.residency.placing import check_has_values
 from fxsplit.residency.request import Request
 from fxsplit.residency.streamed_weights import load_weights, streamed_by
-from fxsplit.weights import Source, Weights
 from fxsplit.weights.takeover import take_back_weights
 
 M = TypeVar("M", bound=nn.Module)
@@ -112,7 +112,8 @@ def compile(
     origins = {**take_back_weights(model), **(earlier.account.origins if (earlier := split_of(model)) else {})}
     if source is not None or inputs is not None:
         LEDGER.collect_garbage(model, parsed.devices)
-    with contextlib.nullcontext() if source is None else _open_weights(model, source, parsed) as weights:
+    backend = backend_among(parsed.devices)
+    with contextlib.nullcontext() if source is None else backend.open_weights(model, source, parsed.allowed) as weights:
         given = weights.origins() if weights is not None and parsed.may_stream else {}
         parsed = dataclasses.replace(parsed, origins={**origins, **given})
         if planned is not None:
@@ -229,7 +230,7 @@ def clip_grad_norm_(model: nn.Module, /, max_norm: float, norm_type: float = 2.0
 def restore(model: M, /, device: str | torch.device = "cpu") -> M:
     """Make a compiled model plain again, with all of it on ``device``."""
     (target, *others) = parse_devices(device)
-    if others or target.remote:
+    if others or not target.backend.runs_python:
         raise FxsplitError(f"restore takes one device of this machine; got {device!r}.")
     if integrations.is_pipeline(model):
         for each in compiled_models(model):
@@ -240,11 +241,6 @@ def restore(model: M, /, device: str | torch.device = "cpu") -> M:
     with_cleanup(lambda: None, split.patcher.detach)
     wrappers.unroute_methods(model)
     return model
-
-
-def _open_weights(model: nn.Module, source: Source, options: Options) -> contextlib.AbstractContextManager[Weights]:
-    remote = next((device.remote for device in options.devices if device.remote), None)
-    return remote.open_weights(model, source, options.allowed) if remote else Weights.open(model, source)
 
 
 def _decorate(kind: Class, settings: Settings) -> Class:

@@ -18,7 +18,7 @@ from fxsplit.capture.observer import is_observing
 from fxsplit.capture.program_cache import KEEPS_CHANGING
 from fxsplit.errors import FxsplitError
 from fxsplit.frontend.dispatch import Dispatcher, GraphCall
-from fxsplit.frontend.remote_refusals import check_may_run_eagerly
+from fxsplit.frontend.graph_only import check_may_run_eagerly
 from fxsplit.interrupts import with_lock
 from fxsplit.plans import LastCall, Plan
 from fxsplit.residency.ledger import LEDGER

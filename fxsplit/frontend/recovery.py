@@ -90,4 +90,4 @@ def out_of_memory(ticket: Ticket, cause: str, advice: str = "") -> DoesNotFitErr
 
 def _is_pure(program: Program) -> bool:
     written = (base_of(target) for node in program.ops for target in writes(node))
-    return not program.doubts and all(base.op == "call_function" for base in written)
+    return not (program.doubts or program.written) and all(base.op == "call_function" for base in written)

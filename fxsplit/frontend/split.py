@@ -21,6 +21,7 @@ from fxsplit import integrations
 from fxsplit._compat import torch_private as private
 from fxsplit.capture.fallback import Fallback
 from fxsplit.capture.inputs import Inputs
+from fxsplit.capture.program import Program
 from fxsplit.capture.program_cache import Entry
 from fxsplit.capture.tracing import Capture, is_tracing
 from fxsplit.errors import DoesNotFitError, FxsplitError, warn
@@ -183,9 +184,7 @@ class Split(Saved, part="split"):
         elif ticket.lengths or dispatcher.is_major(request.module):
             request = dataclasses.replace(request, lengths=ticket.lengths)
             found = dispatcher.find(request, traced)
-            is_exact = isinstance(found, Entry) and found.shapes == request.inputs.shapes
-            exact = found.program if is_exact and isinstance(found, Entry) else traced.program if traced else None
-            admission = admit(ticket, request, dispatcher.demand(request, found), exact)
+            admission = admit(ticket, request, dispatcher.demand(request, found), _program_of(request, found, traced))
             if admission and self._dispatcher is not dispatcher:
                 # The weights have moved, and graphs are made for one placement.
                 found = self._dispatcher.find(request, admission.traced)
@@ -268,3 +267,10 @@ class Split(Saved, part="split"):
         twin = Split.from_saved(*copy.deepcopy(self.to_saved(), memo))
         twin.account.original = weakref.ref(LEDGER.original_of(self.account) or self.account)
         return twin
+
+
+def _program_of(request: Request, found: Entry | Fallback, traced: Capture | None) -> Program | None:
+    """The call's graph at this call's own sizes, if one is at hand."""
+    if isinstance(found, Entry) and found.shapes == request.inputs.shapes:
+        return found.program
+    return traced.program if traced else None

@@ -138,10 +138,14 @@ def _apply(ticket: Ticket, remedy: Remedy, planner: CallPlanner, *, only_check: 
         if budget is None and only_check:
             return None
     if budget is None:
+        if remedy is Remedy.PLAN_LEANEST or (
+            remedy is Remedy.CHECK and any(each.covers(demand) for each in account.budgets)
+        ):
+            account.displaced = account.displaced or nearest_plan(account, demand)
         planner.refresh()
         LEDGER.collect_garbage(account.model, account.options.devices)
         try:
-            plan, shortest = _choose_plan(ticket, remedy, planner), None
+            plan, shortest = _choose_plan(ticket, demand, remedy, planner), None
         except DoesNotFitError:
             if (shortest := planner.for_shortest_answer()) is None:
                 raise
@@ -156,16 +160,21 @@ def _apply(ticket: Ticket, remedy: Remedy, planner: CallPlanner, *, only_check: 
     return budget
 
 
-def _choose_plan(ticket: Ticket, remedy: Remedy, planner: CallPlanner) -> Plan:
+def _choose_plan(ticket: Ticket, demand: Demand, remedy: Remedy, planner: CallPlanner) -> Plan:
     """Moving weights is slow, so a call that merely needs more memory first tries the present cuts."""
     account, leanest = ticket.account, remedy is Remedy.PLAN_LEANEST
-    present = account.plan
+    present, earlier = account.plan, account.displaced
+    if remedy is Remedy.REVIEW and present and earlier and earlier.solution.problem.training == demand.training:
+        may_return = earlier.weights == present.weights or LEDGER.can_move(ticket)
+        if may_return and planner.check(demand, earlier):
+            account.displaced = None
+            return earlier
     if present is not None and not (LEDGER.can_move(ticket) or (planner.has_run and account.options.plan is None)):
         return planner.plan(present, leanest=leanest)
     if remedy in (Remedy.CHECK, Remedy.TUNE, Remedy.REVIEW):
         with contextlib.suppress(DoesNotFitError):
             kept = planner.plan(present)
-            return kept if remedy is Remedy.CHECK else _moved_if_better(ticket, remedy, planner, kept)
+            return kept if remedy is Remedy.CHECK else _moved_if_better(ticket, demand, remedy, planner, kept)
     has_precedence, account.has_precedence = account.has_precedence, False
     plan = planner.plan(leanest=True) if leanest else planner.fastest()
     if has_precedence and planner.time_without_peers_s() < _WORTH_MOVING * planner.time_s(plan):
@@ -179,10 +188,9 @@ def _choose_plan(ticket: Ticket, remedy: Remedy, planner: CallPlanner) -> Plan:
     return present
 
 
-def _moved_if_better(ticket: Ticket, remedy: Remedy, planner: CallPlanner, kept: Plan) -> Plan:
+def _moved_if_better(ticket: Ticket, demand: Demand, remedy: Remedy, planner: CallPlanner, kept: Plan) -> Plan:
     """A plan that moves the weights if that pays, and otherwise ``kept``, which has the present cuts."""
-    account, demand = ticket.account, ticket.demand
-    assert demand is not None
+    account = ticket.account
     if not LEDGER.can_move(ticket) or (account.plan or kept).solution.problem.training > demand.training:
         return kept
     if remedy is Remedy.REVIEW and account.options.objective == "memory":

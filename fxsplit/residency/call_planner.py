@@ -273,9 +273,13 @@ class CallPlanner:
         """What the caller needs, by device index: the state of inputs that it optimizes, or copies of the logits."""
         inputs, lengths, optimizer = self.request.inputs, self.request.lengths, self.options.optimizer
         optimized = sum(each.nbytes for each in inputs.tensors if isinstance(each, nn.Parameter) and each.requires_grad)
-        needed = Counter({home_index(self.options, inputs.device): int(optimized * (1 + optimizer.state + optimizer.update))})
+        needed = Counter(
+            {home_index(self.options, inputs.device): int(optimized * (1 + optimizer.state + optimizer.update))}
+        )
         if lengths:
-            needed[home_index(self.options, lengths.device or inputs.device)] += int(lengths.logits_copies * self._logits_bytes)
+            needed[home_index(self.options, lengths.device or inputs.device)] += int(
+                lengths.logits_copies * self._logits_bytes
+            )
         return needed
 
     @property

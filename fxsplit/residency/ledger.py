@@ -74,6 +74,8 @@ class Account:
     failures: int = 0
     #: With more than this free on a device, a plan made now might be faster than the present one.
     review_above: Bytes = field(default_factory=dict)
+    #: The plan that served until memory became short. A review tries it first.
+    displaced: Plan | None = None
     reviews: int = 0
     calls_since_plan: int = 0
 

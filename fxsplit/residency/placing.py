@@ -79,9 +79,7 @@ def update_relatives(account: Account) -> None:
                 place(copy, plan)
             except FxsplitError as error:
                 copy.original = None
-                warn(
-                    f"A copy of the {plan.model} could not follow it, so their weights are apart. {error}"
-                )
+                warn(f"A copy of the {plan.model} could not follow it, so their weights are apart. {error}")
 
 
 # ---- the models of a diffusers pipeline ----------------------------------------------------------
