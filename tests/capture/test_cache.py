@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-import fxsplit.frontend.split
+import fxsplit.frontend.dispatch
 import fxsplit.solve
 from fxsplit.capture import program_cache
 from tests import zoo
@@ -21,7 +21,7 @@ def counted(monkeypatch, owner, name):
 @pytest.mark.parametrize("build", [zoo.bert_masked_lm, zoo.llama])
 def test_dynamic_padding_needs_one_more_capture_and_no_new_plan(build, monkeypatch):
     captures, solves = (
-        counted(monkeypatch, fxsplit.frontend.split, "capture"),
+        counted(monkeypatch, fxsplit.frontend.dispatch, "capture"),
         counted(monkeypatch, fxsplit.solve, "solve"),
     )
     model, reference = split(build(), microbatches=2)
@@ -38,7 +38,7 @@ class Annealed(nn.Sequential):
 
 
 def test_a_value_that_keeps_changing_stops_being_captured(monkeypatch):
-    captures = counted(monkeypatch, fxsplit.frontend.split, "capture")
+    captures = counted(monkeypatch, fxsplit.frontend.dispatch, "capture")
     model, reference = split(Annealed(nn.Linear(8, 8), nn.Linear(8, 8)))
     for step in range(40):
         model.temperature = reference.temperature = 1 + step / 10
@@ -48,7 +48,7 @@ def test_a_value_that_keeps_changing_stops_being_captured(monkeypatch):
 
 
 def test_an_attribute_that_forward_does_not_read_is_not_guarded(monkeypatch):
-    captures = counted(monkeypatch, fxsplit.frontend.split, "capture")
+    captures = counted(monkeypatch, fxsplit.frontend.dispatch, "capture")
     model, _ = split(Annealed(nn.Linear(8, 8), nn.Linear(8, 8)))
     for model.step in range(3):
         model(torch.randn(4, 8))
