@@ -1,5 +1,9 @@
-"""What the simulated devices cannot check: streams, kernels, per-device generators and the allocator."""
+"""What the simulated devices cannot check: streams, kernels, per-device generators and the allocator.
 
+A test that names its device only as ``GPU`` can be tried on the simulator, by calling it from a file without the mark.
+"""
+
+import copy
 import gc
 import subprocess
 import sys
@@ -13,12 +17,13 @@ from torch import nn
 import fxsplit
 from fxsplit.runtime.transfers import send
 from tests import zoo
+from tests.integrations.models import adapted, quantized_llama
 from tests.support import assert_close, assert_same_state, assert_same_step, report, split, to
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("error:The AccumulateGrad")]
 
-GPU, CPU = torch.device("cuda:0"), torch.device("cpu")
-MIXED = ["cuda:0", "cpu"]
+MIXED = [f"{torch.accelerator.current_accelerator() or 'cuda'}:0", "cpu"]
+GPU, CPU = map(torch.device, MIXED)
 #: About 50 ms, which is far longer than the host takes to start a copy.
 SLOW_CYCLES = 100_000_000
 
@@ -34,7 +39,7 @@ def nothing_measured(tmp_path, monkeypatch):
     monkeypatch.setenv("FXSPLIT_CACHE_DIR", str(tmp_path))
 
 
-@pytest.fixture(params=[["cpu", "cuda:0"], MIXED, ["cuda:0", "cuda:1"]], ids=",".join)
+@pytest.fixture(params=[MIXED[::-1], MIXED, ["cuda:0", "cuda:1"]], ids=",".join)
 def devices(request):
     if "cuda:1" in request.param and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
@@ -112,6 +117,30 @@ def test_cudnns_recurrent_layers_run_as_a_graph(devices, kind):
         assert_same_step(model, reference, torch.randn(rows, 5, 16), device="cuda:0")
 
 
+@pytest.mark.filterwarnings("error:RNN module weights")
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_recurrent_layers_run_as_a_graph_under_autocast(kind):
+    model, reference = split(Recurrent(kind, 16), [GPU], objective="time", microbatches=2, mode="graph")
+    x = torch.randn(4, 5, 16, device=GPU)
+    with torch.autocast(GPU.type, torch.float16):
+        assert_close(model(x), reference.to(GPU)(x), tolerance=1e-2)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 5e-2)], ids=str)
+@pytest.mark.parametrize("padded", [False, True])
+def test_one_sequence_is_divided_along_its_tokens(devices, padded, dtype, tolerance):
+    """Later parts attend to earlier keys: in half precision with flash attention, and otherwise with other kernels."""
+    model, reference = split(zoo.llama().to(dtype), devices, split_at=["model.layers.1"], microbatches=3)
+    ids = zoo.tokens(1, 70).to(GPU)
+    mask = {"attention_mask": (torch.arange(70, device=GPU) < 66)[None]} if padded else {}
+    got, want = (each(ids, labels=ids, **mask) for each in (model, reference.to(GPU)))
+    assert report(model)["divided"] == "tokens"
+    assert_close(got.logits, want.logits, tolerance=tolerance)
+    got.loss.backward(), want.loss.backward()
+    for ours, theirs in zip(model.model.layers, reference.model.layers, strict=True):
+        assert_close(ours.self_attn.v_proj.weight.grad, theirs.self_attn.v_proj.weight.grad, tolerance=tolerance)
+
+
 def test_experts_run_on_the_cpu_though_it_lacks_one_of_their_ops():
     size = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
     config = transformers.MixtralConfig(**size, num_attention_heads=4, num_key_value_heads=2, num_local_experts=4)
@@ -136,6 +165,72 @@ def test_a_custom_op_runs_on_a_device_that_has_it(devices, options):
     layers = nn.Sequential(*(Then(lambda h: double_on_gpu(h)) for _ in range(2)))
     model, reference = split(layers, devices, microbatches=2, **options)
     assert_same_step(model, reference.cuda(), torch.randn(4, 8, device=GPU), device="cuda:0")
+
+
+# ---- other people's code -------------------------------------------------------------------------
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("streams", [False, True])
+def test_grad_scaler_skips_and_takes_the_same_steps(streams, fused):
+    layers = nn.Sequential(*(Then(torch.tanh, 256) for _ in range(32)))
+    model, reference = offloaded(layers, 2)[:2] if streams else split(layers, MIXED, split_at=[16])
+    x, scales = torch.randn(8, 256, device=GPU), []
+    for each in (model, reference.to(GPU)):
+        optimizer = torch.optim.AdamW(each.parameters(), eps=1e-3, fused=fused or None)
+        scaler = torch.amp.GradScaler(GPU.type)
+        for factor in (1.0, float("inf"), 1.0):
+            optimizer.zero_grad()
+            scaler.scale(factor * each(x).square().sum()).backward()
+            scaler.step(optimizer), scaler.update()
+        scales.append(scaler.get_scale())
+    assert scales == [2.0**15] * 2
+    assert_same_state(model, reference)
+    assert any(each.is_cpu for each in model.parameters())
+
+
+def test_adapters_train_on_4_bit_weights(devices):
+    model, reference = split(adapted(quantized_llama()), devices, split_at=["base_model.model.model.layers.1"])
+    assert_same_step(model, reference, device=GPU, **zoo.labelled(4, 0)[1])
+    assert any(each.device == GPU for each in model.parameters() if each.dtype == torch.uint8)
+
+
+def test_a_triton_kernel_at_a_cut_gets_addresses_of_its_own_device():
+    pytest.importorskip("triton")
+    from tests.triton_layers import Scale
+
+    layers = nn.Sequential(nn.Linear(64, 64), Scale(64), nn.Linear(64, 64))
+    model, reference = split(layers, MIXED[::-1], split_at=[1])
+    reference[1].uses_triton = False
+    for _ in range(2):
+        assert_same_step(model, reference, torch.randn(4, 64), device=GPU)
+
+
+@pytest.mark.filterwarnings("error:fxsplit runs the model eagerly")
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_stages_run_under_torch_compile(request, backend):
+    request.addfinalizer(torch.compiler.reset)
+    model, reference = split(nn.Sequential(*(Then(torch.tanh) for _ in range(2))), MIXED, split_at=[1], microbatches=2)
+    model.compile(backend=backend)
+    for _ in range(2):
+        assert_same_step(model, reference, torch.randn(4, 8), device=GPU)
+    assert model._fxsplit.last_call.is_compiled
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("streams", [False, True])
+def test_weights_are_read_from_a_checkpoint_onto_their_devices(streams, tmp_path):
+    size = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 8, "num_attention_heads": 4}
+    reference = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=zoo.VOCAB, **size)).eval()
+    reference.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(copy.deepcopy(reference.config)).eval()
+    limit = {"devices": [GPU], "offload": True, "max_memory": {GPU: 20 << 20}}
+    options = limit if streams else {"devices": MIXED, "split_at": ["model.layers.4"]}
+    fxsplit.compile(model, weights=tmp_path, **options)
+    ids = zoo.tokens(2, 8)
+    assert_close(model(ids.to(GPU)).logits, reference(ids).logits)
+    assert {each.device for each in model.parameters()} == {GPU, CPU}
 
 
 # ---- streams -------------------------------------------------------------------------------------
@@ -281,7 +376,7 @@ def offloaded(model, share, **options):
     """On a GPU that may use ``share`` of the weights' size. Also returns the unsplit model, wholly on the GPU."""
     room = int(share * sum(each.nbytes for each in model.parameters()))
     model, reference = split(model, [GPU], objective="time", offload=True, max_memory={GPU: room}, **options)
-    return model, reference.cuda(), room
+    return model, reference.to(GPU), room
 
 
 @pytest.mark.parametrize("mode", ["graph", "eager"])
