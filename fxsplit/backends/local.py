@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import psutil
 import torch
 from torch import nn
 
 from cost_models.link import Link
+from fxsplit.backends import host_memory
 from fxsplit.devices import CPU, Backend, Device
 from fxsplit.errors import FxsplitError
 from fxsplit.measure.links import probe_link
@@ -44,11 +44,8 @@ class InProcess(Backend):
 class HostMemory(InProcess):
     """CPU workers, and accelerators that share the host's memory."""
 
-    def free_bytes(self) -> int:
-        return int(psutil.virtual_memory().available)
-
-    def total_bytes(self) -> int:
-        return int(psutil.virtual_memory().total)
+    free_bytes = staticmethod(host_memory.free_bytes)
+    total_bytes = staticmethod(host_memory.total_bytes)
 
 
 @dataclass(frozen=True)

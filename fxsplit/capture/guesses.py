@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -15,24 +15,19 @@ from fxsplit.trees import map_tensors
 
 #: After this many guesses the answer to "is it true?" starts to change, which ends `while` loops.
 _PATIENCE = 64
+_TINY = 8
 _RECURRENT = {getattr(torch.ops.aten, name).input for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
-
-
-def stand_in_for(op: Callable[..., Any]) -> Callable[..., Any]:
-    """``op``, or something with its shapes and its cost that needs no meaningful values."""
-    return _one_group if op is GROUPED_MM else op
-
-
-def _one_group(rows: torch.Tensor, weights: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """As if one expert got every row. On made-up offsets the real op would do no work."""
-    return rows @ weights[0] if (rows.dim(), weights.dim()) == (2, 3) else GROUPED_MM(rows, weights, *args, **kwargs)
 
 
 def run_fake(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], *, autocast: bool) -> Any:
     """The results of ``op`` on fake tensors."""
-    if op in _RECURRENT and not autocast:
-        return _recurrent_results(bind(op, args, kwargs))
-    return stand_in_for(op)(*args, **kwargs)
+    if op in _RECURRENT and not (autocast and args[0].is_cpu):
+        results = _recurrent_results(named := bind(op, args, kwargs))
+        return tuple(map(torch.Tensor.to, results, _recurrent_dtypes(op, named))) if autocast else results
+    if op is GROUPED_MM and (args[0].dim(), args[1].dim()) == (2, 3):
+        # torch's rule for this op's shapes refuses dtypes that its kernels take.
+        return args[0] @ args[1][0]
+    return op(*args, **kwargs)
 
 
 def _recurrent_results(named: dict[str, Any]) -> tuple[torch.Tensor, ...]:
@@ -44,6 +39,17 @@ def _recurrent_results(named: dict[str, Any]) -> tuple[torch.Tensor, ...]:
     output = sequence.new_empty(steps, batch, states[0].shape[-1] * (1 + named["bidirectional"])) + scalar
     finals = (state.new_empty(state.shape) + scalar for state in states)
     return output.transpose(0, 1) if named["batch_first"] else output, *finals
+
+
+def _recurrent_dtypes(op: OpOverload, named: dict[str, Any]) -> list[torch.dtype]:
+    """The dtypes of a recurrent op's results under the present autocast, from a real run of one tiny layer."""
+    sequence, states, weight = named["input"], tensors_of(named["hx"]), named["params"][0]
+    rows = _TINY * (weight.shape[0] // states[-1].shape[-1])
+    with unset_fake_temporarily(), torch.no_grad():
+        step, *hx = (torch.zeros(1, 1, _TINY, dtype=each.dtype, device=each.device) for each in (sequence, *states))
+        weights = [torch.zeros(rows, _TINY, dtype=weight.dtype, device=weight.device) for _ in range(2)]
+        results = op(step, hx if len(hx) > 1 else hx[0], weights, False, 1, 0.0, False, False, False)
+    return [each.dtype for each in results]
 
 
 class Guesser:

@@ -13,10 +13,10 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from fxsplit._compat.torch_private import OpOverload, has_kernel, schema
-from fxsplit.capture.guesses import stand_in_for
 from fxsplit.capture.program import Program, arguments, bind, info, origin
 from fxsplit.integrations import OpaqueLayer
 from fxsplit.passes.division import call_of
+from fxsplit.passes.experts import is_grouped_product
 from fxsplit.passes.placements import PART, Division, Prefix, Span
 from fxsplit.trees import tensors_in
 
@@ -53,7 +53,12 @@ class Operand:
 
 @dataclass(frozen=True)
 class Case:
-    """Equal cases cost the same. ``key`` also names the case in the cache on disk."""
+    """Equal cases cost the same. ``key`` also names the case in the cache on disk.
+
+    Attributes:
+        is_expert_product: Whether the operands are rows, each expert's weights, and where each expert's rows end.
+        is_partial_attention: Whether it is causal attention for a part of a sequence, which also reads earlier keys.
+    """
 
     key: str
     target: Callable[..., Any] = field(compare=False)
@@ -61,6 +66,8 @@ class Case:
     args: tuple[Any, ...] = field(compare=False)
     kwargs: Mapping[str, Any] = field(compare=False)
     autocast: torch.dtype | None = field(compare=False)
+    is_expert_product: bool = False
+    is_partial_attention: bool = False
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -130,16 +137,13 @@ def case_of(program: Program, node: Node, division: Division | None = None, rows
         (args, kwargs), lambda arg: "device" if isinstance(arg, torch.device | sympy.Basic) else arg
     )
     key = f"{name} {constants} {[tuple(vars(operand).values()) for operand in operands]} {autocast}"
-    case = Case(
-        key,
-        target.stand_in if isinstance(target, OpaqueLayer) else stand_in_for(target),
-        operands,
-        args,
-        kwargs,
-        autocast,
-    )
-    # The flag would hide most keys from a part's few queries.
-    return case.given("is_causal", False) if division and division.is_fused_attention else case
+    case = Case(key, target.stand_in if isinstance(target, OpaqueLayer) else target, operands, args, kwargs, autocast)
+    if is_grouped_product(node) and [len(each.shape) for each in operands] == [2, 3, 1]:
+        return replace(case, key=f"{key} in even groups", is_expert_product=True)
+    if division and division.is_fused_attention:
+        # torch would line the part's few queries up with the first keys, and so hide most of the keys.
+        return replace(case.given("is_causal", False), is_partial_attention=True)
+    return case
 
 
 def _shape(user: Node, node: Node, division: Division | None, rows: int, batch: int) -> tuple[int, ...]:

@@ -62,7 +62,26 @@ class Footprint:
 def footprint(case: Case, device: Device) -> Footprint:
     if case.is_recurrent and (device.card or device.location.type == "cuda"):
         return _with_cudnn(case)
+    if case.is_expert_product:
+        return _of_experts(case)
     return _on_fakes(as_on(device.card, case) if device.card else case, device.location)
+
+
+def _of_experts(case: Case) -> Footprint:
+    """A product for each expert, on an equal share of the rows. Fake tensors cannot tell the groups' sizes."""
+    rows, weights, _ = case.operands
+    (experts, _, width), count = weights.shape, rows.shape[0]
+    used, result_bytes = max(min(experts, count), 1), count * width * rows.dtype.itemsize
+    moved_bytes = (rows.size_bytes + result_bytes) // used + weights.size_bytes // experts
+    forward = (Kernel(2 * math.prod(rows.shape) * width // used, moved_bytes, _name(rows.dtype)),) * used
+    trained = [each for each in (rows, weights) if each.requires_grad]
+    return Footprint(
+        forward=forward,
+        backward=len(trained) * forward,
+        saved_operands=frozenset(index for index, other in enumerate((weights, rows)) if other.requires_grad),
+        forward_bytes=result_bytes,
+        backward_bytes=sum(each.size_bytes for each in trained),
+    )
 
 
 def _with_cudnn(case: Case) -> Footprint:
@@ -93,7 +112,11 @@ def _with_cudnn(case: Case) -> Footprint:
 
 def _cudnn_dtype(dtype: torch.dtype) -> str:
     """By default cuDNN multiplies float32 in TF32, on the cards that have it."""
-    return "tensorfloat32" if dtype == torch.float32 else str(dtype).removeprefix("torch.")
+    return "tensorfloat32" if dtype == torch.float32 else _name(dtype)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 @functools.lru_cache(maxsize=8192)
@@ -108,10 +131,24 @@ def _on_fakes(case: Case, device: torch.device) -> Footprint:
             return _observe(case, device)
         except torch.AcceleratorError:
             raise
-        except Exception:
-            # An op whose result's shape depends on values, in a model that will run eagerly.
-            moved = sum(operand.size_bytes for operand in case.operands)
-            return Footprint((Kernel(0, 2 * moved, "float32"),), forward_bytes=moved)
+        except Exception as error:
+            return _from_sizes(case, may_multiply=not isinstance(error, private.NEEDS_VALUES))
+
+
+def _from_sizes(case: Case, *, may_multiply: bool) -> Footprint:
+    """A guess for an op that fake tensors cannot run, which errs on the side of too much.
+
+    An op whose result's shape depends on values selects elements. Any other may be a product of its largest operands.
+    """
+    moved_bytes = sum(each.size_bytes for each in case.operands)
+    matrices = [each for each in case.operands if each.dtype.is_floating_point and len(each.shape) > 1]
+    sizes = sorted(math.prod(each.shape) for each in matrices)
+    flops = 2 * sizes[-1] * math.isqrt(sizes[-2]) if may_multiply and len(sizes) > 1 else 0
+    forward = (Kernel(flops, 2 * moved_bytes, _name(matrices[0].dtype) if matrices else "float32"),)
+    if not any(each.requires_grad for each in case.operands):
+        return Footprint(forward, forward_bytes=moved_bytes)
+    saved = frozenset(range(len(case.operands)))
+    return Footprint(forward, 2 * forward, saved, forward_bytes=moved_bytes, backward_bytes=moved_bytes)
 
 
 @contextlib.contextmanager
@@ -182,8 +219,7 @@ class _Meter(private.TorchDispatchMode):
         if (fresh or (written and private.schema(func).is_mutable)) and func.overloadpacket not in _ALLOCATIONS:
             touched = written + (written if func.overloadpacket in _GATHERS else read)
             moved = sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in touched)
-            is_cudnn = func.overloadpacket in _CONVOLUTIONS
-            dtype = _cudnn_dtype(written[0].dtype) if is_cudnn else str(written[0].dtype).removeprefix("torch.")
+            dtype = (_cudnn_dtype if func.overloadpacket in _CONVOLUTIONS else _name)(written[0].dtype)
             self.kernels.append(Kernel(_flops(func, args, kwargs or {}, result), moved, dtype))
         return result
 
@@ -193,15 +229,16 @@ class _Meter(private.TorchDispatchMode):
 
 
 def _flops(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> int:
-    """torch's count, mended for depthwise backward passes and for the CPU's fused attention and LSTM."""
+    """torch's count, except where that is missing, or wrong for grouped convolutions or grouped heads."""
+    if op.__name__.startswith("_scaled_dot_product"):
+        is_backward = "backward" in op.__name__
+        query, key, value = args[is_backward:][:3]
+        pairs, width, value_width = math.prod(query.shape[:-1]) * key.shape[-2], query.shape[-1], value.shape[-1]
+        return 2 * pairs * (3 * width + 2 * value_width if is_backward else width + value_width)
     match op.overloadpacket:
         case aten.convolution_backward:
             gradient, input, weight, *_, transposed, _, _, wanted = args
             return 2 * (input if transposed else gradient).numel() * math.prod(weight.shape[1:]) * sum(wanted[:2])
-        case aten._scaled_dot_product_flash_attention_for_cpu:
-            return 4 * args[0].numel() * args[1].shape[-2]
-        case aten._scaled_dot_product_flash_attention_for_cpu_backward:
-            return 10 * args[1].numel() * args[2].shape[-2]
         case aten.mkldnn_rnn_layer | aten.mkldnn_rnn_layer_backward:
             forward = 2 * math.prod(args[0].shape[:-1]) * (args[1].numel() + args[2].numel())
             return forward if op.overloadpacket is aten.mkldnn_rnn_layer else 2 * forward

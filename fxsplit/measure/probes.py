@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +18,7 @@ from fxsplit.measure.clock import Clock
 from fxsplit.measure.random_ops import OwnGenerator, draws
 from fxsplit.measure.timing_cache import Timing
 from fxsplit.measure.values import made_up
+from fxsplit.runtime.carrying import with_earlier_keys
 from fxsplit.runtime.workers import run_on
 
 T = TypeVar("T")
@@ -35,7 +37,10 @@ def time_case(case: Case, clock: Clock, device: Device) -> Timing | None:
     """None if the op rejects made-up values, or does not fit after all. An error of the device itself is raised."""
     try:
         with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-            return _time(case, clock, device)
+            timing = _time(case, clock, device)
+        # Most cards wait for the groups' sizes, and then launch a product for each expert. The device's time includes
+        # that, and it holds up only the device's own thread.
+        return timing._replace(host_s=0.0) if case.is_expert_product else timing
     except torch.AcceleratorError as error:
         error.add_note(f"fxsplit was timing this op on {device.name}: {case.key}")
         raise
@@ -48,9 +53,12 @@ def time_case(case: Case, clock: Clock, device: Device) -> Timing | None:
 
 def _time(case: Case, clock: Clock, device: Device) -> Timing:
     operands = made_up(case, device.location)
-    run = case.bound_to(operands, device.location)
     if case.is_recurrent and device.location.type == "cuda":
         private.pack_for_cudnn(case.target, case.named(operands))
+    if case.is_partial_attention and device.location.type == "cuda":
+        # As it will run. For plain attention, torch may choose another kernel: on Hopper, cuDNN's.
+        case = replace(case, target=with_earlier_keys(case.target))
+    run = case.bound_to(operands, device.location)
     drawing: Any = OwnGenerator() if draws(case) else contextlib.nullcontext()
     results: list[torch.Tensor] = []
 

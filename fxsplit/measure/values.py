@@ -50,18 +50,27 @@ _UNCHECKED = {aten.scaled_dot_product_attention, aten.masked_fill, aten.where, a
 def can_make_up(case: Case) -> bool:
     if "assert" in case.key:
         return False
-    return bool(_integers(case)) or all(_is_continuous(operand.dtype) for operand in case.operands)
+    return (
+        case.is_expert_product
+        or bool(_integers(case))
+        or all(_is_continuous(operand.dtype) for operand in case.operands)
+    )
 
 
 def made_up(case: Case, device: torch.device) -> list[torch.Tensor]:
     """The operands of a case for which ``can_make_up`` holds. No shared generator is used."""
+    if case.is_expert_product:
+        rows, weights, ends = case.operands
+        evenly = torch.arange(1, ends.shape[0] + 1, device="cpu") * rows.shape[0] // ends.shape[0]
+        numbers = [each.make(device, _values(each.dtype, range(0))) for each in (rows, weights)]
+        return [*numbers, ends.make(device, evenly)]
     return [operand.make(device, _values(operand.dtype, _integers(case))) for operand in case.operands]
 
 
 def _integers(case: Case) -> range:
     """The values that the op's integer operands may all take."""
     op = case.target
-    # Stand-ins ignore such operands, or take them as offsets.
+    # The stand-ins for quantized layers ignore such operands.
     if not isinstance(op, private.OpOverload):
         return range(1)
     if op.overloadpacket in _INDEX_BOUNDS:

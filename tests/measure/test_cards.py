@@ -4,8 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.flop_counter import flop_registry
 
 import fxsplit
+from tests import simdev
 from tests.support import report
 
 MIB = 1 << 20
@@ -42,12 +44,50 @@ def test_attention_with_dropout_keeps_no_scores(card, dtype, masked):
     assert 0 < kept_bytes(lambda: Applying(attend), 4, 8, 2048, 64, card=card, dtype=dtype) < scores_bytes / 8
 
 
-def test_grouped_queries_are_fused_only_where_there_is_flash_attention():
+@pytest.mark.parametrize(
+    ("card", "dtype", "is_fused"),
+    [("a100", torch.bfloat16, True), ("t4", torch.float16, torch.__version__ >= "2.14"), ("t4", torch.bfloat16, False)],
+)
+def test_grouped_heads_are_fused_where_cuda_can_and_cost_as_much_as_their_queries(card, dtype, is_fused):
     def build():
         return Applying(lambda x: F.scaled_dot_product_attention(x, x[:, :2], x[:, :2], enable_gqa=True))
 
-    new, old = (kept_bytes(build, 4, 8, 2048, 64, card=card, dtype=torch.float16) for card in ("a100", "t4"))
-    assert old > 8 * new
+    summary, pairs = planned(build, 4, 8, 2048, 64, card=card, dtype=dtype), 4 * 8 * 2048 * 2048
+    assert (summary["devices"][0]["memory_bytes"]["activations"] < pairs) == is_fused
+    assert summary["stages"][0]["flops"] == (14 if is_fused else 12) * pairs * 64
+
+
+class Experts(nn.Module):
+    def __init__(self, count, width=1024):
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(count, width, width))
+
+    def forward(self, x):
+        ends = torch.arange(1, len(self.weight) + 1, device=x.device) * len(x) // len(self.weight)
+        return F.grouped_mm(x, self.weight, offs=ends.int())
+
+
+@torch.no_grad()
+def test_a_few_rows_for_each_expert_take_as_long_as_reading_all_experts():
+    summary = planned(lambda: Experts(64), 128, 1024, dtype=torch.bfloat16)
+    assert summary["stages"][0]["flops"] == 2 * 128 * 1024**2
+    assert summary["step_time_s"] > 64 * 2 * MIB / 2.1e12
+
+
+@torch.no_grad()
+def test_experts_are_timed_on_all_their_weights():
+    def time_s(count):
+        model, x = Experts(count, 256), torch.zeros(32, 256)
+        return report(fxsplit.plan(model, devices="sim:0", example_args=(x,)))["step_time_s"]
+
+    simdev.set_device(0, slowdown=20)
+    assert time_s(16) > 3 * time_s(1)
+
+
+def test_an_op_that_fails_on_fake_tensors_is_not_free(monkeypatch):
+    monkeypatch.setitem(flop_registry, torch.ops.aten.mm, lambda *_, **__: 1 / 0)
+    summary = planned(lambda: nn.Linear(520, 520, bias=False), 520, 520)
+    assert summary["stages"][0]["flops"] >= 2 * 2 * 520**3
 
 
 def test_dropout_keeps_one_byte_for_each_element():
