@@ -30,23 +30,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU, and `make test-cuda`"))
 
 
-@pytest.fixture(scope="session")
-def frozen_memoizers():
-    return []
-
-
 @pytest.fixture(scope="module", autouse=True)
-def small_heap(frozen_memoizers):
-    """Planning searches the heap. Hiding what imports and earlier tests have put there makes the suite much faster."""
-    from fxsplit.capture.audit import memoizers
-
-    search = memoizers.all_memoizers
+def small_heap():
+    """Collections skip what imports and earlier tests have left, which makes the suite much faster."""
     gc.collect()
-    frozen_memoizers += search()
     gc.freeze()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(memoizers, "all_memoizers", lambda: frozen_memoizers + search())
-        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

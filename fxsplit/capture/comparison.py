@@ -50,11 +50,10 @@ def _are_equal(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def _effects_of(capture: Capture) -> tuple[Any, ...]:
-    if capture.redo is None:
+    if (effects := capture.redo) is None:
         return ()
     # Any sizes will do for comparing formulas.
-    values = capture.redo.values(dict.fromkeys(capture.program.symbols, 1009))
-    return tuple(sorted(values, key=lambda pair: pair[0])), len(capture.redo.warnings)
+    return effects.values(dict.fromkeys(capture.program.symbols, 1009)), len(effects.warnings)
 
 
 def _work(program: Program) -> list[Any]:

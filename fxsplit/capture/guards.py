@@ -6,44 +6,49 @@ import copy
 import enum
 import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain, repeat
 from numbers import Number
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
-#: Types that are compared by value. All others are compared by identity.
+from fxsplit.capture.libraries import Owner, owner_of
+
+#: Types of plain values. An instance of a subclass may also have attributes: see ``is_value``.
 VALUES = (type(None), Number, str, bytes, range, type(...), torch.dtype, torch.device, torch.layout, enum.Enum)
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 #: Stands for the value of an entry that does not exist.
 MISSING: Any = object()
 _METADATA = ("shape", "dtype", "device", "requires_grad")
 
 
+def is_value(value: Any) -> bool:
+    """Whether any equal object of its type can stand for it."""
+    return is_value_type(type(value))
+
+
+@lru_cache(maxsize=4096)
+def is_value_type(kind: Any) -> bool:
+    return issubclass(kind, VALUES) and not kind.__dictoffset__ and owner_of(kind.__module__) is not Owner.USER
+
+
 def same(now: Any, then: Any) -> bool:
+    """Plain values, tuples and partials are compared by their contents, and everything else by identity."""
     if now is then:
         return True
     if type(now) is not type(then):
         return False
-    if isinstance(now, tuple):
+    if isinstance(now, tuple) and not type(now).__dictoffset__:
         return len(now) == len(then) and all(map(same, now, then))
     if type(now) is partial:
         return same(_parts(now), _parts(then))
-    if isinstance(now, float):
-        return now.hex() == then.hex()  # Zero has two signs, and NaN is unequal to itself.
-    return isinstance(now, VALUES) and bool(now == then)
+    # Zero has two signs, and NaN is unequal to itself.
+    return is_value(now) and (now.hex() == then.hex() if isinstance(now, float) else bool(now == then))
 
 
 def _parts(function: partial[Any]) -> tuple[Any, ...]:
     return function.func, function.args, tuple(function.keywords.items()), tuple(vars(function).items())
-
-
-class Guarded(Protocol):
-    def containers(self) -> Iterator[Collection[Any]]: ...
-
-    def entries(self) -> Iterator[tuple[dict[str, Any], str]]: ...
-
-    def readers(self) -> Iterator[Callable[[], Any]]: ...
 
 
 class Guard:
@@ -65,12 +70,6 @@ class Guard:
         self._containers_in_use = [view for each in self._containers if each for view in _views(each)]
         self._values = list(self._read())
         self._watch(tensors)
-
-    @classmethod
-    def of(cls, places: Sequence[Guarded]) -> Guard:
-        containers = chain.from_iterable(place.containers() for place in places)
-        readers = chain.from_iterable(place.readers() for place in places)
-        return cls(containers, readers, [entry for place in places for entry in place.entries()])
 
     def with_tensors(self, tensors: Iterable[torch.Tensor]) -> Guard:
         """A guard that also checks that ``tensors`` have the metadata that they have now."""

@@ -12,7 +12,7 @@ import torch
 from fxsplit import devices, integrations
 from fxsplit._compat.torch_private import FakeTensor, autocast_state
 from fxsplit.capture.carriers import Packing, unpack
-from fxsplit.capture.guards import VALUES
+from fxsplit.capture.guards import VALUES, is_value
 from fxsplit.capture.sizes import Shapes
 from fxsplit.trees import flatten, reachable_tensors
 
@@ -105,9 +105,7 @@ class Inputs:
 def is_transparent(leaf: Any) -> bool:
     if isinstance(leaf, torch.Tensor):
         is_plain = type(leaf) is FakeTensor or devices.is_plain(leaf)
-        has_attributes = type(leaf) in _LOCAL_TYPES and not all(
-            isinstance(each, VALUES) for each in vars(leaf).values()
-        )
+        has_attributes = type(leaf) in _LOCAL_TYPES and not all(map(is_value, vars(leaf).values()))
         return (
             is_plain
             and not has_attributes
@@ -142,9 +140,8 @@ def _constant(leaf: Any) -> Any:
 
 
 def _held(value: Any) -> Any:
-    by_value = isinstance(value, (*VALUES, types.MethodType)) or (
-        isinstance(value, slice) and all(isinstance(end, VALUES) for end in (value.start, value.stop, value.step))
-    )
+    parts = (value.start, value.stop, value.step) if isinstance(value, slice) else (value,)
+    by_value = isinstance(value, types.MethodType) or all(map(is_value, parts))
     return (type(value), value.hex() if isinstance(value, float) else value) if by_value else _ByIdentity(value)
 
 

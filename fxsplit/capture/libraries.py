@@ -24,8 +24,8 @@ _PURE_STANDARD = frozenset(
 )
 
 
-class Owner(enum.Enum):
-    """Who wrote a module, which decides how closely the audit looks at its code."""
+class Owner(enum.IntEnum):
+    """Who wrote a module, which decides how closely the audit looks at it. The most closely audited is first."""
 
     USER = enum.auto()
     #: A package in ``integrations.TRUSTED_PACKAGES``.

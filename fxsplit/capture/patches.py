@@ -6,7 +6,6 @@ import builtins
 import contextlib
 import copy
 import functools
-import gc
 import logging
 import random
 import sys
@@ -23,6 +22,7 @@ from fxsplit._compat import torch_private as private
 from fxsplit.capture.audit.doubts import Audit
 from fxsplit.capture.audit.watch import Watch
 from fxsplit.capture.libraries import Owner, callers, frame_owner
+from fxsplit.interrupts import Patch
 
 _ASSIGNING = (nn.Module.__setattr__.__code__, nn.Module.__delattr__.__code__)
 #: The code that looks in a module's ``__dict__`` only for its tables of parameters, buffers and submodules.
@@ -43,9 +43,8 @@ class Patches:
         self.lines: dict[str, str] = {}
         self._audit, self._watch = audit, watch
 
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        replacements: list[tuple[Any, str, Any]] = [
+    def all(self) -> list[Patch]:
+        return [
             (nn.Module, "__getattribute__", self._attribute_reader()),
             (private.CheckpointFunction, "apply", self._reentrant_checkpoint()),
             private.refusing_checkpoints(private.TRACED_CHECKPOINTS, self._audit.is_mine)
@@ -57,14 +56,6 @@ class Patches:
             (logging.Logger, "callHandlers", self._log_handler()),
             *self._generators(),
         ]
-        with contextlib.ExitStack() as stack:
-            for replacement in replacements:
-                stack.enter_context(private.patched(*replacement))
-            # A collection runs other people's callbacks and finalizers, which would be taken for the model's doing.
-            if gc.isenabled():
-                gc.disable()
-                stack.callback(gc.enable)
-            yield
 
     def _diverted(self, original: Callable[..., Any], instead: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args, **kwargs: (instead if self._audit.is_mine() else original)(*args, **kwargs)
@@ -140,7 +131,7 @@ class Patches:
 
         return handle
 
-    def _generators(self) -> Iterator[tuple[Any, str, Any]]:
+    def _generators(self) -> Iterator[Patch]:
         """The model draws from a copy of each global generator, which other threads go on using."""
         for kind, module in _GENERATORS.items():
             generator = module.random.__self__

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from fxsplit.capture.audit.writes import Redo
 from fxsplit.capture.comparison import does_the_same, first_difference
+from fxsplit.capture.effects import Effects
 from fxsplit.capture.guards import Guard
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.program import Program
@@ -36,7 +36,7 @@ class Entry:
 
     Attributes:
         built: What has been made from the program.
-        redo: The call's effects outside the graph. Call it with the input tensors whenever the program runs.
+        redo: The call's effects outside the graph. Apply them whenever the program runs.
         captured: The trace that the program is from.
     """
 
@@ -47,7 +47,7 @@ class Entry:
     fits: Callable[[Shapes], bool] = lambda _: True
     guard: Guard = field(default_factory=Guard)
     built: dict[Any, Any] = field(default_factory=dict)
-    redo: Redo | None = None
+    redo: Effects | None = None
     captured: Capture | None = None
     calls_unchecked: int = 0
 

@@ -196,7 +196,7 @@ class Recorder(GraphBuilder):
                 return self._constant(args[0])
             if op is private.IS_LEFT_ALIGNED:
                 return True  # See `integrations.finish_call`.
-            self._listener.before_op()
+            self._listener.before_op(may_raise=ops.may_raise(op))
             args, kwargs = ops.map_operands(self._fake, (args, kwargs))
             named = bind(op, args, kwargs)
             op, args, kwargs = self._on_device(*ops.by_size(op, args, kwargs))
@@ -357,7 +357,8 @@ class _Functions(TorchFunctionMode):
         self.recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.recorder.on_function(func, args, kwargs or {}, sys._getframe(1))
+        caller = sys._getframe(1)
+        return self.recorder.on_function(private.really_called(func, caller), args, kwargs or {}, caller)
 
 
 class _Ops(private.TorchDispatchMode):

@@ -10,9 +10,9 @@ import sympy
 import torch
 
 from fxsplit._compat.torch_private import SYMPY_INTERP, PythonPrinter, ShapeEnv, symbolic_size
+from fxsplit.capture.guards import SYMBOLIC
 
 Shapes = tuple[tuple[int, ...], ...]
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class InputSizes:

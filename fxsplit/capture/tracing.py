@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import sys
 import threading
 import time
@@ -19,13 +20,12 @@ from torch.fx.node import map_aggregate
 from fxsplit import integrations
 from fxsplit._compat import dynamo
 from fxsplit._compat import torch_private as private
-from fxsplit.capture.audit import memoizers
 from fxsplit.capture.audit.doubts import Audit, DoubtError
 from fxsplit.capture.audit.frames import Listener
-from fxsplit.capture.audit.places import Write
-from fxsplit.capture.audit.writes import Redo, is_repeatable, stand_ins_in, undo_writes
+from fxsplit.capture.audit.writes import is_constant, is_repeatable, stand_ins_in
 from fxsplit.capture.carriers import Packing, unpack
-from fxsplit.capture.guards import VALUES, Guard, same
+from fxsplit.capture.effects import Effects
+from fxsplit.capture.guards import Guard, same
 from fxsplit.capture.guesses import Guesser
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.kv_caches import optimize_caches, return_written_inputs
@@ -35,7 +35,7 @@ from fxsplit.capture.patches import Patches
 from fxsplit.capture.program import Doubt, Program, descendants, info
 from fxsplit.capture.recorder import Recorder
 from fxsplit.capture.sizes import InputSizes, Shapes, formula_of
-from fxsplit.interrupts import signals_deferred
+from fxsplit.interrupts import signals_deferred, with_patches
 
 #: Tracing patches ``nn.Module`` for the whole process, so traces take turns. No guard holds in the meantime.
 TRACE_LOCK = threading.RLock()
@@ -67,7 +67,7 @@ class Capture:
     tensors: Sequence[torch.Tensor]
     earlier: Sequence[Shapes]
     fits: Callable[[Shapes], bool]
-    redo: Redo | None
+    redo: Effects | None
     change: Doubt | None
     cost_s: float
 
@@ -88,20 +88,22 @@ def capture(
     """
     private.GRAPHS.check()
     with TRACE_LOCK, signals_deferred() as deliver_signals:
-        began_s = time.perf_counter()
-        sizes = InputSizes(inputs.shapes, earlier)
-        tracer = _Tracer(model, device, sizes, deliver_signals, guesser or Guesser(), thorough=thorough)
-        tracer.run(function, inputs)
-        program, redo, change = tracer.results()
-        is_wanted = not model.training or inputs.carriers or integrations.asks_for_cache(inputs.kwargs)
-        program = optimize_caches(program, may_defer=not is_wanted)
-        watch = tracer.watch
-        guards = [Guard.of(watch.places)]
-        for place in watch.places if change else ():
-            place.forget_written()
-        guards.append(Guard.of(watch.places) if change else guards[0])
-        cost_s = time.perf_counter() - began_s
-        return Capture(program, guards[0], guards[1], watch.tensors, earlier, sizes.guard(), redo, change, cost_s)
+
+        def trace() -> _Tracer:
+            sizes = InputSizes(inputs.shapes, earlier)
+            tracer = _Tracer(model, device, sizes, deliver_signals, guesser or Guesser(), thorough=thorough)
+            tracer.run(function, inputs)
+            return tracer
+
+        began_s, tracer = time.perf_counter(), trace()
+        # The call makes its own writes again in a second trace. Any other was another thread's, and is restored.
+        if uncertain := tracer.journal.uncertain:
+            tracer = trace()
+        captured, own = tracer.results(inputs, earlier, began_s), {write.label for write in tracer.journal.undone}
+        for write in uncertain:
+            if write.label not in own:
+                write.store(write.after)
+        return captured
 
 
 def capture_costliest(model: nn.Module, function: Callable[..., Any], inputs: Inputs, device: torch.device) -> Capture:
@@ -135,14 +137,12 @@ class _Tracer:
     ) -> None:
         paths = {id(module): path for path, module in model.named_modules()}
         self._names = {id(tensor): name for name, tensor in named_tensors(model)}
-        self._device, self._sizes, self._guesser = device, sizes, guesser
+        self._model, self._device, self._sizes, self._guesser = model, device, sizes, guesser
         self._audit = Audit(paths, thorough=thorough)
         self._callers_dispatch = private.remember_dispatch_keys()
         self._listener = Listener(self._audit, paths, self._outside, deliver_signals, is_symbolic=bool(sizes.symbols))
-        self.watch = self._listener.watch
+        self.watch, self.journal = self._listener.watch, self._listener.journal
         self._patches = Patches(self._audit, self.watch)
-        self._writes: list[Write] = []
-        self._memoized: list[str] = []
         self._results: list[Any] = []
         self._packing = Packing()
         self._carriers: list[Any] = []
@@ -153,12 +153,18 @@ class _Tracer:
         self._rejected = False
 
     def run(self, function: Callable[..., Any], inputs: Inputs) -> None:
-        with self._patches.applied(), private.patched(nn.Module, private.CALL, self._module_caller()):
+        def patched() -> None:
             fake_mode = private.FakeTensorMode(allow_non_fake_inputs=True, shape_env=self._sizes.shape_env)
             with self._isolated(), fake_mode:
                 self._recorder = Recorder(self._device, self._names, self._audit, self._listener, self._guesser)
-                with integrations.tracing(self._recorder.find), self._undoing_writes():
-                    dynamo.bypassing(self._audit.bypasses_compiler, lambda: self._call(function, inputs))
+                with integrations.tracing(self._recorder.find):
+                    try:
+                        dynamo.bypassing(self._audit.bypasses_compiler, lambda: self._call(function, inputs))
+                    finally:
+                        with self._outside():
+                            self.journal.undo()
+
+        with_patches([*self._patches.all(), (nn.Module, private.CALL, self._module_caller())], patched)
         for name in self._listener.settings_that_differ():
             self._audit.doubts.append(Doubt(f"asks {name}(), which a trace answers otherwise"))
 
@@ -166,6 +172,7 @@ class _Tracer:
     def _isolated(self) -> Iterator[None]:
         """Keep the trace from changing this thread's grad mode and autocast, and from the caller's autograd hooks."""
         grad_enabled, cache_enabled = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
+        collects = gc.isenabled()
         with (
             torch.inference_mode(False),
             torch.set_grad_enabled(grad_enabled),
@@ -174,28 +181,21 @@ class _Tracer:
         ):
             torch.set_autocast_cache_enabled(False)
             _LOCAL.tracing = True
+            # A collection runs other people's callbacks and finalizers, which would be taken for the model's doing.
+            gc.disable()
             try:
                 yield
             finally:
                 _LOCAL.tracing = False
                 torch.set_autocast_cache_enabled(cache_enabled)
+                if collects:
+                    gc.enable()
 
     @contextlib.contextmanager
     def _outside(self) -> Iterator[None]:
         """For code that interrupts the model's and is no part of it: an import, or a signal's handler."""
         with self._audit.paused(), private.without_any_mode(), self._callers_dispatch():
             yield
-
-    @contextlib.contextmanager
-    def _undoing_writes(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            with self._outside():
-                self._writes = undo_writes(self.watch)
-                # The watch knows all of the user's caches, but follows a library's state only so far.
-                caches = memoizers.all_memoizers() if self._listener.has_run_library else self.watch.memoizers.values()
-                self._memoized = memoizers.forget_fakes(caches)
 
     def _call(self, function: Callable[..., Any], inputs: Inputs) -> None:
         audit, recorder, listener = self._audit, self._recorder, self._listener
@@ -249,7 +249,7 @@ class _Tracer:
                     *(tuple(each.items()) for each in (private.attributes_of(leaf), attributes.get(id(leaf), {})))
                 ):
                     self._audit.doubt("sets an attribute of an input or of a result")
-            elif not isinstance(leaf, (*VALUES, torch.SymInt, torch.SymFloat)):
+            elif not (is_constant(leaf, self.watch) or isinstance(leaf, torch.SymInt | torch.SymFloat)):
                 self._kept.append(leaf)
                 self._audit.doubt(f"returns an object of type {type(leaf).__name__}")
         self._results = [
@@ -293,27 +293,45 @@ class _Tracer:
 
         return traced_call
 
-    def results(self) -> tuple[Program, Redo | None, Doubt | None]:
-        """The program, and the ``redo`` and ``change`` of its capture."""
-        graph, recorder, watch = self._recorder.graph, self._recorder, self.watch
+    def results(self, inputs: Inputs, earlier: Sequence[Shapes], began_s: float) -> Capture:
+        watch, journal, listener = self.watch, self.journal, self._listener
+        # A new object is never the same as the last one, so the guard of a stale trace never holds.
+        guard = Guard(readers=[object]) if journal.is_stale else watch.guard()
+        is_wanted = not self._model.training or inputs.carriers or integrations.asks_for_cache(inputs.kwargs)
+        program = optimize_caches(self._program(), may_defer=not is_wanted)
+        changes = [
+            *(self._write_doubt(each.label, True) for each in journal.undone if each.place.is_read),
+            *(self._write_doubt(label, True) for label in journal.cleared),
+            *(doubt for doubt in self._audit.doubts if doubt.passing),
+        ]
+        lasting_guard = watch.guard({write.place for write in journal.undone}) if changes else guard
+        effects, warnings = None, self._patches.warnings
+        if not program.doubts and (journal.undone or warnings):
+            early = [each for each in listener.early_writes if is_repeatable(each, watch)]
+            effects = Effects(journal.undone, early, warnings, program.symbols, listener.fallible_ops)
+        fits, change, cost_s = self._sizes.guard(), next(iter(changes), None), time.perf_counter() - began_s
+        return Capture(program, guard, lasting_guard, watch.tensors, earlier, fits, effects, change, cost_s)
+
+    def _program(self) -> Program:
+        graph, recorder, watch, writes = self._recorder.graph, self._recorder, self.watch, self.journal.undone
         graph.output(tuple(self._results))
         _resolve_sizes(graph)
         from_inputs = descendants(graph, graph.find_nodes(op="placeholder"))
-        left_behind = stand_ins_in([*(each.added for each in self._writes), *self._kept], watch)
+        left_behind = stand_ins_in([*(each.added for each in writes), *self._kept], watch)
         stored = [node for node in map(recorder.find, left_behind) if node in from_inputs]
         cached = [*stored, *(node for node in map(recorder.find, self._carried_out) if node in from_inputs)]
-        lost = [each for each in self._writes if each.label.startswith(_ARGUMENT) or not is_repeatable(each, watch)]
+        lost = [each for each in writes if each.label.startswith(_ARGUMENT) or not is_repeatable(each, watch)]
         doubts = [
             *self._audit.doubts,
             *(self._write_doubt(each.label, not (stored or each.label.startswith(_ARGUMENT))) for each in lost),
-            *(self._write_doubt(label, not stored) for label in self._memoized),
+            *(self._write_doubt(label, not stored) for label in self.journal.cleared),
         ]
         training = torch.is_grad_enabled() and any(
             info(node).requires_grad for node in graph.nodes if "tensor" in node.meta
         )
         written = return_written_inputs(graph, self._carried_in, training=training)
         doubts += functionalize(graph, recorder.tensors, self._carried_in, prune=all(doubt.passing for doubt in doubts))
-        program = Program(
+        return Program(
             graph=graph,
             tensors={str(node.target): recorder.tensors[str(node.target)] for node in graph.find_nodes(op="get_attr")},
             constants=frozenset(recorder.constants),
@@ -328,14 +346,6 @@ class _Tracer:
             rejected=self._rejected,
             written=written,
         )
-        has_effects = not doubts and (self._writes or self._patches.warnings)
-        redo = Redo.of(self._writes, self._patches.warnings, self._sizes.symbols) if has_effects else None
-        changes = [
-            *(self._write_doubt(each.label, True) for each in self._writes if each.is_read),
-            *(self._write_doubt(label, True) for label in self._memoized),
-            *(doubt for doubt in self._audit.doubts if doubt.passing),
-        ]
-        return program, redo, next(iter(changes), None)
 
     def _write_doubt(self, label: str, passing: bool) -> Doubt:
         calls = tuple(call for call in self._audit.calls if label.startswith(f"{call.path}."))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -78,12 +79,11 @@ class Executable:
         return batch
 
     def __call__(self, batch: Batch, inputs: Inputs, loader: Loader | None) -> Any:
-        if self._redo is not None:
-            self._redo(*inputs.tensors)
-        if self.program.with_cache is None:
-            return self.program.results.build(self._run(batch, inputs, loader), inputs.carriers)
-        repetition = Repetition(lambda: self._run_with_cache(inputs, loader), [*inputs.tensors, *self._tensors])
-        leaves = self._run(batch, inputs, loader)
+        with self._effects(inputs):
+            if self.program.with_cache is None:
+                return self.program.results.build(self._run(batch, inputs, loader), inputs.carriers)
+            repetition = Repetition(lambda: self._run_with_cache(inputs, loader), [*inputs.tensors, *self._tensors])
+            leaves = self._run(batch, inputs, loader)
         repetition.expect(leaves)
         return with_lazy_cache(self.program.results, leaves, repetition)
 
@@ -106,12 +106,14 @@ class Executable:
         """Run a program that returns a loss, forward and backward."""
         with private.without_autocast():
             if (interleaved := self._form(batch).interleaved) is not None:
-                if self._redo is not None:
-                    self._redo(*inputs.tensors)
-                return interleaved.forward(batch, *inputs.tensors, *self._weights(batch, loader))
+                with self._effects(inputs):
+                    return interleaved.forward(batch, *inputs.tensors, *self._weights(batch, loader))
             loss = self(batch, inputs, loader)
             loss.backward()
             return loss.detach()
+
+    def _effects(self, inputs: Inputs) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._redo is None else self._redo.applied(inputs.tensors)
 
     def _weights(self, batch: Batch, loader: Loader | None) -> Iterable[torch.Tensor]:
         if loader is None:

@@ -43,11 +43,12 @@ def quickest(op: Any, arguments: tuple[Any, ...]) -> Callee:
         # The method calls no op if it has nothing to do, so a trial would not show much.
         return "contiguous"
     key = op, str(map_aggregate(arguments, _kind))
-    if key not in _FOUND:
+    # The user may have replaced the function since it was found.
+    candidates = [*private.bindings_named(op.overloadpacket.__name__), op]
+    if _FOUND.get(key) not in candidates:
         with signals_deferred(), private.without_any_mode(), private.without_autocast():
             samples = map_aggregate(arguments, _sample)
-            candidates = private.bindings_named(op.overloadpacket.__name__)
-            _FOUND[key] = next((each for each in candidates if _reaches(op, each, *samples)), op)
+            _FOUND[key] = next((each for each in candidates[:-1] if _reaches(op, each, *samples)), op)
     return _FOUND[key]
 
 

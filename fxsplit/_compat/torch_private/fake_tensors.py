@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable
-from types import ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -120,6 +120,21 @@ def bindings_named(name: str) -> list[Callable[..., Any] | str]:
     functions = list(filter(inspect.isbuiltin, found))
     is_method = inspect.ismethoddescriptor(method := getattr(torch.Tensor, name, None)) and callable(method)
     return [*functions, *([name] if is_method else [])]
+
+
+def really_called(function: Any, caller: FrameType) -> Any:
+    """The function of torch's whose call has reached a function mode. ``caller`` is the frame that called the mode.
+
+    torch finds ``function`` by name. If the user has put a wrapper under that name, a mode would run it a second time.
+    """
+    if type(function) is not FunctionType or function.__globals__.get("__name__", "").startswith("torch."):
+        return function
+    if caller.f_code is torch.overrides.handle_torch_function.__code__ and (original := caller.f_back):
+        is_torchs = original.f_globals.get("__name__", "").startswith("torch.") and not original.f_code.co_freevars
+        return FunctionType(original.f_code, original.f_globals) if is_torchs else function
+    homes = (torch.Tensor, PURE_CLASSES[0]), (torch, _OP_MODULES[0])
+    named = ((natives, name) for public, natives in homes for name, each in vars(public).items() if each is function)
+    return next((getattr(natives, name, function) for natives, name in named), function)
 
 
 def is_function_holder(receiver: Any) -> bool:

@@ -9,12 +9,14 @@ import dis
 import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise, takewhile
 from types import CodeType
 
 Instructions = Sequence[dis.Instruction]
 
+#: With these, a line can assign an attribute that it does not name.
+SETTERS = frozenset({"setattr", "delattr", "vars", "__dict__", "__setattr__", "__delattr__"})
 #: Errors that no op raises because of its operands' values.
 _ABOUT_PYTHON = {"ImportError", "ModuleNotFoundError", "AttributeError", "KeyError", "NameError", "TypeError"}
 _CONTAINERS = {"list", "tuple", "dict", "set", "str"}
@@ -30,10 +32,12 @@ class TypeTest:
     Attributes:
         is_exact: Whether it is ``type(x)`` or ``x.__class__``, rather than ``isinstance`` or a class pattern.
         subject: A variable and then its attributes; empty for any other expression.
+        is_identity: Whether it is ``is``, to which an int may answer yes. ``subject`` is then the right side.
     """
 
     is_exact: bool
     subject: tuple[str, ...]
+    is_identity: bool = False
 
 
 @dataclass(frozen=True)
@@ -132,14 +136,15 @@ def _type_tests(line: Instructions) -> Iterator[TypeTest]:
             if not _is_compared_with_containers(after_call):
                 test = TypeTest(True, _path(rest, until=_CALLS))
         elif each.opname == "LOAD_ATTR" and each.argval == "__class__":
-            start = max((at for at in range(index) if line[at].opname != "LOAD_ATTR"), default=0)
-            test = TypeTest(True, _path(line[start:index], until=()))
+            test = TypeTest(True, _path_at_end(line[:index]))
+        elif each.opname == "IS_OP" and index and not _is_singleton(line[index - 1]):
+            test = TypeTest(False, _path_at_end(line[:index]), is_identity=True)
         elif asks_for_number and each.opname == "LOAD_GLOBAL" and each.argval == "isinstance":
             test = TypeTest(False, _path(rest, until=("LOAD_GLOBAL",)))
         elif asks_for_number and each.opname == "MATCH_CLASS":
             test = TypeTest(False, ())
         if test and not _ends_in_raise(rest):
-            yield TypeTest(test.is_exact, ()) if assigned.intersection(test.subject) else test
+            yield replace(test, subject=()) if assigned.intersection(test.subject) else test
 
 
 def _path(instructions: Instructions, until: tuple[str, ...]) -> tuple[str, ...]:
@@ -150,6 +155,15 @@ def _path(instructions: Instructions, until: tuple[str, ...]) -> tuple[str, ...]
     following = instructions[len(path) :]
     is_whole = following[0].opname in until if following else not until
     return tuple(each.argval for each in path) if is_whole else ()
+
+
+def _path_at_end(instructions: Instructions) -> tuple[str, ...]:
+    start = max((at for at, each in enumerate(instructions) if each.opname != "LOAD_ATTR"), default=0)
+    return _path(instructions[start:], until=())
+
+
+def _is_singleton(load: dis.Instruction) -> bool:
+    return load.opcode in dis.hasconst and type(load.argval) in (type(None), bool, type(...))
 
 
 def _is_compared_with_containers(rest: Instructions) -> bool:

@@ -25,11 +25,11 @@ from fxsplit._compat import torch_private as private
 from fxsplit.capture.audit import bytecode, natives
 from fxsplit.capture.audit.doubts import Audit, Callback
 from fxsplit.capture.audit.natives import Effect
+from fxsplit.capture.audit.places import Write
 from fxsplit.capture.audit.watch import Watch
-from fxsplit.capture.audit.writes import stand_ins_in
-from fxsplit.capture.guards import MISSING, VALUES, same
+from fxsplit.capture.audit.writes import Journal, stand_ins_in
+from fxsplit.capture.guards import MISSING, SYMBOLIC, VALUES, same
 from fxsplit.capture.libraries import Owner, callers, frame_owner
-from fxsplit.capture.sizes import SYMBOLIC
 from fxsplit.plans.paths import is_within
 
 #: The ways into the import system, whose finders and modules are anybody's code.
@@ -71,18 +71,20 @@ class Listener:
         is_symbolic: bool,
     ) -> None:
         self.watch = Watch(paths, audit.doubt, self._judge_reached)
-        self.has_run_library = False
+        self.journal = Journal(self.watch)
+        #: How many ops may raise on their values, and the writes that came before the first of them.
+        self.fallible_ops, self.early_writes = 0, list[Write]()
         self._audit, self._outside, self._is_symbolic = audit, outside, is_symbolic
         self._deliver_signals = partial(deliver_signals, outside)
         self._lines: dict[int, tuple[CodeType, dict[int | None, bytecode.Line]]] = {}
-        self._lines_run: set[tuple[int, int, int, bool]] = set()
+        self._lines_run: set[tuple[int, int, int]] = set()
         self._settings: dict[Any, Any] = {}
         # The context managers that could now swallow an op's error: generators' frames, and `suppress` objects.
         self._swallowing: set[int] = set()
         # Set while an import or a logger runs, which is not the model's doing.
         self._muted: contextlib.ExitStack | None = None
 
-    def before_op(self) -> None:
+    def before_op(self, *, may_raise: bool) -> None:
         if self._audit.has_ended:
             self._audit.doubt("catches BaseException")
         self._deliver_signals()
@@ -92,6 +94,9 @@ class Listener:
         )
         if is_caught:
             self._audit.doubt("runs an op inside try or suppress, where it may fail on its values")
+        if may_raise and not self.fallible_ops:
+            self.early_writes = self.journal.so_far()
+        self.fallible_ops += may_raise
 
     def settings_that_differ(self) -> list[str]:
         """After the trace: those of torch's settings that the user's code saw otherwise than a real call would."""
@@ -114,7 +119,6 @@ class Listener:
     def _begin(self, frame: FrameType, owner: Owner) -> Callback | None:
         code = frame.f_code
         is_known = self.watch.function(code)
-        self.has_run_library |= owner is Owner.LIBRARY
         if owner is Owner.USER:
             return self._begin_users(frame, is_known)
         if self._is_symbolic and owner not in (Owner.LIBRARY, Owner.TRACER):
@@ -122,7 +126,7 @@ class Listener:
         if code in _SUPPRESS and self._responsible(frame) is Owner.USER:
             (self._swallowing.add if code is _SUPPRESS[0] else self._swallowing.discard)(id(frame.f_locals["self"]))
         elif owner in (Owner.LIBRARY, Owner.FRAMEWORK):
-            return self._on_library_line
+            return self._begin_librarys(frame, owner, is_known)
         elif owner is Owner.STANDARD and self._responsible(frame, through=()) is Owner.USER:
             return self._on_users_event
         return None
@@ -136,9 +140,20 @@ class Listener:
         self._swallowing.discard(id(frame))
         return self._on_users_event
 
+    def _begin_librarys(self, frame: FrameType, owner: Owner, is_known: bool) -> Callback:
+        code = frame.f_code
+        if not is_known:
+            # No line has named it. Its file has it, or its class, under the first part of its name.
+            self.watch.line(bytecode.Line(globals=frozenset(code.co_qualname.split(".")[:1])), frame, owner)
+        if "handle_torch_function" in code.co_names and id(code) not in self._lines:
+            # The recorder runs the rest of such a function unaudited.
+            for line in self._lines_of(code).values():
+                self.watch.line(line, frame, owner)
+        return self._on_library_line
+
     def _on_library_line(self, frame: FrameType, event: str, arg: Any) -> Callback:
-        if event == "line" and (line := self._new_line(frame, is_models=False)):
-            self._audit.aside(partial(self.watch.line, line, frame, is_models=False))
+        if event == "line" and (line := self._new_line(frame)):
+            self._audit.aside(self.watch.line, line, frame, frame_owner(frame))
         return self._on_library_line
 
     def _on_users_event(self, frame: FrameType, event: str, arg: Any) -> Callback:
@@ -148,9 +163,9 @@ class Listener:
             self._audit.aside(self._users_return, frame, arg)
         return self._on_users_event
 
-    def _new_line(self, frame: FrameType, *, is_models: bool) -> bytecode.Line | None:
+    def _new_line(self, frame: FrameType) -> bytecode.Line | None:
         """The frame's line, if it has not run before."""
-        key = id(frame.f_code), frame.f_lineno, id(frame.f_globals), is_models
+        key = id(frame.f_code), frame.f_lineno, id(frame.f_globals)
         line = self._line_of(frame)
         if "__setattr__" in line.attributes and frame_owner(frame) is not Owner.FRAMEWORK:
             self._audit.aside(self._watch_modules_whole, frame)
@@ -160,32 +175,34 @@ class Listener:
         return line
 
     def _line_of(self, frame: FrameType) -> bytecode.Line:
-        code = frame.f_code
+        return self._lines_of(frame.f_code).get(frame.f_lineno) or bytecode.Line()
+
+    def _lines_of(self, code: CodeType) -> dict[int | None, bytecode.Line]:
         if id(code) not in self._lines:
             self._lines[id(code)] = code, bytecode.lines_of(code)
-        return self._lines[id(code)][1].get(frame.f_lineno) or bytecode.Line()
+        return self._lines[id(code)][1]
 
     def _users_line(self, frame: FrameType) -> None:
-        if new := self._new_line(frame, is_models=True):
-            self.watch.line(new, frame, is_models=True)
+        if new := self._new_line(frame):
+            self.watch.line(new, frame, Owner.USER)
         line = self._line_of(frame)
         if line.loops:
             self._deliver_signals()
         for test in line.type_tests if frame_owner(frame) is Owner.USER else ():
             subject = _value_of(test.subject, frame)
-            stand_ins = (*SYMBOLIC, private.FakeTensor) if test.is_exact else SYMBOLIC
+            stand_ins = (*SYMBOLIC, *[private.FakeTensor] * test.is_exact, *[int] * test.is_identity)
             if (test.is_exact or self._is_symbolic) and (subject is MISSING or issubclass(type(subject), stand_ins)):
-                self._audit.doubt(f"asks for the exact type of {'.'.join(test.subject) or 'a value'}")
+                self._audit.doubt(f"asks for the exact type or the identity of {'.'.join(test.subject) or 'a value'}")
 
     def _users_return(self, frame: FrameType, result: Any) -> None:
         code = frame.f_code
         if code.co_flags & inspect.CO_GENERATOR and _is_catching(frame) and _is_context_manager(frame):
             self._swallowing.add(id(frame))
-        if (memoizer := self.watch.memoizers.get(id(code))) is None:
+        if not (memoizers := self.watch.memoizers.get(id(code))):
             return
         if not stand_ins_in([result], self.watch):
             self.watch.value(result, f"the cache of {code.co_name}")
-        elif memoizer.cache_info().currsize:
+        elif any(each.cache_info().currsize for each in memoizers):
             # The only way to get a fake tensor out of a cache is to empty it.
             self._audit.doubt(f"writes the cache of {code.co_name}", fatal=True, passing=True)
 
@@ -308,7 +325,7 @@ def _value_of(path: tuple[str, ...], frame: FrameType) -> Any:
     """The value of a variable and its attributes, found without running any code. ``MISSING`` if that takes code."""
     if not path:
         return MISSING
-    value = frame.f_locals.get(path[0], frame.f_globals.get(path[0], MISSING))
+    value = frame.f_locals.get(path[0], frame.f_globals.get(path[0], frame.f_builtins.get(path[0], MISSING)))
     for name in path[1:]:
         if isinstance(value, nn.Module) and any(name in vars(value)[table] for table in private.MEMBER_TABLES):
             value = nn.Module.__getattr__(value, name)

@@ -6,6 +6,7 @@ import collections
 import contextvars
 import enum
 import functools
+import operator
 import random
 import re
 import types
@@ -74,7 +75,7 @@ def effect_of(native: Any) -> Effect:
         return Effect.SEEDS
     if module in ("time", "datetime") and name != "sleep":
         return Effect.READS_CLOCK
-    if native is id:
+    if native is id or native is operator.is_ or native is operator.is_not:
         return Effect.READS_IDENTITY
     if name in _IMPURE_NAMES or module.startswith("numpy.random"):
         return Effect.UNKNOWN

@@ -1,13 +1,16 @@
-"""Places that hold Python state. Each remembers what it held, tells what a call wrote to it, and can be guarded."""
+"""The kinds of place that hold Python state. Each remembers its contents, and can list the writes to it since."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from fxsplit.capture.guards import MISSING, same
+from fxsplit.capture.libraries import Owner
+
+_CACHED_IN_CLASSES = ("__slotnames__", "__annotations__", "__annotations_cache__")
 
 
 @dataclass(frozen=True)
@@ -17,148 +20,123 @@ class Write:
     Attributes:
         store: Puts ``before`` or ``after`` in the place.
         added: The objects in ``after`` that the place did not hold before.
-        is_read: Whether the call may also have read the place, so that the next call would find another value.
-        is_models: Whether the place is part of the model's state, rather than a library's own cache.
+        only_adds: Whether it fills an empty slot or adds to a set, as a write to a cache does.
+        name: The attribute or global, if only a statement that names it can have made the write.
     """
 
+    place: StatePlace
     label: str
     store: Callable[[Any], object]
     before: Any
     after: Any
     added: tuple[Any, ...]
-    is_read: bool
-    is_models: bool
+    only_adds: bool = False
+    name: str | None = None
 
 
+@dataclass(eq=False)
 class StatePlace:
-    """A guard checks ``containers()`` whole, looks up ``entries()``, and calls ``readers()``."""
+    """
+    Attributes:
+        label: What fallback reasons call it.
+        owner: Whose state it is: the user's, a trusted library's or torch's.
+        is_read: False if the call assigns it before any read, so that its old value does not matter.
+    """
+
+    label: str
+    owner: Owner
+    is_read = True
 
     def writes(self) -> Iterator[Write]:
-        return iter(())
+        raise NotImplementedError
 
-    def containers(self) -> Iterator[Collection[Any]]:
-        return iter(())
-
-    def entries(self) -> Iterator[tuple[dict[str, Any], str]]:
-        return iter(())
-
-    def readers(self) -> Iterator[Callable[[], Any]]:
-        return iter(())
-
-    def forget_written(self) -> None:
-        """Stop guarding what ``writes`` has found."""
+    def _write(self, label: str, store: Callable[[Any], object], old: Any, new: Any, name: str | None = None) -> Write:
+        return Write(self, label, store, old, new, (new,), old is MISSING or old is None, name)
 
 
+@dataclass(eq=False)
 class SingleValue(StatePlace):
-    """One value, such as a closure's cell or an array's bytes. Without ``store``, it can only be guarded."""
+    """One value, such as a closure's cell or an array's bytes."""
 
-    def __init__(
-        self, label: str, read: Callable[[], Any], store: Callable[[Any], object] | None, *, is_models: bool
-    ) -> None:
-        self._label, self._read, self._store, self._is_models = label, read, store, is_models
-        self._before, self._is_written, self._is_guarded = read(), False, True
+    read: Callable[[], Any]
+    store: Callable[[Any], object]
+
+    def __post_init__(self) -> None:
+        self._before = self.read()
 
     def writes(self) -> Iterator[Write]:
-        if self._store is not None and not same(after := self._read(), self._before):
-            self._is_written = self._is_models
-            yield Write(self._label, self._store, self._before, after, (after,), True, self._is_models)
-
-    def readers(self) -> Iterator[Callable[[], Any]]:
-        return iter([self._read] * self._is_guarded)
-
-    def forget_written(self) -> None:
-        self._is_guarded = not self._is_written
+        if not same(after := self.read(), self._before):
+            yield self._write(self.label, self.store, self._before, after)
 
 
-@dataclass
-class _Entry:
-    before: Any
-    is_read: bool
-    is_models: bool
-    is_written: bool = False
-
-
-@dataclass
-class Entries(StatePlace):
-    """Some entries of a namespace, such as a module's attributes or a file's globals. The others may change freely."""
+@dataclass(eq=False)
+class Member(StatePlace):
+    """One attribute of a module, or one global. The rest of its namespace may change freely."""
 
     namespace: dict[str, Any]
-    prefix: str = ""
-    _entries: dict[str, _Entry] = field(default_factory=dict)
+    name: str
+    is_read: bool
 
-    def read(self, name: str, *, is_models: bool = True) -> Any:
-        """Watch an entry. Return its value, or ``MISSING`` if it has none or if the call itself put it there."""
-        value = self.namespace.get(name, MISSING)
-        entry = self._entries.setdefault(name, _Entry(value, True, is_models))
-        entry.is_models |= is_models
-        return value if entry.is_read and value is entry.before else MISSING
+    def __post_init__(self) -> None:
+        self.before = self.read()
 
-    def assign(self, name: str) -> None:
-        """Note an assignment that is about to happen. If it comes before any read, the old value does not matter."""
-        self._entries.setdefault(name, _Entry(self.namespace.get(name, MISSING), False, True))
+    def read(self) -> Any:
+        return self.namespace.get(self.name, MISSING)
 
     def writes(self) -> Iterator[Write]:
-        for name, entry in self._entries.items():
-            after = self.namespace.get(name, MISSING)
-            if not entry.is_read or not same(after, entry.before):
-                entry.is_written = entry.is_models
-                store = partial(_put, self.namespace, name)
-                yield Write(self.prefix + name, store, entry.before, after, (after,), entry.is_read, entry.is_models)
-
-    def entries(self) -> Iterator[tuple[dict[str, Any], str]]:
-        return ((self.namespace, name) for name, entry in self._entries.items() if entry.is_read)
-
-    def forget_written(self) -> None:
-        self._entries = {name: entry for name, entry in self._entries.items() if not entry.is_written}
+        if not (same(after := self.read(), self.before) and self.is_read):
+            yield self._write(self.label, partial(_put, self.namespace, self.name), self.before, after, self.name)
 
 
+@dataclass(eq=False)
 class Contents(StatePlace):
-    """All that is in a list, a set, a deque or a dict; or with ``of_class``, in that class's own namespace."""
+    """All that is in a list, a set, a deque or a dict.
 
-    def __init__(self, label: str, container: Any, *, is_models: bool, of_class: type | None = None) -> None:
-        self._label, self._container, self._class, self.is_models = label, container, of_class, is_models
-        self._before, self._is_written, self._is_guarded = self._items(), False, True
+    Attributes:
+        of_class: The class, if the container is its namespace.
+        are_attributes: Whether the container is the ``__dict__`` of an object whose code is all audited.
+    """
+
+    container: Any
+    of_class: type | None = None
+    are_attributes: bool = False
+
+    def __post_init__(self) -> None:
+        self._before = self._items()
 
     def _items(self) -> tuple[Any, ...]:
-        return tuple(self._container.items() if isinstance(self._container, Mapping) else self._container)
+        return tuple(self.container.items() if isinstance(self.container, Mapping) else self.container)
 
     def writes(self) -> Iterator[Write]:
         if not same(after := self._items(), self._before):
-            for write in self._keyed(after) if self._keeps_order(after) else [self._whole(after)]:
-                self._is_written = self.is_models
-                yield write
+            yield from self._keyed(after) if self.of_class or self._keeps_order(after) else [self._whole(after)]
 
     def _keeps_order(self, after: tuple[Any, ...]) -> bool:
-        """Whether storing the changed entries one by one gives ``after``, and removing them what was before."""
-        if self._class is not None or not isinstance(self._container, Mapping):
-            return self._class is not None
-        return same(*(tuple(key for key, _ in items[: len(self._before)]) for items in (after, self._before)))
+        """Whether the container is a dict whose old keys are still there, in their order."""
+        keys = (tuple(key for key, _ in items[: len(self._before)]) for items in (after, self._before))
+        return isinstance(self.container, Mapping) and same(*keys)
 
     def _keyed(self, items: tuple[Any, ...]) -> Iterator[Write]:
         before, after = dict(self._before), dict(items)
         for key in after | before:
             old, new = before.get(key, MISSING), after.get(key, MISSING)
             # Python itself caches a few facts in a class.
-            if not same(old, new) and not (self._class and key in ("__slotnames__", "__annotations__")):
-                store = partial(_put_member, self._class, key) if self._class else partial(_put, self._container, key)
-                added = (new,) if key in before else (key, new)
-                label = f"{self._label}.{key}" if isinstance(key, str) else self._label
-                yield Write(label, store, old, new, added, True, self.is_models)
+            if not same(old, new) and not (self.of_class and key in _CACHED_IN_CLASSES):
+                store = (
+                    partial(_put_member, self.of_class, key) if self.of_class else partial(_put, self.container, key)
+                )
+                label = f"{self.label}.{key}" if isinstance(key, str) else self.label
+                write = self._write(label, store, old, new, key if self.are_attributes else None)
+                yield write if key in before else replace(write, added=(key, new))
 
     def _whole(self, after: tuple[Any, ...]) -> Write:
         old, new = (
-            [part for item in items for part in (item if isinstance(self._container, Mapping) else (item,))]
+            {id(part): part for item in items for part in (item if isinstance(self.container, Mapping) else (item,))}
             for items in (self._before, after)
         )
-        held = set(map(id, old))
-        added = tuple(each for each in new if id(each) not in held)
-        return Write(self._label, partial(_refill, self._container), self._before, after, added, True, self.is_models)
-
-    def containers(self) -> Iterator[Collection[Any]]:
-        return iter([self._container] * self._is_guarded)
-
-    def forget_written(self) -> None:
-        self._is_guarded = not self._is_written
+        added = tuple(new[each] for each in new.keys() - old.keys())
+        only_adds = isinstance(self.container, Mapping | set) and old.keys() <= new.keys()
+        return Write(self, self.label, partial(_refill, self.container), self._before, after, added, only_adds)
 
 
 def _put(mapping: Any, key: Any, value: Any) -> None:

@@ -1,9 +1,11 @@
 """Finds the Python state that a call can see, before the call can change it.
 
-The audit says what runs: a module's attribute is read, a function begins, a line names a global. From each such
-value the watch follows references, and keeps a ``StatePlace`` for everything that can change. State is either the
-*model's*, where anything that cannot be watched is a doubt, or a *library's*: its registries and switches are guarded,
-a few references deep, and the rest is trusted. An object of the user's in a library's registry is the model's again.
+The audit reports what runs: a module's attribute is read, a function begins, a line names a global. From each such
+value the watch follows references, to any depth, and keeps a ``StatePlace`` for everything that can change.
+
+Each place has an owner. What the model or the user's code leads to is the user's, and an object there that cannot be
+watched is a fallback reason. What the globals and classes of a trusted library or of torch lead to is theirs, and such
+an object is passed over. An object of one of the user's classes is the user's, wherever it is found.
 """
 
 from __future__ import annotations
@@ -13,16 +15,19 @@ import collections
 import contextlib
 import contextvars
 import datetime
+import enum
+import functools
+import gc
 import importlib.util
 import logging
-import os
+import pathlib
 import random
 import re
 import sys
 import types
 import typing
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -32,40 +37,40 @@ from torch import nn
 
 from fxsplit._compat import torch_private as private
 from fxsplit.capture.audit import natives
-from fxsplit.capture.audit.bytecode import Line
-from fxsplit.capture.audit.memoizers import MEMOIZER, Memoized, memoized_by
-from fxsplit.capture.audit.places import Contents, Entries, SingleValue, StatePlace
-from fxsplit.capture.guards import MISSING, VALUES
+from fxsplit.capture.audit.bytecode import SETTERS, Line
+from fxsplit.capture.audit.places import Contents, Member, SingleValue, StatePlace
+from fxsplit.capture.guards import MISSING, SYMBOLIC, VALUES, Guard, is_value_type
 from fxsplit.capture.libraries import Owner, defined_in, owner_of
-from fxsplit.plans.paths import is_within
 
 #: Past this many objects, checking them at each call would cost more than the graph saves.
 MAX_OBJECTS = 200_000
 MAX_ARRAY_BYTES = 1 << 20
-#: How far a library's own state is followed, and how large one of its registries may be.
-_LIBRARY_DEPTH, _MAX_REGISTRY = 4, 1000
-#: The depth that stands for the model's state.
-_MODEL = sys.maxsize
+#: In a set of names, this stands for all names.
+ANY_NAME = "*"
 
+_USER, _LIBRARY, _FRAMEWORK = Owner.USER, Owner.LIBRARY, Owner.FRAMEWORK
+#: The code whose lines are followed as the user's.
+_AUDITED = (_USER, Owner.STANDARD)
+_MEMOIZER: Any = type(functools.cache(id))
 _CONTAINERS = (dict, list, set, collections.deque)
-#: Objects that never change, or whose use the audit or the recorder sees for itself.
+#: Objects that never change, or whose use the audit or the recorder sees for itself. Some can be given attributes.
 _INERT = (
-    *VALUES,
-    *(np.generic, np.dtype, np.ufunc, re.Pattern, os.PathLike, logging.Logger, datetime.date, datetime.timedelta),
+    *(np.generic, np.dtype, np.ufunc, re.Pattern, pathlib.PurePath, logging.Logger, datetime.date, datetime.timedelta),
     *(types.CodeType, types.GenericAlias, types.UnionType, types.NotImplementedType, _thread.LockType, _thread.RLock),
     *(types.MemberDescriptorType, types.GetSetDescriptorType, type(vars(collections.namedtuple("T", "a"))["a"])),
-    *(torch.memory_format, torch.finfo, torch.iinfo, torch.Generator, torch.Size, torch.SymInt),
-    *private.INERT_CLASSES,
+    *(torch.memory_format, torch.finfo, torch.iinfo, torch.Generator, torch.Size, *private.INERT_CLASSES),
 )
-#: Classes written in C that have no state but what ``_instance`` finds.
+#: Classes written in C that have no state but what ``_items`` and ``_attributes`` find.
 _TRANSPARENT = {
     *(object, tuple, frozenset, *_CONTAINERS, collections.OrderedDict, collections.defaultdict, slice, property),
     *(types.SimpleNamespace, _thread._local, typing.Generic, partial, staticmethod, classmethod, types.MethodType),
 }
 #: What such classes refer to, outside any ``__dict__``.
 _REFERENCES = "__func__ __self__ fget fset fdel func args keywords default_factory start stop step".split()
+#: Attributes that only describe a function or a class.
+_DESCRIPTIONS = frozenset("__annotations__ __annotate__ __signature__ __dict__ __weakref__ _abc_impl".split())
 #: A line that names one of these may read any attribute of any object.
-_DYNAMIC = frozenset({"getattr", "hasattr", "setattr", "delattr", "vars", "dir", "__dict__", "attrgetter"})
+_GETTERS = frozenset({"getattr", "hasattr", "dir", "attrgetter", "setattr", "delattr", "vars", "__dict__"})
 
 
 class Watch:
@@ -73,61 +78,69 @@ class Watch:
     Args:
         paths: Each module's path in the model, by ``id``.
         doubt: Takes a fallback reason, and whether the trace must end at once.
-        judge: Takes each function or class written in C that the model's state leads to.
+        judge: Takes each function or class written in C that the user's state leads to.
+
+    Attributes:
+        memoizers: The ``functools.cache`` objects, by the id of the code whose results they keep.
+        named: The attributes that the lines run so far have named, in the user's code and in other code.
+        assigned: The attributes and globals that those lines may have assigned.
     """
 
     def __init__(self, paths: dict[int, str], doubt: Callable[..., None], judge: Callable[[Any], None]) -> None:
         self.places: list[StatePlace] = []
         self.tensors: list[torch.Tensor] = []
-        #: The user's ``functools.cache`` objects, by the id of the code whose results they keep.
-        self.memoizers: dict[int, Any] = {}
+        self.memoizers: dict[int, list[Any]] = collections.defaultdict(list)
+        self.named: dict[Owner, set[str]] = {_USER: set(), _FRAMEWORK: set()}
+        self.assigned: set[str] = set()
         self._paths, self._doubt, self._judge = paths, doubt, judge
-        self._seen: dict[int, tuple[Any, int]] = {}
+        self._settings: list[Callable[[], Any]] = []
+        self._seen: dict[int, tuple[Any, Owner]] = {}
         self._disregarded: set[int] = set()
-        self._pending: list[tuple[Any, str, int]] = []
-        self._entries: dict[int, Entries] = {}
+        self._pending: list[tuple[Any, str, Owner]] = []
+        self._members: dict[tuple[int, str], Member] = {}
         self._contents: dict[int, Contents] = {}
-        self._temporary: dict[int, nn.Module] = {}
-        # A function's closure and defaults matter only once it runs. Both of these are by the id of its code.
-        self._functions: dict[int, list[types.FunctionType]] = collections.defaultdict(list)
+        self._modules: dict[int, tuple[nn.Module, str | None]] = {}
+        # A function's closure and defaults matter only once it runs. All of these are by the id of its code.
+        self._functions: dict[int, dict[types.FunctionType, Owner]] = collections.defaultdict(dict)
         self._running: dict[int, types.CodeType] = {}
         self._nested: set[int] = set()
         # A member of a class or of a Python module matters only once a line has named it.
-        self._namespaces: list[tuple[Any, int]] = []
-        self._names: dict[bool, set[str]] = {True: set(), False: set()}
-        self._assigned: set[str] = set()
+        self._namespaces: list[tuple[Any, str, Owner]] = []
+        self._assigned_by_user: set[str] = set()
         for table in private.GLOBAL_HOOK_TABLES:
-            self._container(table, "the global module hooks", _MODEL)
+            self._container(table, "the global module hooks", _USER)
+        # The user may replace a method of the tensors that the call makes.
+        self._pending.append((torch.Tensor, "Tensor", _FRAMEWORK))
 
     # ---- what the audit reports ------------------------------------------------------------------
 
-    def value(self, value: Any, label: str) -> None:
+    def value(self, value: Any, label: str, owner: Owner = _USER) -> None:
         """The call can reach ``value``."""
-        self._pending.append((value, label, _MODEL))
+        self._pending.append((value, label, owner))
         self._drain()
 
     def setting(self, read: Callable[[], Any]) -> None:
         """The call depends on what ``read`` returns."""
-        self.places.append(SingleValue("", read, None, is_models=False))
+        self._settings.append(read)
 
     def attribute(self, module: nn.Module, members: dict[str, Any], name: str) -> None:
         """The call reads ``module.name``. ``members`` is the module's ``__dict__``."""
-        if entries := self._attributes(module, members):
+        if path := self._module(module, members):
             if name == "__dict__":
-                self._container(members, entries.prefix[:-1], _MODEL)
-                self._pending += [(entries.read(each), entries.prefix + each, _MODEL) for each in members]
-            elif name != private.CALL_OVERRIDE:
-                label = entries.prefix[:-1] if name in private.MEMBER_TABLES else entries.prefix + name
-                value = entries.read(name)
+                self._container(members, path, _USER)
+            for each in list(members) if name == "__dict__" else [name] * (name != private.CALL_OVERRIDE):
+                label = path if each in private.MEMBER_TABLES else f"{path}.{each}"
+                value = self._member(members, each, label, _USER)
                 # Hooks are watched by the tracer, which calls only some of them.
-                self._pending += [(value, label, _MODEL)] if name not in private.HOOK_TABLES else []
-        self._mention({name}, is_models=False)
+                self._pending += [(value, label, _USER)] if name not in private.HOOK_TABLES else []
+        self._mention({name}, _FRAMEWORK)
         self._drain()
 
     def assignment(self, module: nn.Module, members: dict[str, Any], name: str) -> None:
         """The call is about to assign or delete ``module.name``."""
-        if entries := self._attributes(module, members):
-            entries.assign(name)
+        self.assigned.add(name)
+        if path := self._module(module, members):
+            self._member(members, name, f"{path}.{name}", _USER, is_read=False)
         self._drain()
 
     def function(self, code: types.CodeType) -> bool:
@@ -135,31 +148,35 @@ class Watch:
         if id(code) not in self._running:
             self._running[id(code)] = code
             self._nested.update(id(each) for each in code.co_consts if isinstance(each, types.CodeType))
-            for function in self._functions.get(id(code), ()):
-                self._open_function(function)
+            for function, owner in self._functions.get(id(code), {}).items():
+                self._open_function(function, owner)
             self._drain()
         return id(code) in self._functions or id(code) in self._nested
 
     def has_run(self, code: types.CodeType) -> bool:
         return id(code) in self._running
 
-    def line(self, line: Line, frame: types.FrameType, *, is_models: bool) -> None:
-        """A line is about to run, in the user's code or else in a library's."""
-        depth = _MODEL if is_models else _LIBRARY_DEPTH
+    def line(self, line: Line, frame: types.FrameType, owner: Owner) -> None:
+        """A line of ``owner``'s code is about to run."""
         for name in line.globals:
-            value = self._entries_of(frame.f_globals).read(name, is_models=is_models)
-            if is_models and name not in frame.f_globals:
-                value = self._entries_of(frame.f_builtins).read(name)
-            self._pending.append((value, name, depth))
+            value = self._member(frame.f_globals, name, name, owner)
+            if owner is _USER and name not in frame.f_globals:
+                value = self._member(frame.f_builtins, name, name, owner)
+            self._pending.append((value, name, owner))
         for name in line.imports:
             with contextlib.suppress(ImportError):
                 name = importlib.util.resolve_name(name, frame.f_globals.get("__package__"))
-                self._pending += [(sys.modules.get(each), name, depth) for each in (name, name.partition(".")[0])]
-        dynamic = _DYNAMIC & (line.globals | line.attributes) if is_models else ()
-        if is_models and (assigned := line.assigned - self._assigned):
-            self._assigned |= assigned
-            self._names[True] -= assigned
-        self._mention(line.attributes | ({"*"} if dynamic else set()), is_models=is_models)
+                self._pending += [(sys.modules.get(each), name, owner) for each in (name, name.partition(".")[0])]
+        self.assigned |= line.assigned
+        if owner is _USER:
+            # Looking them up again makes them the user's, even in a library's namespace.
+            self.named[_USER] -= line.assigned - self._assigned_by_user
+            self._assigned_by_user |= line.assigned
+            names = line.globals | line.attributes
+            self.assigned |= {ANY_NAME} if names & SETTERS else set()
+            self._mention(line.attributes | ({ANY_NAME} if names & _GETTERS else set()), _USER)
+        else:
+            self._mention(line.attributes, _FRAMEWORK)
         self._drain()
 
     def disregard(self, value: Any) -> None:
@@ -167,8 +184,21 @@ class Watch:
         self._disregarded.add(id(value))
         self.value(type(value), type(value).__name__)
 
+    # ---- what it has found -----------------------------------------------------------------------
+
     def has_seen(self, value: Any) -> bool:
-        return id(value) in self._seen
+        return id(value) in self._seen or self._modules.get(id(value), (None, None))[1] is not None
+
+    def guard(self, except_for: Collection[StatePlace] = ()) -> Guard:
+        """A guard that holds while all watched state is as it is now."""
+        places = [each for each in self.places if each.is_read and each not in except_for]
+        # A hit in a `functools.cache` runs no code, so its results are state. More may be added, but none dropped.
+        caches = [partial(_still_holds, each, memoized_by(each)) for same in self.memoizers.values() for each in same]
+        return Guard(
+            [each.container for each in places if isinstance(each, Contents)],
+            [*(each.read for each in places if isinstance(each, SingleValue)), *self._settings, *caches],
+            [(each.namespace, each.name) for each in places if isinstance(each, Member)],
+        )
 
     # ---- following references --------------------------------------------------------------------
 
@@ -183,237 +213,269 @@ class Watch:
             self._pending.clear()
             raise
 
-    def _visit(self, value: Any, label: str, depth: int) -> None:
-        kind = type(value)
-        if value is MISSING or issubclass(kind, _INERT) or id(value) in self._disregarded:
+    def _visit(self, value: Any, label: str, owner: Owner) -> None:
+        if value is MISSING or _is_constant(type(value)) or id(value) in self._disregarded:
             return
-        owner = owner_of(_home(value))
-        if depth != _MODEL and owner is Owner.USER:
-            depth = _MODEL
-        if depth <= self._seen.get(id(value), (None, 0))[1]:
+        author = owner_of(_home(value))
+        owner = _USER if author is _USER else min(owner, _FRAMEWORK)
+        if id(value) in self._seen and self._seen[id(value)][1] <= owner:
             return
-        self._seen[id(value)] = value, depth
+        self._seen[id(value)] = value, owner
         if len(self._seen) + len(self._pending) > MAX_OBJECTS:
             self._doubt(f"reads {label}, which leads to over {MAX_OBJECTS:,} Python objects", fatal=True)
-        if depth == _MODEL and private.reveals_tracing(value):
+        if owner is _USER and private.reveals_tracing(value):
             self._doubt(f"asks whether it is being traced, with {label}")
-        inner = depth if depth == _MODEL else depth - 1
-        self._pending += [(child, label, inner) for child in self._open(value, label, depth, owner)]
+        self._pending += [(child, label, owner) for child in self._open(value, label, owner, author)]
 
-    def _open(self, value: Any, label: str, depth: int, owner: Owner) -> Iterable[Any]:
-        """Watch ``value`` itself, and return what it refers to."""
-        kind, is_models = type(value), depth == _MODEL
-        if issubclass(kind, nn.Module):
+    def _open(self, value: Any, label: str, owner: Owner, author: Owner) -> Iterable[Any]:
+        """Watch ``value`` itself, and return what it refers to. ``author`` wrote it, or its class."""
+        kind = type(value)
+        if issubclass(kind, (nn.Module, private.FakeTensor)):
             return ()  # Modules report their own reads, one attribute at a time.
         if issubclass(kind, torch.Tensor):
-            return self._tensor(value) if kind is not private.FakeTensor else ()
+            return self._tensor(value, label)
         if kind is types.FunctionType:
-            return self._function(value, owner)
+            return self._function(value, owner, author)
         if issubclass(kind, type):
-            return self._class(value, depth)
-        if issubclass(kind, types.ModuleType):
-            if is_models or owner not in (Owner.STANDARD, Owner.PURE_STANDARD, Owner.TRACER):
-                self._add_namespace(value, depth)
+            return self._class(value, owner, author)
+        if issubclass(kind, (types.ModuleType, *_INERT)):
+            is_module = issubclass(kind, types.ModuleType)
+            if owner is _USER or (is_module and author <= _FRAMEWORK):
+                self._add_namespace(value, _home(value) if is_module else label, owner)
             return ()
-        if kind is MEMOIZER:
-            return self._memoizer(value, owner)
-        if not is_models:
-            is_registry = issubclass(kind, (*_CONTAINERS, tuple)) and len(value) <= _MAX_REGISTRY
-            is_followed = is_registry or owner is Owner.LIBRARY or kind in (partial, property, types.MethodType)
-            return self._instance(value, label, depth) if is_followed or kind in (staticmethod, classmethod) else ()
-        return () if owner is Owner.TRACER and _home(value).startswith("fxsplit") else self._models(value, label)
+        if author is Owner.TRACER and (owner is not _USER or _home(value).startswith("fxsplit")):
+            return ()
+        if kind is _MEMOIZER:
+            # What a library's function has cached is the library's, whoever calls it.
+            owner = min(author, _FRAMEWORK)
+            if author <= _LIBRARY:
+                self.memoizers[id(getattr(value.__wrapped__, "__code__", value))].append(value)
+                self._pending += [(each, f"the cache of {label}", owner) for each in memoized_by(value)]
+            self._pending += [(each, label, owner) for each in self._attributes(value, label, owner)]
+            return ()
+        if (hidden := self._hidden_state(value, label, owner)) is None:
+            return ()
+        classes = [] if natives.is_native(kind) else [kind]
+        return [*hidden, *classes, *self._items(value, label, owner), *self._attributes(value, label, owner)]
 
-    def _models(self, value: Any, label: str) -> Iterable[Any]:
-        match value:
-            case weakref.ref():
-                self.setting(partial(_id_of_referent, value))
-                return (value(),)
-            case np.ndarray() if value.nbytes <= MAX_ARRAY_BYTES and value.dtype != object:
-                self.places.append(SingleValue(label, value.tobytes, partial(_refill_array, value), is_models=True))
-                self.setting(partial(getattr, value, "shape"))
-                return ()
-            case contextvars.ContextVar():
-                self.places.append(SingleValue(label, partial(_context_value, value), value.set, is_models=True))
-                return (_context_value(value),)
-            case types.MappingProxyType():
-                self._container(value, label, _MODEL)
-                return value.values()
-            case random.Random():
-                self._doubt(f"draws Python random numbers from {label}", fatal=True)
-            case Iterator() | np.random.Generator() | np.random.RandomState():
-                self._doubt(f"reads {label}, a {type(value).__name__} that changes as it is used", fatal=True)
-            case _ if callable(value) and _is_native_function(value):
+    def _hidden_state(self, value: Any, label: str, owner: Owner) -> Iterable[Any] | None:
+        """Watch what an object keeps in C, and return what that refers to. None if this cannot be done."""
+        kind = type(value)
+        if issubclass(kind, weakref.ref):
+            self.setting(lambda: id(value()))
+            return (value(),)
+        if issubclass(kind, np.ndarray) and value.nbytes <= MAX_ARRAY_BYTES and value.dtype != object:
+            self.places.append(SingleValue(label, owner, value.tobytes, partial(_refill_array, value)))
+            self.setting(partial(getattr, value, "shape"))
+            return ()
+        if kind is contextvars.ContextVar:
+            self.places.append(SingleValue(label, owner, partial(_context_value, value), value.set))
+            return (_context_value(value),)
+        if kind is types.CellType:
+            return (self._slot(vars(kind)["cell_contents"], value, label, owner),)
+        if kind is types.MappingProxyType:
+            return gc.get_referents(value)
+        if callable(value) and _is_native_function(value):
+            if owner is _USER:
                 self._judge(value)
-                receiver = getattr(value, "__self__", None)
-                return () if private.is_function_holder(receiver) else (receiver,)
-        if any(natives.is_native(each) and each not in _TRANSPARENT for each in type(value).__mro__):
-            if not _is_stateless(value):
-                self._doubt(
-                    f"reads {label}, a {type(value).__name__} whose state cannot be checked", fatal=callable(value)
-                )
+                self.assigned |= {ANY_NAME} if getattr(value, "__name__", "") in SETTERS else set()
+            receiver = getattr(value, "__self__", None)
+            self._pending += [] if private.is_function_holder(receiver) else [(receiver, label, owner)]
+            return None
+        is_used_up = issubclass(kind, Iterator | np.random.Generator | np.random.RandomState)
+        native = (each for each in kind.__mro__ if natives.is_native(each) and each not in _TRANSPARENT)
+        if not is_used_up and all(issubclass(each, VALUES) for each in native):
             return ()
-        return self._instance(value, label, _MODEL)
+        if owner is _USER and kind.__module__ not in ("typing", "operator"):
+            if issubclass(kind, random.Random):
+                self._doubt(f"draws Python random numbers from {label}", fatal=True)
+            problem = "that changes as it is used" if is_used_up else "whose state cannot be checked"
+            self._doubt(f"reads {label}, a {kind.__name__} {problem}", fatal=is_used_up or callable(value))
+        return None
 
-    def _instance(self, value: Any, label: str, depth: int) -> Iterable[Any]:
+    def _items(self, value: Any, label: str, owner: Owner) -> Iterator[Any]:
+        """Watch what an object holds outside its ``__dict__``: a container's items, and slots."""
         kind: type = type(value)
-        is_models = depth == _MODEL
-        children: list[Any] = [] if natives.is_native(kind) else [kind]
-        if isinstance(value, _CONTAINERS):
-            self._container(value, label, depth)
-        if isinstance(value, (*_CONTAINERS, tuple, frozenset)):
-            items = [*dict.keys(value), *dict.values(value)] if isinstance(value, dict) else list(value)
-            # A library's table of its own classes would lead to all of the library.
-            children += [each for each in items if is_models or not _is_trusted_class(each)]
+        if issubclass(kind, _CONTAINERS):
+            self._container(value, label, owner)
+        if issubclass(kind, (*_CONTAINERS, tuple, frozenset)):
+            items = [*dict.keys(value), *dict.values(value)] if issubclass(kind, dict) else list(value)
+            # A library's table of its classes would lead to all of the library. Each is watched once a method runs.
+            yield from (each for each in items if owner is _USER or not _is_trusted_class(each))
         for base in kind.__mro__:
             if base in _TRANSPARENT:
-                children += [getattr(value, name) for name in _REFERENCES if name in vars(base)]
-                continue
-            for slot in vars(base).values() if "__slots__" in vars(base) else ():
-                if isinstance(slot, types.MemberDescriptorType):
-                    read = partial(_slot_value, slot, value)
-                    place = SingleValue(
-                        f"{label}.{slot.__name__}", read, partial(_set_slot, slot, value), is_models=is_models
-                    )
-                    self.places.append(place)
-                    children.append(read())
-        if kind.__dictoffset__ or isinstance(value, _thread._local):
-            # Both can be replaced, and a thread-local object has other attributes on another thread.
-            self.places += [SingleValue(label, partial(each, value), None, is_models=False) for each in (type, vars)]
-            self._container(vars(value), label, depth)
-            children += vars(value).values()
-        return children
+                yield from (getattr(value, name) for name in _REFERENCES if name in vars(base))
+            elif "__slots__" in vars(base):
+                slots = (each for each in vars(base).values() if type(each) is types.MemberDescriptorType)
+                yield from (self._slot(each, value, f"{label}.{each.__name__}", owner) for each in slots)
 
-    def _tensor(self, tensor: torch.Tensor) -> Iterable[Any]:
+    def _attributes(self, value: Any, label: str, owner: Owner) -> Iterable[Any]:
+        """Watch an object's ``__dict__``, and return its values."""
+        kind: type = type(value)
+        if not (kind.__dictoffset__ or issubclass(kind, _thread._local)):
+            return ()
+        # Both can be replaced, and a thread-local object has other attributes on another thread.
+        for read, name in ((type, "__class__"), (vars, "__dict__")):
+            self.places.append(SingleValue(label, owner, partial(read, value), partial(setattr, value, name)))
+        is_audited = all(each in _TRANSPARENT or owner_of(each.__module__) in _AUDITED for each in kind.__mro__)
+        self._container(vars(value), label, owner, are_attributes=is_audited)
+        return _values_of(vars(value))
+
+    def _tensor(self, tensor: torch.Tensor, label: str) -> Iterable[Any]:
         self.tensors.append(tensor)
-        self._container(vars(tensor), "a tensor's attribute", _MODEL)
-        return [value for name, value in vars(tensor).items() if not name.startswith("_")]
+        self._container(members := vars(tensor), "a tensor's attribute", _USER)
+        self._pending.append((type(tensor), label, _FRAMEWORK))
+        self._pending += [(value, label, _USER) for name, value in members.items() if not name.startswith("_")]
+        # Optimizers and loaders keep their own state in private attributes, which the model seldom reads.
+        if any(name.startswith("_") and not _is_constant(type(value)) for name, value in members.items()):
+            self._add_namespace(tensor, label, _USER)
+        return ()
 
-    def _function(self, function: types.FunctionType, owner: Owner) -> Iterable[Any]:
-        if is_within(defined_in(function) or "", str(__package__)):
+    def _function(self, function: types.FunctionType, owner: Owner, author: Owner) -> Iterable[Any]:
+        if _home(function).startswith("fxsplit.capture."):
             return ()  # One of the trace's own patches.
-        if function not in (known := self._functions[id(function.__code__)]):
-            known.append(function)
-            if id(function.__code__) in self._running:
-                self._open_function(function)
-        if owner is Owner.USER:
-            return (vars(function),)
-        # A decorator keeps what it wraps, or its registry, in attributes.
-        self._pending += [(each, function.__name__, _LIBRARY_DEPTH) for each in vars(function).values()]
-        registry = vars(function).get("registry")
-        return (registry,) if isinstance(registry, types.MappingProxyType) else ()
+        # A closure that a library has made for this model, such as a hooked `forward`, holds the model's state.
+        is_models = owner is _USER and author is _LIBRARY and "<locals>" in function.__qualname__
+        inner = self._functions[id(function.__code__)][function] = _USER if is_models else min(author, _FRAMEWORK)
+        if id(function.__code__) in self._running:
+            self._open_function(function, inner)
+        if owner is _USER:
+            self._container(vars(function), function.__name__, _USER)
+        self._pending += [(each, function.__name__, inner) for each in _values_of(vars(function))]
+        return ()
 
-    def _open_function(self, function: types.FunctionType) -> None:
-        is_models = owner_of(defined_in(function)) is Owner.USER
-        depth, name = _MODEL if is_models else _LIBRARY_DEPTH, function.__name__
-        for part in ("__code__", "__defaults__", "__kwdefaults__") if is_models else ("__code__",):
+    def _open_function(self, function: types.FunctionType, owner: Owner) -> None:
+        name = function.__name__
+        for part in ("__code__", "__defaults__", "__kwdefaults__"):
             read, store = partial(getattr, function, part), partial(setattr, function, part)
-            self.places.append(SingleValue(f"{name}.{part}", read, store, is_models=is_models))
-        self._pending += [(each, name, depth) for each in (function.__defaults__, function.__kwdefaults__)]
-        for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            if id(cell) not in self._seen:
-                self._seen[id(cell)] = cell, depth
-                read, store = (partial(each, types.CellType.cell_contents, cell) for each in (_slot_value, _set_slot))
-                self.places.append(SingleValue(variable, read, store, is_models=is_models))
-                self._pending.append((read(), variable, depth))
+            self.places += [SingleValue(f"{name}.{part}", owner, read, store)] if owner is _USER or read() else []
+        self._container(vars(function), name, owner)
+        self._pending += [(each, name, owner) for each in (function.__defaults__, function.__kwdefaults__)]
+        cells = zip(function.__closure__ or (), function.__code__.co_freevars, strict=True)
+        self._pending += [(cell, variable, owner) for cell, variable in cells]
 
-    def _memoizer(self, memoizer: Any, owner: Owner) -> Iterable[Any]:
-        """A hit runs no code, so what ``functools.cache`` holds is state. More may be added, but nothing dropped."""
-        if owner is not Owner.USER:
-            return (memoizer.__wrapped__,)
-        self.memoizers[id(getattr(memoizer.__wrapped__, "__code__", memoizer))] = memoizer
-        self.places.append(Memoized(memoizer))
-        return memoizer.__wrapped__, *memoized_by(memoizer)
-
-    def _class(self, kind: type, depth: int) -> Iterable[Any]:
+    def _class(self, kind: type, owner: Owner, author: Owner) -> Iterable[Any]:
         if natives.is_native(kind):
-            if depth == _MODEL:
+            if owner is _USER:
                 self._judge(kind)
             return ()
-        is_models = owner_of(kind.__module__) is Owner.USER
         if id(kind) not in self._contents:
-            self._contents[id(kind)] = Contents(kind.__name__, vars(kind), is_models=is_models, of_class=kind)
+            self._contents[id(kind)] = Contents(kind.__name__, min(author, _FRAMEWORK), vars(kind), of_class=kind)
             self.places.append(self._contents[id(kind)])
         # Python finds special methods, and `super()` any method, without a line that names them on this class.
-        self._pending += [
-            (member, f"{kind.__name__}.{name}", _LIBRARY_DEPTH)
-            for name, member in vars(kind).items()
-            if _is_method(member) and name not in ("__dict__", "__weakref__")
-        ]
-        self._add_namespace(kind, depth)
-        return [each for each in (*kind.__bases__, type(kind)) if not natives.is_native(each)]
+        methods = (each for each in _values_of(vars(kind)) if _is_method(each))
+        self._pending += [(each, kind.__name__, _FRAMEWORK) for each in methods]
+        self._add_namespace(kind, kind.__name__, owner)
+        members = kind.__members__.values() if author is _USER and issubclass(kind, enum.Enum) else []
+        return [*members, *(each for each in (*kind.__bases__, type(kind)) if not natives.is_native(each))]
 
-    def _add_namespace(self, namespace: Any, depth: int) -> None:
-        self._namespaces.append((namespace, depth))
-        for is_models, names in self._names.items():
-            self._look_up(namespace, depth, names, is_models)
+    def _module(self, module: nn.Module, members: dict[str, Any]) -> str | None:
+        """The module's path. None if the call itself builds it, like a loss, so that it has no earlier state."""
+        if id(module) not in self._modules:
+            is_built = private.MEMBER_TABLES[0] in members
+            path = self._paths.get(id(module)) or "self"
+            self._modules[id(module)] = module, path if is_built else None
+            self._pending.append((type(module), type(module).__name__, _USER))
+            if is_built:
+                self.setting(partial(type, module))
+                self._pending += [(each, path, _USER) for each in self._items(module, path, _USER)]
+                for table in (*private.HOOK_TABLES, *private.MEMBER_TABLES):
+                    if isinstance(value := self._member(members, table, path, _USER), dict):
+                        self._container(value, path, _USER)
+                        self._pending += [(value, path, _USER)] if table in private.MEMBER_TABLES else []
+        return self._modules[id(module)][1]
 
-    def _mention(self, names: Iterable[str], *, is_models: bool) -> None:
-        if new := set(names) - self._names[is_models]:
-            self._names[is_models] |= new
-            for namespace, depth in self._namespaces:
-                self._look_up(namespace, depth, new, is_models)
+    # ---- namespaces ------------------------------------------------------------------------------
 
-    def _look_up(self, namespace: Any, depth: int, names: set[str], by_model: bool) -> None:
-        """Any of the attributes that lines have named may be read from this class or Python module."""
-        members, is_class = vars(namespace), isinstance(namespace, type)
-        is_users = owner_of(_home(namespace)) is Owner.USER
-        if not (by_model or is_class) and is_users:
+    def _add_namespace(self, namespace: Any, label: str, owner: Owner) -> None:
+        self._namespaces.append((namespace, label, owner))
+        for reader, names in self.named.items():
+            self._look_up(namespace, label, owner, names, reader)
+
+    def _mention(self, names: Iterable[str], reader: Owner) -> None:
+        if new := set(names) - self.named[reader]:
+            self.named[reader] |= new
+            for namespace, label, owner in self._namespaces:
+                self._look_up(namespace, label, owner, new, reader)
+
+    def _look_up(self, namespace: Any, label: str, owner: Owner, names: set[str], reader: Owner) -> None:
+        """Watch the members of a namespace that ``reader``'s lines have named, on whatever object."""
+        members, kind = vars(namespace), type(namespace)
+        is_class, is_inert = issubclass(kind, type), issubclass(kind, _INERT)
+        author = _FRAMEWORK if is_inert else min(owner_of(_home(namespace)), _FRAMEWORK)
+        if reader is not _USER and (is_inert or (author is _USER and not is_class)):
             return
-        if "*" in names and is_users:
-            names = {*names, *members}
+        if ANY_NAME in names and author is _USER:
+            names = {*names, *(name for name in members if not name.startswith("__"))}
             self.setting(partial(len, members))
-        inner = _MODEL if is_users or (by_model and depth == _MODEL) else _LIBRARY_DEPTH
-        for name in names if inner == _MODEL and not is_class else names & members.keys():
-            if name.startswith("__") or name == "_abc_impl":
+        is_users = author is _USER or (reader is _USER and owner is _USER)
+        for name in names if is_users and not is_class else names & members.keys():
+            if name in _DESCRIPTIONS or (name.startswith("__") and not (author is reader is _USER)):
                 continue
-            # A library's module may import its members when they are first asked for.
-            is_models = is_users or (by_model and name in self._assigned)
+            # A library's module may import its members when they are first asked for, which is no write of the user's.
+            writer = _USER if reader is _USER and name in self._assigned_by_user else author
             if is_class:
-                self._contents[id(namespace)].is_models |= is_models
-            value = members[name] if is_class else self._entries_of(members).read(name, is_models=is_models)
-            self._pending.append((value, f"{namespace.__name__}.{name}", inner))
+                self._contents[id(namespace)].owner = min(self._contents[id(namespace)].owner, writer)
+            value = members[name] if is_class else self._member(members, name, f"{label}.{name}", writer)
+            self._pending.append((value, f"{label}.{name}", _USER if is_users and not is_inert else author))
 
-    def _attributes(self, module: nn.Module, members: dict[str, Any]) -> Entries | None:
-        """None for a module that the call itself builds, such as a loss, which has no state from before it."""
-        if id(members) not in self._entries and id(module) not in self._temporary:
-            self._pending.append((type(module), type(module).__name__, _MODEL))
-            if private.MEMBER_TABLES[0] not in members:
-                self._temporary[id(module)] = module
-                return None
-            owner = self._paths.get(id(module)) or "self"
-            entries = self._entries_of(members, f"{owner}.")
-            self.setting(partial(type, module))
-            for table in (*private.HOOK_TABLES, *private.MEMBER_TABLES):
-                if isinstance(value := entries.read(table), dict):
-                    self._container(value, owner, _MODEL)
-                    self._pending += [(value, owner, _MODEL)] if table in private.MEMBER_TABLES else []
-        return self._entries.get(id(members))
+    # ---- places ----------------------------------------------------------------------------------
 
-    def _entries_of(self, namespace: dict[str, Any], prefix: str = "") -> Entries:
-        if id(namespace) not in self._entries:
-            self._entries[id(namespace)] = Entries(namespace, prefix)
-            self.places.append(self._entries[id(namespace)])
-        return self._entries[id(namespace)]
+    def _member(self, namespace: dict[str, Any], name: str, label: str, owner: Owner, *, is_read: bool = True) -> Any:
+        """Watch an entry. Return its value, or ``MISSING`` if it has none or if the call itself put it there."""
+        if (member := self._members.get((id(namespace), name))) is None:
+            member = self._members[id(namespace), name] = Member(label, owner, namespace, name, is_read)
+            self.places.append(member)
+        member.owner = min(member.owner, owner)
+        return member.before if member.is_read and member.read() is member.before else MISSING
 
-    def _container(self, container: Any, label: str, depth: int) -> None:
-        if id(container) not in self._contents:
-            self._contents[id(container)] = Contents(label, container, is_models=False)
-            self.places.append(self._contents[id(container)])
-        self._contents[id(container)].is_models |= depth == _MODEL
+    def _slot(self, slot: Any, holder: Any, label: str, owner: Owner) -> Any:
+        self.places.append(
+            SingleValue(label, owner, partial(_slot_value, slot, holder), partial(_set_slot, slot, holder))
+        )
+        return _slot_value(slot, holder)
+
+    def _container(self, container: Any, label: str, owner: Owner, *, are_attributes: bool = False) -> None:
+        if (contents := self._contents.get(id(container))) is None:
+            contents = self._contents[id(container)] = Contents(label, owner, container, are_attributes=are_attributes)
+            self.places.append(contents)
+        contents.owner = min(contents.owner, owner)
+        contents.are_attributes &= are_attributes
+
+
+def memoized_by(memoizer: Any) -> list[Any]:
+    """The results in a ``functools.cache``, which shows them only to the garbage collector, after its own class."""
+    referents, size = gc.get_referents(memoizer)[1:], memoizer.cache_info()
+    # A cache of bounded size has a key, a result and a class for each of its links.
+    return list(referents[0].values()) if size.maxsize is None else referents[1 : 3 * size.currsize : 3]
+
+
+def _still_holds(memoizer: Any, results: list[Any]) -> bool:
+    return not results or set(map(id, results)) <= set(map(id, memoized_by(memoizer)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_constant(kind: Any) -> bool:
+    is_inert = issubclass(kind, _INERT) and not kind.__dictoffset__
+    return is_inert or is_value_type(kind) or issubclass(kind, SYMBOLIC)
 
 
 def _home(value: Any) -> str:
     """The name of the Python module that a function, a class, a Python module or an object's class is from."""
     kind = type(value)
-    if kind in (types.FunctionType, MEMOIZER) or kind.__name__ == "cython_function_or_method":
+    if kind in (types.FunctionType, _MEMOIZER) or kind.__name__ == "cython_function_or_method":
         return defined_in(value) or ""
     if issubclass(kind, types.ModuleType):
         return str(vars(value).get("__name__"))
     return str((value if issubclass(kind, type) else kind).__module__)
 
 
+def _values_of(members: Any) -> list[Any]:
+    return [value for name, value in list(members.items()) if name not in _DESCRIPTIONS]
+
+
 def _is_trusted_class(value: Any) -> bool:
-    return issubclass(type(value), type) and owner_of(value.__module__) is not Owner.USER
+    return issubclass(type(value), type) and owner_of(value.__module__) is not _USER
 
 
 def _is_method(member: Any) -> bool:
@@ -425,14 +487,6 @@ def _is_native_function(value: Any) -> bool:
     kind: type = type(value)
     is_made = natives.is_native(kind) and kind not in _TRANSPARENT and hasattr(kind, "__get__")
     return isinstance(value, natives.FUNCTIONS) or (is_made and hasattr(value, "__name__"))
-
-
-def _is_stateless(value: Any) -> bool:
-    return type(value).__module__ in ("typing", "operator")
-
-
-def _id_of_referent(reference: weakref.ref[Any]) -> int:
-    return id(reference())
 
 
 def _context_value(variable: contextvars.ContextVar[Any]) -> Any:

@@ -1,110 +1,115 @@
-"""What a traced call did to Python state: undone after the trace, and done again whenever its graph runs."""
+"""Finds what a traced call did to Python state, and undoes it."""
 
 from __future__ import annotations
 
+import enum
 import gc
+import sys
+import threading
 import types
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from fxsplit._compat.torch_private import FakeTensor
-from fxsplit.capture.audit.places import Write
-from fxsplit.capture.audit.watch import MAX_OBJECTS, Watch
-from fxsplit.capture.guards import MISSING, VALUES
-from fxsplit.capture.sizes import SYMBOLIC, evaluate, formula_of, read_sizes, source_of
+from fxsplit.capture.audit.places import Contents, Write
+from fxsplit.capture.audit.watch import ANY_NAME, MAX_OBJECTS, Watch
+from fxsplit.capture.guards import MISSING, SYMBOLIC, VALUES, is_value
+from fxsplit.capture.libraries import Owner
 
-_NOT_FOLLOWED = (type, types.ModuleType, types.FunctionType, nn.Module, torch.Tensor)
+_LASTING = (type, types.ModuleType, types.FunctionType, nn.Module, torch.Tensor)
 
 
-def undo_writes(watch: Watch) -> list[Write]:
-    """Put back what the call changed, and list that. A library may keep what it cached, unless that is fake."""
-    found = [write for place in watch.places for write in place.writes()]
-    writes = [write for write in found if write.is_models or stand_ins_in(write.added, watch)]
-    for write in reversed(writes):
-        write.store(write.before)
-    return writes
+class Journal:
+    """The writes to watched state during one trace.
+
+    Attributes:
+        undone: The call's writes.
+        uncertain: Those among them that another thread may have made instead.
+        cleared: The ``functools.cache`` objects in which the call had left a fake tensor, by label.
+        is_stale: Whether another thread has changed what the call read.
+    """
+
+    def __init__(self, watch: Watch) -> None:
+        self.undone: list[Write] = []
+        self.uncertain: list[Write] = []
+        self.cleared: list[str] = []
+        self.is_stale = False
+        self._watch, self._module_count, self._thread_count = watch, len(sys.modules), threading.active_count()
+
+    def so_far(self) -> list[Write]:
+        """The writes that the call has made by now."""
+        return [write for write in self._changes() if not self._is_other_threads(write)]
+
+    def undo(self) -> None:
+        """Put back what the call has changed."""
+        changes = list(self._changes())
+        self.undone = [write for write in changes if not self._is_other_threads(write)]
+        self.is_stale = len(self.undone) < len(changes)
+        self.uncertain = [each for each in self.undone if each.name is None and self._may_be_other_threads(each)]
+        for write in reversed(self.undone):
+            write.store(write.before)
+        # The only way to get a fake tensor out of a `functools.cache` is to empty it.
+        for memoizer in (each for same in self._watch.memoizers.values() for each in same):
+            if stand_ins_in(gc.get_referents(memoizer), self._watch):
+                memoizer.cache_clear()
+                self.cleared.append(f"the cache of {memoizer.__name__}")
+
+    def _changes(self) -> Iterator[Write]:
+        """All writes, but for a library's housekeeping: it may fill its caches, and an import may register anything."""
+        has_imported = len(sys.modules) != self._module_count
+        for place in self._watch.places:
+            for write in place.writes():
+                is_state = place.owner is Owner.LIBRARY and not (write.only_adds or has_imported)
+                if place.owner is Owner.USER or is_state or stand_ins_in(write.added, self._watch):
+                    yield write
+
+    def _may_be_other_threads(self, write: Write) -> bool:
+        has_company = max(self._thread_count, threading.active_count()) > 1
+        return has_company and not stand_ins_in(write.added, self._watch)
+
+    def _is_other_threads(self, write: Write) -> bool:
+        """Whether the write is to an attribute or a global that no line of the call has assigned."""
+        watch = self._watch
+        if write.name is None or not watch.assigned.isdisjoint((write.name, ANY_NAME)):
+            return False
+        # A `cached_property` assigns the attribute that is read.
+        is_lazy = write.before is MISSING and any(write.name in names for names in watch.named.values())
+        return not (is_lazy and isinstance(write.place, Contents)) and self._may_be_other_threads(write)
 
 
 def stand_ins_in(values: Iterable[Any], watch: Watch) -> list[Any]:
     """The fake tensors and symbolic sizes in ``values``, or in the objects of the call's that they lead to."""
-    found, pending, seen = [], list(values), set[int]()
+    found, pending, seen = [], list(values), dict[int, Any]()
     while pending and len(seen) < MAX_OBJECTS:
         if id(value := pending.pop()) in seen:
             continue
-        seen.add(id(value))
-        if issubclass(type(value), (FakeTensor, *SYMBOLIC)):
+        seen[id(value)], kind = value, type(value)
+        if issubclass(kind, (FakeTensor, *SYMBOLIC)):
             found.append(value)
-        elif not issubclass(type(value), _NOT_FOLLOWED) and not watch.has_seen(value):
+        elif watch.has_seen(value) or issubclass(kind, type | types.ModuleType | types.FrameType):
+            continue
+        elif kind is types.FunctionType:
+            pending += value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)
+        else:
             pending += gc.get_referents(value)
     return found
 
 
+def is_constant(value: Any, watch: Watch) -> bool:
+    """Whether each call may give out this very object. A new instance of a subclass of ``str``, say, may not be."""
+    return is_value(value) or isinstance(value, enum.Enum) or (isinstance(value, VALUES) and watch.has_seen(value))
+
+
 def is_repeatable(write: Write, watch: Watch) -> bool:
-    """Whether it stored only plain values, sizes, and code or tensors that are older than the call."""
+    """Whether it stored only plain values, sizes, and code, modules or tensors that are older than the call."""
 
     def is_plain(value: Any) -> bool:
         if type(value) in (tuple, torch.Size):
             return all(map(is_plain, value))
-        is_old = watch.has_seen(value) and isinstance(value, _NOT_FOLLOWED) and not isinstance(value, FakeTensor)
-        return value is MISSING or is_old or isinstance(value, (*VALUES, *SYMBOLIC))
+        is_old = watch.has_seen(value) and isinstance(value, _LASTING) and not isinstance(value, FakeTensor)
+        return value is MISSING or is_old or is_constant(value, watch) or isinstance(value, SYMBOLIC)
 
     return all(map(is_plain, write.added))
-
-
-@dataclass(frozen=True)
-class _Formula:
-    """A value that is computed from the inputs' sizes."""
-
-    source: str
-
-
-@dataclass(frozen=True)
-class Redo:
-    """Makes a call's writes one by one, and gives its warnings. It is called with the call's input tensors."""
-
-    writes: Sequence[tuple[str, Callable[[Any], object], Any]]
-    warnings: Sequence[Callable[[], None]]
-    symbols: Mapping[str, tuple[int, int]]
-
-    @classmethod
-    def of(
-        cls, writes: Iterable[Write], warnings: Sequence[Callable[[], None]], symbols: Mapping[str, tuple[int, int]]
-    ) -> Redo:
-        return cls([(each.label, each.store, _map(_as_formula, each.after)) for each in writes], warnings, symbols)
-
-    def __call__(self, *inputs: torch.Tensor) -> None:
-        for warn in self.warnings:
-            warn()
-        for (_, store, _), (_, value) in zip(self.writes, self.values(read_sizes(self.symbols, *inputs)), strict=True):
-            store(value)
-
-    def values(self, sizes: Mapping[str, int]) -> list[tuple[str, Any]]:
-        """What is written where, for inputs with these sizes."""
-
-        def computed(value: Any) -> Any:
-            return evaluate(value.source, sizes) if isinstance(value, _Formula) else value
-
-        return [(label, _map(computed, value) if self.symbols else value) for label, _, value in self.writes]
-
-
-class _Size(tuple[Any, ...]):
-    """A ``torch.Size`` that can hold formulas."""
-
-
-def _as_formula(value: Any) -> Any:
-    if isinstance(value, SYMBOLIC) and not isinstance(value := formula_of(value), int | float):
-        return _Formula(source_of(value))
-    return value
-
-
-def _map(function: Callable[[Any], Any], value: Any) -> Any:
-    if type(value) not in (tuple, torch.Size, _Size):
-        return function(value)
-    items = [_map(function, each) for each in value]
-    if type(value) is tuple:
-        return value if all(new is old for new, old in zip(items, value, strict=True)) else tuple(items)
-    return _Size(items) if any(isinstance(each, _Formula) for each in items) else torch.Size(items)

@@ -80,6 +80,28 @@ def test_other_threads_keep_their_output_random_numbers_and_attributes(caplog):
     assert {each.filename for each in caught} == {__file__}
 
 
+@pytest.mark.parametrize("kind", ["attribute", "item"])
+def test_what_another_thread_changes_meanwhile_stays_changed_and_fails_the_guard(kind):
+    def change():
+        if kind == "attribute":
+            model.scale = 3.0
+        else:
+            model.table["scale"] = 3.0
+
+    def once_in_a_thread():
+        if not has_changed.is_set():
+            has_changed.set(), go.set(), thread.join()
+
+    model = Then(lambda h: meanwhile(h * model.scale * model.table["scale"]))
+    model.scale, model.table = 1.0, {"scale": 1.0}
+    go, has_changed = threading.Event(), threading.Event()
+    (thread := threading.Thread(target=lambda: go.wait() and change(), daemon=True)).start()
+    with while_tracing(once_in_a_thread):
+        captured = trace(model)
+    assert model.scale * model.table["scale"] == 3.0
+    assert (captured.redo, captured.guard.holds()) == (None, False)
+
+
 def process_state():
     return (
         *(dict(vars(nn.Module)), builtins.print, warnings.warn, random.random, sys.gettrace(), sys.getprofile()),

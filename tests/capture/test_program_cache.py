@@ -56,7 +56,7 @@ def test_an_attribute_that_forward_does_not_read_is_not_guarded(monkeypatch):
 
 
 def test_a_second_trace_finds_what_no_guard_can(monkeypatch):
-    """A library's own state is trusted, so this one's is not guarded."""
+    """What a trusted library keeps in an object written in C is not guarded."""
 
     class Scaled(nn.Sequential):
         def forward(self, x):
@@ -71,7 +71,7 @@ def test_a_second_trace_finds_what_no_guard_can(monkeypatch):
         model(x)
     assert report(model)["mode"] == "graph"
     library.SCALES[0] = 3
-    with pytest.warns(UserWarning, match=r"traced again, it differs at mul .*test_cache.py"):
+    with pytest.warns(UserWarning, match=r"traced again, it differs at mul .*test_program_cache.py"):
         for _ in range(program_cache.RECHECK_CALLS):
             model(x)
     library.SCALES[0] = 5

@@ -10,10 +10,12 @@ import os
 import queue
 import random
 import sys
+import textwrap
 import threading
 import types
 import warnings
 from random import random as draw
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -183,6 +185,86 @@ def a_logger_that_is_turned_on_later(wrap):
     return handler.stream.getvalue()
 
 
+def library(source):
+    """The globals of a file that passes for part of a trusted package."""
+    exec("import functools, types\n" + textwrap.dedent(source), names := {"__name__": "einops.story"})
+    return names
+
+
+@story("eager")
+def a_counter_deep_in_a_library(wrap):
+    deep = library("""
+        STATE = types.SimpleNamespace(levels=[[[[[[{"calls": 0}]]]]]])
+        def count():
+            STATE.levels[0][0][0][0][0][0]["calls"] += 1
+            return STATE.levels[0][0][0][0][0][0]["calls"]
+    """)
+    model = wrap(Around(lambda _, h, count=deep["count"]: h * count()))
+    return torch.stack([model(X) for _ in range(5)])
+
+
+@story("graph")
+def a_library_caches_a_tensor_behind_a_table_of_classes(wrap):
+    deep = library("""
+        import torch
+        class Ramp:
+            @staticmethod
+            @functools.cache
+            def of(width):
+                return torch.arange(width)
+        KINDS = {"ramp": Ramp}
+        def ramp(width):
+            return KINDS["ramp"].of(width)
+    """)
+    model = wrap(Around(lambda _, h, ramp=deep["ramp"]: h * ramp(8)))
+    return torch.stack([model(X) for _ in range(3)]) * (type(deep["ramp"](8)) is torch.Tensor)
+
+
+@story("eager")
+def a_closure_that_a_library_made_remembers_an_earlier_call(wrap):
+    deep = library("""
+        def remembering():
+            state = types.SimpleNamespace(first=None)
+            def middle(_, h):
+                if state.first is None:
+                    state.first = True
+                    return h
+                state.last = h.detach()
+                return h * 2
+            return middle
+    """)
+    model = wrap(Around(deep["remembering"]()))
+    return torch.stack([model(X) for _ in range(5)])
+
+
+@story("eager")
+def a_result_that_only_looks_constant(wrap):
+    class Label(str):
+        pass
+
+    class Labelled(Around):
+        def forward(self, x):
+            (label := Label("cat")).scores = super().forward(x)
+            return label
+
+    return wrap(Labelled(lambda _, h: h))(X).scores
+
+
+@story("graph")
+def a_call_that_raises_makes_only_its_earlier_writes(wrap):
+    def factor(self, h, matrix):
+        self.before = h.shape[0]
+        h = h @ torch.linalg.cholesky(matrix)
+        self.after = h.shape[0]
+        return h
+
+    model = wrap(Around(factor))
+    model(X, torch.eye(8))
+    with pytest.raises(torch.linalg.LinAlgError):
+        model(X[:2], -torch.eye(8))
+    return model.before, model.after
+
+
 # ---- reads -----------------------------------------------------------------------------------------
 
 
@@ -221,6 +303,31 @@ def a_function_of_torch_that_is_replaced(wrap):
     return after_a_change(
         wrap, lambda _, h: nn.GELU()(h), lambda value: setattr(F, "gelu", gelu if value == 1 else lambda h, **_: h * 3)
     )
+
+
+def patched_later(owner, name, middle):
+    def tell(wrap):
+        model, original = wrap(Around(middle)), getattr(owner, name)
+        model(X)
+        with mock.patch.object(owner, name, lambda h, **kwargs: original(h, **kwargs) * 3):
+            return model(X)
+
+    return tell
+
+
+STORIES["a method of tensors is replaced"] = patched_later(torch.Tensor, "tanh", lambda _, h: h.tanh()), "graph", {}
+STORIES["a function of F is wrapped"] = patched_later(F, "silu", lambda _, h: F.silu(h)), "graph", {}
+STORIES["an op behind F is replaced"] = patched_later(torch, "relu", lambda _, h: F.relu(h)), "graph", {}
+
+
+@story("graph")
+def equal_arguments_with_other_attributes(wrap):
+    class Unit(str):
+        pass
+
+    model, units = wrap(Around(lambda _, h, unit: h * unit.scale)), [Unit("m"), Unit("m")]
+    units[0].scale, units[1].scale = 1.0, 3.0
+    return torch.stack([model(X, unit) for unit in units])
 
 
 @story("graph")
@@ -381,6 +488,20 @@ def the_layout_of_an_input(wrap):
     return wrap(Around(lambda _, h, other: h * other.stride(0) * (1 + other.is_contiguous())))(X, X[:, :4])
 
 
+def asks_where(middle):
+    def tell(wrap):
+        return wrap(Around(middle).to("sim:0"))(X.to("sim:0"))
+
+    return tell
+
+
+for route, middle in {
+    "an activation": lambda self, h: (h := self.b(h)) * (2 if h.is_cpu else 3),
+    "a copy on the host": lambda _, h: h * (2 if (h.cpu() + 1).is_cpu else 3),
+}.items():
+    STORIES[f"the device of {route}"] = asks_where(middle), "graph", {"devices": ["sim:0", "cpu"]}
+
+
 def over_lengths(middle):
     def tell(wrap):
         model = wrap(Around(middle))
@@ -393,6 +514,7 @@ for route, middle in {
     "text": lambda _, h: h * {"9": 5.0}.get(f"{h.shape[1]}", 1.0),
     "a key": lambda _, h: h * {9: 5.0}.get(h.shape[1], 1.0),
     "an int": lambda _, h: h * (5.0 if isinstance(h.shape[1], int) and h.shape[1] > 8 else 1.0),
+    "an object": lambda _, h, nine=9: h * (5.0 if h.shape[1] is nine else 1.0),
 }.items():
     STORIES[f"a size as {route}"] = over_lengths(middle), "graph", {}
 

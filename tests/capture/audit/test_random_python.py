@@ -18,7 +18,7 @@ pytestmark = [
 ]
 
 SOURCE = """
-import collections, contextvars, dataclasses, functools, sys, threading, types
+import collections, contextvars, dataclasses, enum, functools, logging, sys, threading, types
 import numpy as np
 from torch import nn
 
@@ -26,7 +26,16 @@ from torch import nn
 class Slotted:
     value: float = 1.0
 
+class Text(str): pass
+class Count(int): pass
+class Row(tuple): pass
+class Grid(np.ndarray): pass
+
+class Color(enum.Enum):
+    RED = 1
+
 class Base(nn.Module):
+    __slots__ = ("slot",)
     inherited = 1.0
 
     @property
@@ -54,7 +63,10 @@ get_cell, put_cell = make_cell()
 memoized = functools.cache(lambda: types.SimpleNamespace(value=1.0))
 bound = functools.partial(dict.get, TABLE, "bound", 1.0)
 settings = sys.modules["random_python_settings"]
-settings.value = LOCAL.value = with_default.value = 1.0
+TEXT, COUNT, ROW, GRID, LOGGER = Text("a"), Count(1), Row(), np.ones(1).view(Grid), logging.getLogger("random_python")
+for holder in (settings, LOCAL, with_default, TEXT, COUNT, ROW, GRID, LOGGER, memoized, bound):
+    holder.value = 1.0
+Color.RED.value_ = 1.0
 
 def same(thing):
     return thing
@@ -71,6 +83,7 @@ class Model(Base):
         self.a, self.b = nn.Linear(4, 4), nn.Linear(4, 4)
         self.value, self.hidden, self.a.value, self.a.weight.value = 1.0, 1.0, 1.0, 1.0
         self.notes, self.items = types.SimpleNamespace(value=1.0), [1.0]
+        self.slot, self.a.weight._notes = 1.0, [1.0]
 
     def forward(self, x):
         global VALUE
@@ -91,7 +104,9 @@ ASSIGNABLE = [
     *("Model.shared", "type(self).shared", "Base.inherited", "vars(self)['value']", "self.__dict__['hidden']"),
     *("VALUE", "TABLE['nested']['key']", "ITEMS[-1]", "QUEUE[0]", "ARRAY[1]", "SLOTTED.value", "LOCAL.value"),
     *("settings.value", "same(settings).value", "imported().value", "globals()['VALUE']", "memoized().value"),
-    *("with_default()[0]", "with_default.value"),
+    *("with_default()[0]", "with_default.value", "memoized.value", "bound.value", "self.slot"),
+    *("TEXT.value", "COUNT.value", "ROW.value", "GRID.value", "LOGGER.value", "Color(1).value_"),
+    "self.a.weight._notes[0]",
 ]
 #: How to read each place, and how to write it. Some are two routes to one value.
 PLACES = [
@@ -154,9 +169,25 @@ def plan():
     return fxsplit.plan(model, devices=WORKERS, split_at=["b"], microbatches=2, example_args=(torch.ones(4, 4),))
 
 
-@settings(max_examples=60)
+def reads_and_writes(read, write):
+    """A program that is sure to show a missed read of one place, and a missed write to it."""
+    body = f"        h = h * float({read})\n        if x.shape[0] == 5: {write.format('3.0')}"
+    source = SOURCE.format(body=body, assignments=f"        {write.format('value')}", reads=read)
+    return source, [([], 4), ([(0, 2.0)], 4), ([], 5)]
+
+
+@pytest.mark.parametrize("place", PLACES, ids=[read for read, _ in PLACES])
+def test_no_route_to_a_value_goes_unseen(plan, place):
+    assert_same_run(plan, reads_and_writes(*place))
+
+
+@settings(max_examples=40)
 @given(programs())
 def test_results_and_state_are_the_unsplit_models_and_no_second_trace_differs(plan, program):
+    assert_same_run(plan, program)
+
+
+def assert_same_run(plan, program):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(program_cache, "RECHECK_CALLS", 0)
         patch.setattr(program_cache, "RECHECK_PATIENCE", 0)
