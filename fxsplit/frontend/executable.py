@@ -6,21 +6,23 @@ import contextlib
 import dataclasses
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fxsplit._compat import torch_private as private
 from fxsplit._compat.dynamo import compiler_around
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.program import Program
 from fxsplit.capture.program_cache import Entry
-from fxsplit.capture.sizes import read_sizes
+from fxsplit.capture.sizes import Shapes, read_sizes
 from fxsplit.frontend.cache_results import Repetition, with_lazy_cache, write_back
 from fxsplit.frontend.microbatches import Divider
+from fxsplit.lower.builder import may_draw
 from fxsplit.lower.compilation import with_compilers
-from fxsplit.lower.outer_graph import Target, bypassed_results, lower, lower_interleaved
+from fxsplit.lower.outer_graph import Target, lower, lower_interleaved
 from fxsplit.lower.partition import partition
 from fxsplit.options import Options
 from fxsplit.passes.batching import Batching
@@ -28,13 +30,28 @@ from fxsplit.passes.linearity import can_interleave
 from fxsplit.passes.simplify import simplified
 from fxsplit.plans import Plan
 from fxsplit.runtime.batch import Batch
-from fxsplit.runtime.returned import protect
+from fxsplit.runtime.draws import fingerprint, following
 from fxsplit.runtime.streaming.loader import Loader, Streamed
 from fxsplit.solve import evaluate
 
+#: For each model's options, its latest calls that drew random numbers, by their generator's state and their shapes.
+_DRAWN = WeakIdKeyDictionary()
+_MOST_DRAWN = 4096
+
+
+class _Drawn(NamedTuple):
+    """What decides a call's random numbers, besides the generator's state."""
+
+    batch: Batch
+    seeds_each_op: bool
+
 
 class Executable:
-    """Each form of the program is lowered when it is first needed."""
+    """Each form of the program is lowered when it is first needed.
+
+    A call that starts from an earlier call's random state is divided as that one was, to draw the same numbers.
+    Checkpoints and GradCache rely on that, although one of their two calls has no gradients.
+    """
 
     def __init__(
         self,
@@ -64,17 +81,26 @@ class Executable:
         self.target = Target(places, [tensor.device for tensor in inputs.tensors], output_device, stage_costs)
         self._tensors = [self.program.tensors[str(node.target)] for node in program.graph.find_nodes(op="get_attr")]
         self._divider = Divider(self.program, self.target, plan, options)
-        self._forms: dict[tuple[bool, bool], _Form] = {}
+        self._forms: dict[tuple[bool, bool, bool], _Form] = {}
+        drawing = [node for node in program.ops if may_draw(node)]
+        self._generators = {places[node].device.location for node in drawing}
+        is_random = any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in drawing)
+        self._drawn: dict[Any, _Drawn] | None = _DRAWN.setdefault(options, {}) if is_random else None
+        # If a call in train mode has an inference plan, its repetition with gradients will get another plan.
+        self._seeds_each_op = not plan.solution.problem.training and any(at.module.training for at in program.calls)
         self._plan, self._options = plan, options
         self._with_cache: Executable | None = None
 
     def prepare(self, inputs: Inputs, *, train: bool = False) -> Batch:
         """Find a call's sizes and micro-batches, and lower the form that it needs. Nothing of the call happens yet."""
         batch = Batch(read_sizes(self.program.symbols, *inputs.tensors))
-        # Hooks on saved tensors, such as an outer checkpoint's, expect one autograd graph on one thread.
-        if not inputs.is_decoding and private.saved_tensor_hooks() is None:
+        earlier = self._drawn.get(self._random_start(inputs)) if self._drawn and not train else None
+        if earlier is not None and self._can_divide(batch, like=earlier.batch):
+            batch = dataclasses.replace(earlier.batch, sizes=batch.sizes, fewest=[])
+        # Hooks on saved tensors, such as an outer checkpoint's, need one autograd graph, which cannot be pipelined.
+        elif not inputs.is_decoding and private.saved_tensor_hooks() is None:
             batch = self._divider.divide(batch, is_train_step=train)
-        form = self._form(batch)
+        form = self._form(batch, self._drawing(batch, inputs, earlier).seeds_each_op)
         _ = (train and form.interleaved) or form.lowered
         return batch
 
@@ -94,19 +120,24 @@ class Executable:
         return self._with_cache._run(self._with_cache.prepare(inputs), inputs, loader)
 
     def _run(self, batch: Batch, inputs: Inputs, loader: Loader | None) -> Sequence[Any]:
-        module, bypassed = self._form(batch).lowered
+        start = self._drawn is not None and self._random_start(inputs)
+        drawn = self._drawing(batch, inputs, self._drawn.get(start) if self._drawn else None)
+        module = self._form(batch, drawn.seeds_each_op).lowered
+        generators = () if drawn.seeds_each_op else self._generators
         # Autocast's casts are nodes of the graph.
-        with private.without_autocast():
+        with private.without_autocast(), following(self.target.home, generators):
             leaves = module.forward(batch, *inputs.tensors, *self._weights(batch, loader))
-        for index, copies in bypassed.items():
-            protect(leaves[index], [leaves[copy] for copy in copies])
+        if self._drawn is not None:
+            self._drawn.setdefault(start, drawn)
+            if len(self._drawn) > _MOST_DRAWN:
+                self._drawn.pop(next(iter(self._drawn)), None)
         return write_back(leaves, [inputs.tensors[index] for index in self.program.written])
 
     def train(self, batch: Batch, inputs: Inputs, loader: Loader | None) -> torch.Tensor:
         """Run a program that returns a loss, forward and backward."""
         with private.without_autocast():
             if (interleaved := self._form(batch).interleaved) is not None:
-                with self._effects(inputs):
+                with self._effects(inputs), following(self.target.home, self._generators):
                     return interleaved.forward(batch, *inputs.tensors, *self._weights(batch, loader))
             loss = self(batch, inputs, loader)
             loss.backward()
@@ -120,11 +151,25 @@ class Executable:
             return self._tensors
         return (loader.on_device(each, is_pipelined=batch.microbatches > 1) for each in self._tensors)
 
-    def _form(self, batch: Batch) -> _Form:
-        key = is_divided, along_tokens = len(batch.rows) > 1, batch.along_tokens
+    def _random_start(self, inputs: Inputs) -> tuple[int, Shapes]:
+        return fingerprint(self.target.home), inputs.shapes
+
+    def _drawing(self, batch: Batch, inputs: Inputs, earlier: _Drawn | None) -> _Drawn:
+        return earlier or _Drawn(batch, self._seeds_each_op and self._drawn is not None and not inputs.is_decoding)
+
+    def _can_divide(self, batch: Batch, like: Batch) -> bool:
+        """The earlier call may have run another program."""
+        found = self._form(like).batching
+        is_alike = found.divisions and found.is_along_tokens == like.along_tokens
+        return len(like.rows) == 1 or bool(is_alike and batch.size(found.size) == sum(like.rows))
+
+    def _form(self, batch: Batch, seeds_each_op: bool = False) -> _Form:
+        key = is_divided, along_tokens, _ = len(batch.rows) > 1, batch.along_tokens, seeds_each_op
         if key not in self._forms:
             batching = self._divider.batching(along_tokens=along_tokens) if is_divided else Batching()
-            self._forms[key] = _Form(self.placed, self.target, batching)
+            self._forms[key] = _Form(
+                self.placed, dataclasses.replace(self.target, seeds_each_op=seeds_each_op), batching
+            )
         return self._forms[key]
 
 
@@ -137,9 +182,8 @@ class _Form:
     batching: Batching
 
     @cached_property
-    def lowered(self) -> tuple[GraphModule, dict[int, list[int]]]:
-        arguments = self.program, self.target, self.batching
-        return lower(*arguments), bypassed_results(*arguments)
+    def lowered(self) -> GraphModule:
+        return lower(self.program, self.target, self.batching)
 
     @cached_property
     def interleaved(self) -> GraphModule | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -23,21 +23,28 @@ from fxsplit.passes.experts import is_grouped_product
 from fxsplit.passes.placements import START, Carry, Division
 from fxsplit.runtime.carrying import carry, with_earlier_keys
 from fxsplit.runtime.current import autocasting, placed
+from fxsplit.runtime.draws import seeded
+
+#: Gives a random op its key. Ops with equal keys and seeds draw the same numbers.
+DrawKey = Callable[[Node], str]
 
 
 class Builder(abc.ABC):
-    """A graph under construction. Subclasses say where its operands, sizes and random numbers come from.
+    """A graph under construction. Subclasses say where its operands, sizes and seed come from.
 
     Attributes:
         copies: For each of the program's nodes, the new graph's.
         states: Likewise for what is carried: as it comes in, and once its op has been added, as it goes out.
+        draw_key: If given, random ops draw from the seed, instead of from their device's generator.
     """
 
-    def __init__(self, places: Mapping[Node, Place], divisions: Mapping[Node, Division]) -> None:
+    def __init__(
+        self, places: Mapping[Node, Place], divisions: Mapping[Node, Division], draw_key: DrawKey | None
+    ) -> None:
         self.graph = Graph()
         self.copies: dict[Node, Node] = {}
         self.states: dict[Carry, Node] = {}
-        self.places, self.divisions = places, divisions
+        self.places, self.divisions, self.draw_key = places, divisions, draw_key
         self._modules: dict[str, nn.Module] = {}
         self._sizes: dict[sympy.Basic, Node] = {}
 
@@ -49,9 +56,13 @@ class Builder(abc.ABC):
     def new_size(self, formula: sympy.Basic) -> Node:
         """A node for the value of a formula in the program's symbolic sizes."""
 
-    def drawing(self, node: Node, op: Any) -> Any:
-        """What to call for a random op. By default it is the op, which draws from its device's generator."""
-        return op
+    @abc.abstractmethod
+    def seed(self) -> Node:
+        """The node for the call's seed."""
+
+    def location(self, node: Node) -> torch.device:
+        """Where an op runs."""
+        return self.places[node].device.location
 
     def computing(self, node: Node, op: Any) -> Any:
         """What to call for any op. By default it is the op."""
@@ -65,11 +76,13 @@ class Builder(abc.ABC):
             self._sizes[value] = self.new_size(value)
         return self._sizes[value]
 
-    def add_op(self, node: Node) -> None:
-        place = self.places[node]
-        location = place.device.location
+    def kept_operand(self, node: Node, location: torch.device, snapshots: Collection[Node]) -> Node:
+        """Like ``operand``, but a copy if ``node`` is among the ``snapshots``."""
+        operand = self.operand(node, location)
+        return self.graph.call_function(torch.ops.aten.clone.default, (operand,)) if node in snapshots else operand
 
-        division = self.divisions.get(node)
+    def add_op(self, node: Node) -> None:
+        place, location, division = self.places[node], self.location(node), self.divisions.get(node)
         extended = {each.operand: self._extended(each, location) for each in division.carried} if division else {}
 
         def convert(value: Any) -> Any:
@@ -129,7 +142,7 @@ class Builder(abc.ABC):
     def _wrapped(self, node: Node, op: Any) -> Any:
         """``op``, or a node for a function that runs it on the right device, under autocast or from a seed."""
         place, autocast = self.places[node], origin(node).autocast
-        location, is_layer = place.device.location, isinstance(op, OpaqueLayer)
+        location, is_layer = self.location(node), isinstance(op, OpaqueLayer)
         fallback = None if is_layer or alias_of(node) is not None or writes(node) else place.fallback
         is_custom, op = is_layer or op.namespace != "aten", self.computing(node, op)
         if is_custom or fallback:
@@ -139,7 +152,9 @@ class Builder(abc.ABC):
             op = self.graph.call_function(with_earlier_keys, (op,))
         if autocast is not None:
             op = self.graph.call_function(autocasting, (op, location, autocast))
-        return self.drawing(node, op) if may_draw(node) else op
+        if self.draw_key is not None and may_draw(node):
+            op = self.graph.call_function(seeded, (op, location, self.seed(), self.draw_key(node)))
+        return op
 
 
 def boundary(nodes: Sequence[Node]) -> tuple[list[Node], list[Node]]:
@@ -147,6 +162,10 @@ def boundary(nodes: Sequence[Node]) -> tuple[list[Node], list[Node]]:
     inside = set(nodes)
     inputs = dict.fromkeys(operand for node in nodes for operand in node.all_input_nodes if operand not in inside)
     return list(inputs), [node for node in nodes if any(user not in inside for user in node.users)]
+
+
+def snapshots_of(nodes: Sequence[Node], places: Mapping[Node, Place]) -> set[Node]:
+    return {operand for node in nodes for operand in places[node].snapshots}
 
 
 def may_draw(node: Node) -> bool:

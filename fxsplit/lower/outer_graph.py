@@ -13,19 +13,20 @@ import torch
 from torch.fx import GraphModule, Node
 
 from cost_models.schedule import StageCost
-from fxsplit.capture.program import Program, info, infos
+from fxsplit.capture.program import Program, base_of, info, written_bases
 from fxsplit.capture.sizes import evaluate, source_of
-from fxsplit.devices import CPU, Device
-from fxsplit.lower.builder import Builder, boundary
+from fxsplit.devices import CPU, REMOTES, Device
+from fxsplit.lower.builder import Builder, boundary, snapshots_of
 from fxsplit.lower.partition import Place
 from fxsplit.lower.phase import lower_pipeline
-from fxsplit.lower.stage import add_ops, by_name, lower_stage
-from fxsplit.passes.batching import Batching
+from fxsplit.lower.stage import add_ops, by_name, lower_stage, pieces
+from fxsplit.passes.batching import Batching, returned_views
 from fxsplit.passes.weight_work import is_weight_cast
 from fxsplit.runtime.cpu_results import keep_on_cpu
-from fxsplit.runtime.draws import new_seed
+from fxsplit.runtime.draws import home_generator, new_seed
 from fxsplit.runtime.masks import cut_where_causal
 from fxsplit.runtime.pipeline import Pipeline, interleave
+from fxsplit.runtime.returned import results_to
 from fxsplit.runtime.transfers import transfer
 
 
@@ -37,12 +38,19 @@ class Target:
         input_devices: Where the inputs arrive.
         output_device: Where results are wanted; None leaves each where it was computed.
         stage_costs: The plan's, which decide the order of a pipeline's actions.
+        seeds_each_op: Gives each random op a seed of its own. That is slower, but draws the same in any placement.
     """
 
     places: Mapping[Node, Place]
     input_devices: Sequence[torch.device]
     output_device: torch.device | None
     stage_costs: Sequence[StageCost] = ()
+    seeds_each_op: bool = False
+
+    @cached_property
+    def home(self) -> torch.device:
+        """The device whose generator decides all that a call draws."""
+        return home_generator(self.output_device or next(iter(self.input_devices), None))
 
     @cached_property
     def is_compiled(self) -> bool:
@@ -71,36 +79,18 @@ def lower_interleaved(program: Program, target: Target, batching: Batching) -> G
     tail.add_phases(after)
     modules = head.module_node("pipeline", pipeline), head.module_node("tail", tail.finish(tail.results()))
     passed_on = [head.copies[node] for node in others]
-    return head.finish(head.graph.call_function(interleave, (*modules, head.batch, inputs, passed_on)))
-
-
-def bypassed_results(program: Program, target: Target, batching: Batching) -> dict[int, list[int]]:
-    """For each result, by position: the results that it is computed from, and that the caller gets only a copy of."""
-    leaves: Any = program.output.args[0]
-    returned = {leaf for leaf in program.returned if isinstance(leaf, Node)}
-    positions = {leaf: index for index, leaf in enumerate(leaves) if isinstance(leaf, Node) and leaf in target.places}
-
-    def is_copied(node: Node) -> bool:
-        users = [user for user in node.users if user in target.places]
-        if node in batching.divisions and any(batching.phase(user) == batching.phase(node) for user in users):
-            return True
-        holders = users if node in batching.divisions else [node]
-        wanted = CPU if info(node).is_on_cpu else target.output_device
-        is_brought = wanted is not None and node in returned
-        return is_brought and any(target.places[each].device.location != wanted for each in holders)
-
-    copied = set(filter(is_copied, positions))
-    behind: dict[Node, set[Node]] = {}
-    for node in program.ops if copied else ():
-        if any(each.requires_grad for each in infos(node)):
-            operands = [operand for operand in node.all_input_nodes if operand in behind]
-            behind[node] = copied.intersection(operands).union(*(behind[operand] for operand in operands))
-    return {index: [positions[each] for each in behind[node]] for node, index in positions.items() if behind.get(node)}
+    seed = head.seed() if pipeline.wiring.takes_seed else 0
+    return head.finish(head.graph.call_function(interleave, (*modules, head.batch, seed, inputs, passed_on)))
 
 
 def _sources(program: Program, target: Target) -> dict[Node, torch.device]:
     held = {node: program.tensors[str(node.target)].device for node in program.graph.find_nodes(op="get_attr")}
     return dict(zip(program.inputs, target.input_devices, strict=True)) | held
+
+
+def _on_this_machine(location: torch.device) -> torch.device:
+    """The CPU, for a location that stands for a device of another machine."""
+    return CPU if location.type == "cpu" else location
 
 
 class _ProgramBuilder(Builder):
@@ -109,11 +99,16 @@ class _ProgramBuilder(Builder):
     def __init__(
         self, program: Program, target: Target, batching: Batching, arguments: Mapping[Node, torch.device]
     ) -> None:
-        super().__init__(target.places, {})
+        # A view that is returned is made where its base is, by a plain op.
+        self._views = {node for node in returned_views(program) if not target.places[node].device.remote}
+        plain = {node: replace(target.places[node], region=None, compiled=None) for node in self._views}
+        super().__init__({**target.places, **plain}, {}, by_name if target.seeds_each_op else None)
+        self._seed: Node | None = None
         self._program, self._target, self._batching = program, target, batching
         self.batch = self.graph.placeholder("batch")
         self.copies.update({node: self.graph.placeholder(f"in_{node.name}") for node in arguments})
         self.locations = {node: place.device.location for node, place in target.places.items()} | dict(arguments)
+        self._written = written_bases(program.graph)
         self._sent: dict[tuple[Node, torch.device], Node] = {}
         casts = (node for node in program.ops if is_weight_cast(program, node, batching.divisions))
         self._casts = {node for node in casts if not target.places[next(iter(node.users))].device.remote}
@@ -129,13 +124,23 @@ class _ProgramBuilder(Builder):
         sizes = self.graph.call_function(getattr, (self.batch, "sizes"))
         return self.graph.call_function(evaluate, (source_of(formula), sizes))
 
+    def seed(self) -> Node:
+        self._seed = self._seed or self.graph.call_function(new_seed, (self._target.home,))
+        return self._seed
+
+    def location(self, node: Node) -> torch.device:
+        if node in self._views and (of_base := self.locations[base_of(node)]) not in REMOTES:
+            self.locations[node] = of_base
+        return self.locations[node]
+
     def add_phases(self, nodes: Sequence[Node]) -> None:
         phase = self._batching.phase
         for number, run in groupby(sorted((node for node in nodes if node not in self._casts), key=phase), phase):
             if number % 2:
                 pipelined = list(run)
                 batch, (pipeline, inputs) = self._checked_batch(pipelined), self.pipeline(pipelined)
-                call = self.graph.call_module(self.add_module(f"pipeline_{number}", pipeline), (batch, *inputs))
+                name = self.add_module(f"pipeline_{number}", pipeline)
+                call = self.graph.call_module(name, (batch, self.seed() if pipeline.wiring.takes_seed else 0, *inputs))
                 self.unpack(call, [result.node for result in pipeline.wiring.results])
             else:
                 for device, part in groupby(self._by_stage(list(run)), lambda node: self.places[node].device):
@@ -145,17 +150,33 @@ class _ProgramBuilder(Builder):
         """The pipeline for ``nodes``, and the tensors to call it with."""
         divisions, costs = self._batching.divisions, self._target.stage_costs
         pipeline, wanted = lower_pipeline(
-            self._by_stage(nodes), self.places, divisions, costs, self._joined_on, self._casts
+            self._by_stage(nodes),
+            self.places,
+            divisions,
+            costs,
+            self._joined_on,
+            self._casts,
+            seeds_each_op=self._target.seeds_each_op,
         )
         self.locations |= {result.node: result.device for result in pipeline.wiring.results}
+        snapshots = snapshots_of(nodes, self.places)
         # Micro-batches of an input travel one by one. What they all share is sent first, once.
+        locations = (how if isinstance(how, torch.device) else self.locations[node] for node, how in wanted)
         return pipeline, [
-            self.operand(node, how) if isinstance(how, torch.device) else self.copies[node] for node, how in wanted
+            self.kept_operand(node, at, snapshots) for (node, _), at in zip(wanted, locations, strict=True)
         ]
 
     def results(self) -> tuple[Any, ...]:
+        """The graph's outputs: first the caller's results, on the caller's device, and then those that stay."""
         leaves: Any = self._program.output.args[0]
         returned = self._program.returned
+        targets = {leaf: self._returned_on(leaf) for leaf in returned if isinstance(leaf, Node)}
+        device = self._target.output_device and _on_this_machine(self._target.output_device)
+        bound = [leaf for leaf, target in targets.items() if target == device]
+        are_related = len(bound) > 1 and (self._program.training or len(set(map(base_of, bound))) < len(bound))
+        if are_related and any(self.locations[leaf] != device for leaf in bound):
+            self.unpack(self.graph.call_function(results_to, (device, [self.copies[leaf] for leaf in bound])), bound)
+            self.locations |= {leaf: targets[leaf] for leaf in bound}
         return (
             *(self._result(leaf) if isinstance(leaf, Node) else self.size(leaf) for leaf in returned),
             *(self.copies[leaf] if isinstance(leaf, Node) else self.size(leaf) for leaf in leaves[len(returned) :]),
@@ -181,21 +202,24 @@ class _ProgramBuilder(Builder):
         if not device.remote:
             add_ops(self, nodes)
             return
-        stage = lower_stage(nodes, self.places, {}, draw_key=by_name)
-        name = self.add_module(f"stage_{nodes[0].name}", device.backend.runner(stage, self.places))
-        tensors = [self.operand(node, device.location) for node in stage.inputs]
-        seed = self.graph.call_function(new_seed) if stage.takes_seed else 0
-        self.unpack(self.graph.call_module(name, (tensors, self.batch, 0, seed)), stage.outputs)
+        for piece in pieces(nodes, self.places):
+            stage = lower_stage(piece, self.places, {}, draw_key=by_name)
+            name = self.add_module(f"stage_{piece[0].name}", device.backend.runner(stage, self.places))
+            tensors = [self.operand(node, device.location) for node in stage.inputs]
+            seed = self.seed() if stage.takes_seed else 0
+            self.unpack(self.graph.call_module(name, (tensors, self.batch, 0, seed)), stage.outputs)
 
     def _here(self, node: Node) -> Node:
         """The node's tensor on a device of this machine."""
-        location = self.locations[node]
-        return self.operand(node, CPU if location.type == "cpu" else location)
+        return self.operand(node, _on_this_machine(self.locations[node]))
 
     def _returned_on(self, result: Node) -> torch.device:
-        """The user's Python gets no result that is on another machine."""
-        device = self._target.output_device or self.locations[result]
-        return CPU if device.type == "cpu" or info(result).is_on_cpu else device
+        """A buffer that the model updates is returned itself, because the caller may write to it too."""
+        if info(result).is_on_cpu:
+            return CPU
+        base = base_of(result)
+        is_state = base.op == "get_attr" and base in self._written and self.locations[result] not in REMOTES
+        return _on_this_machine((not is_state and self._target.output_device) or self.locations[result])
 
     def _joined_on(self, node: Node) -> torch.device:
         """Where the micro-batches of a pipeline's result are joined: at its first user."""

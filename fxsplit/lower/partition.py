@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ from fxsplit.capture.mutation import write_groups
 from fxsplit.capture.program import Call, Program, base_of, writes
 from fxsplit.devices import Device
 from fxsplit.integrations import OpaqueLayer
-from fxsplit.passes.regions import checkpoint_regions, recompute_regions
+from fxsplit.passes.regions import checkpoint_regions, recompute_regions, snapshots
 from fxsplit.passes.sites import Site, find_sites
 from fxsplit.plans import Plan
 from fxsplit.plans.paths import nearest
@@ -42,6 +42,7 @@ class Place:
         region: Neighbouring ops of one region are recomputed together in backward.
         fallback: A device of another type, which runs the op if ``device`` has no kernel for it.
         compiled: Neighbouring ops that have the same one go to ``torch.compile`` as one graph.
+        snapshots: The operands that it reads from a copy, because it is recomputed and they may change meanwhile.
     """
 
     stage: int
@@ -49,6 +50,7 @@ class Place:
     region: int | None = None
     fallback: torch.device | None = None
     compiled: CompiledPart | None = None
+    snapshots: frozenset[Node] = field(default=frozenset(), compare=False)
 
 
 def assign_stages(
@@ -104,7 +106,13 @@ def partition(
         stage = stages[index % len(stages)]
         device, regions = devices[stage.device], recomputed if stage.recompute else checkpointed
         for node in site.nodes:
-            places[node] = Place(index, device, regions.get(node), _fallback(device, devices))
+            places[node] = Place(
+                index,
+                device,
+                regions.get(node),
+                _fallback(device, devices),
+                snapshots=snapshots(program, node, regions),
+            )
             _check_local(program, node, device)
     return places
 

@@ -13,9 +13,9 @@ from torch.fx import Node
 from cost_models.schedule import StageCost, Transfer
 from fxsplit.capture.program import info, infos
 from fxsplit.devices import Device
-from fxsplit.lower.builder import boundary
+from fxsplit.lower.builder import boundary, may_draw
 from fxsplit.lower.partition import Place
-from fxsplit.lower.stage import by_name, lower_stage
+from fxsplit.lower.stage import by_name, lower_stage, pieces
 from fxsplit.lower.verify import verify_wiring
 from fxsplit.passes.experts import is_grouped_product
 from fxsplit.passes.placements import Division, Share
@@ -34,6 +34,8 @@ def lower_pipeline(
     planned: Sequence[StageCost],
     joined_on: Callable[[Node], torch.device],
     casts: Collection[Node] = (),
+    *,
+    seeds_each_op: bool = False,
 ) -> tuple[Pipeline, list[Wanted]]:
     """The pipeline for ``nodes``, which are in order of their stages, and its inputs.
 
@@ -41,14 +43,18 @@ def lower_pipeline(
         planned: The costs of the plan's stages.
         joined_on: Says where a result's micro-batches are joined.
         casts: The casts of weights that are left to the pipeline. It takes their operands in their place.
+        seeds_each_op: Makes every random op draw from the call's seed.
     """
-    runs = {index: list(run) for index, run in groupby(nodes, lambda node: places[node].stage)}
-    devices = [places[run[0]].device for run in runs.values()]
+    results = boundary(nodes)[1]
+    by_stage = (list(run) for _, run in groupby(nodes, lambda node: places[node].stage))
+    runs = [piece for run in by_stage for piece in pieces(run, places)]
+    devices = [places[run[0]].device for run in runs]
     watched, threaded = _watched_layers(nodes, places, divisions), _threaded(nodes, places)
     # Stages with threads of their own reach a generator in no fixed order, so they draw from seeds.
+    seeded = set(devices) if seeds_each_op else threaded
     graphs = [
-        lower_stage(run, places, divisions, draw_key=by_name if device in threaded else None, watched=watched)
-        for run, device in zip(runs.values(), devices, strict=True)
+        lower_stage(run, places, divisions, draw_key=by_name if device in seeded else None, watched=watched)
+        for run, device in zip(runs, devices, strict=True)
     ]
     wanted: list[list[Wanted]] = [
         [(node, graph.shares.get(node, device.location)) for node in graph.inputs]
@@ -63,20 +69,23 @@ def lower_pipeline(
             run=device.backend.runner(graph, places),
             inputs=tuple(number[value] for value in values),
             outputs=tuple(number[made[node]] for node in graph.outputs),
-            takes_seed=graph.takes_seed,
             carried=len(graph.carried),
         )
         for graph, device, values in zip(graphs, devices, wanted, strict=True)
     )
-    components = _components(nodes)
+    components, nearest = _components(nodes), _nearest_results(nodes, results)
+    drawing = (places[node].device for node in nodes if may_draw(node))
     wiring = Wiring(
         stages=stages,
         inputs=tuple(how if isinstance(how, Share) else None for _, how in inputs),
         results=tuple(
-            Result(number[made[node]], node, made[node][1], joined_on(node), components.get(node, -1))
-            for node in boundary(nodes)[1]
+            Result(number[made[node]], node, made[node][1], joined_on(node), components.get(node, -1), nearest[node])
+            for node in results
         ),
-        costs=_costs(stages, list(runs), planned),
+        costs=_costs(stages, [places[run[0]].stage for run in runs], planned),
+        dependents=_dependents(nodes, results, [node for node, _ in inputs]),
+        generators=frozenset(device.location for device in drawing if device not in seeded),
+        takes_seed=any(graph.takes_seed for graph in graphs),
         casts={number[node, how]: info(node).dtype for node, how in inputs if node in casts},
         watched=frozenset(number[weight, places[layer].device.location] for layer, weight in watched.items()),
         threaded=threaded,
@@ -107,9 +116,33 @@ def _threaded(nodes: Sequence[Node], places: Mapping[Node, Place]) -> frozenset[
     return frozenset(each for each in devices if each.threads or (each.is_accelerator and each in waited_for))
 
 
+def _has_gradient(node: Node) -> bool:
+    return any(each.requires_grad for each in infos(node))
+
+
+def _nearest_results(nodes: Sequence[Node], results: Sequence[Node]) -> dict[Node, tuple[int, ...]]:
+    """For each node, the indices of the results that its gradient flows to without passing another."""
+    indices = {node: index for index, node in enumerate(results)}
+    nearest: dict[Node, tuple[int, ...]] = {}
+    for node in nodes:
+        operands = filter(_has_gradient, node.all_input_nodes) if _has_gradient(node) else ()
+        found = ([indices[each]] if each in indices else nearest.get(each, ()) for each in operands)
+        nearest[node] = tuple(sorted(set().union(*found)))
+    return nearest
+
+
+def _dependents(nodes: Sequence[Node], results: Sequence[Node], inputs: Sequence[Node]) -> dict[int, frozenset[int]]:
+    """For each input that can get a gradient, by index, the indices of the results that give it one."""
+    reaching = {node: frozenset([index]) for index, node in enumerate(results)}
+    for node in reversed(nodes):
+        for operand in filter(_has_gradient, node.all_input_nodes) if node in reaching and _has_gradient(node) else ():
+            reaching[operand] = reaching[node].union(reaching.get(operand, ()))
+    return {index: reaching[node] for index, node in enumerate(inputs) if node in reaching}
+
+
 def _components(nodes: Sequence[Node]) -> dict[Node, int]:
     """Numbers the connected components among the nodes that have a gradient."""
-    differentiable = {node for node in nodes if any(each.requires_grad for each in infos(node))}
+    differentiable = set(filter(_has_gradient, nodes))
     graph = nx.Graph(
         (operand, node)
         for node in differentiable

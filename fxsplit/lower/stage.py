@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -14,19 +14,15 @@ import torch
 from torch.fx import Node
 
 from fxsplit._compat.dynamo import Compiler
-from fxsplit.capture.program import op_name, writes
-from fxsplit.lower.builder import Builder, boundary, may_draw
+from fxsplit.capture.program import info, op_name, writes
+from fxsplit.lower.builder import Builder, DrawKey, boundary, may_draw, snapshots_of
 from fxsplit.lower.compilation import compiled
 from fxsplit.lower.partition import Place
 from fxsplit.lower.verify import verify_stage
 from fxsplit.passes.placements import Carry, Division, shares_in
 from fxsplit.runtime import weight_gradients
-from fxsplit.runtime.draws import seeded
 from fxsplit.runtime.recompute import recompute
 from fxsplit.runtime.stage_graph import StageGraph
-
-#: Gives a random op its key. Ops with equal keys and seeds draw the same numbers.
-DrawKey = Callable[[Node], str]
 
 
 def by_name(node: Node) -> str:
@@ -60,14 +56,14 @@ def lower_stage(
     carried = tuple(each for division in divided.values() for each in division.carried)
     own_key = draw_key if any(map(may_draw, nodes)) else None
     builder = _StageBuilder(places, divisions, [*buffers, *operands], carried, own_key, watched)
-    add_ops(builder, nodes, draw_key, builder.seed)
+    add_ops(builder, nodes)
     stage = StageGraph(
         graph=builder.finish((*(builder.copies[node] for node in outputs), *builder.states.values())),
         nodes=tuple(nodes),
         inputs=(*buffers, *operands),
         buffer_count=len(buffers),
         sizes=tuple(builder.formulas),
-        takes_seed=builder.seed is not None,
+        takes_seed=own_key is not None,
         outputs=tuple(outputs),
         shares=shares_in(divided),
         carried=carried,
@@ -76,11 +72,28 @@ def lower_stage(
     return stage
 
 
-def add_ops(builder: Builder, nodes: Sequence[Node], draw_key: DrawKey | None = None, seed: Node | None = None) -> None:
+def pieces(nodes: Sequence[Node], places: Mapping[Node, Place]) -> list[list[Node]]:
+    """Cut one device's ops where autograd must be able to look in.
+
+    Ops on another machine are a single node to autograd, so a result that later ops consume has to end a piece.
+    """
+    cut: list[list[Node]] = [[]]
+    returned: set[Node] = set()
+    for node in nodes:
+        if places[node].device.remote and not returned.isdisjoint(node.all_input_nodes):
+            cut.append([])
+            returned.clear()
+        cut[-1].append(node)
+        if any(user.op == "output" for user in node.users) and info(node).requires_grad:
+            returned.add(node)
+    return cut
+
+
+def add_ops(builder: Builder, nodes: Sequence[Node]) -> None:
     """Copy ``nodes`` into the builder's graph. Each run of them that is recomputed or compiled becomes one call."""
-    for place, run in groupby(nodes, functools.partial(_outermost, builder, draw_key)):
+    for place, run in groupby(nodes, functools.partial(_outermost, builder)):
         if place.region is not None:
-            _add_region(builder, list(run), draw_key, seed)
+            _add_region(builder, list(run))
         elif place.compiled is not None:
             _add_compiled(builder, list(run), place.compiled.compiler)
         else:
@@ -88,15 +101,14 @@ def add_ops(builder: Builder, nodes: Sequence[Node], draw_key: DrawKey | None = 
                 builder.add_op(node)
 
 
-def _outermost(builder: Builder, draw_key: DrawKey | None, node: Node) -> Place:
+def _outermost(builder: Builder, node: Node) -> Place:
     """Compiled ops go inside a region. No compiler may see an op that carries state, or that draws from a seed."""
     place, op = builder.places[node], node.all_input_nodes[0] if node.target is operator.getitem else node
     if place.compiled is None:
         return place
     carries = op in builder.divisions and builder.divisions[op].carried
-    return (
-        replace(place, compiled=None) if place.region is not None or carries or (draw_key and may_draw(op)) else place
-    )
+    is_seeded = builder.draw_key is not None and may_draw(op)
+    return replace(place, compiled=None) if place.region is not None or carries or is_seeded else place
 
 
 def _add_compiled(builder: Builder, nodes: list[Node], compiler: Compiler) -> None:
@@ -107,19 +119,21 @@ def _add_compiled(builder: Builder, nodes: list[Node], compiler: Compiler) -> No
     builder.unpack(builder.graph.call_module(name, arguments), part.outputs)
 
 
-def _add_region(builder: Builder, nodes: list[Node], draw_key: DrawKey | None, seed: Node | None) -> None:
+def _add_region(builder: Builder, nodes: list[Node]) -> None:
     places = {node: replace(builder.places[node], region=None) for node in nodes}
-    region = lower_stage(nodes, places, builder.divisions, draw_key=draw_key)
+    region = lower_stage(nodes, places, builder.divisions, draw_key=builder.draw_key)
     location = places[nodes[0]].device.location
-    tensors = [builder.operand(node, location) for node in region.inputs]
+    # A pipeline takes its snapshots once, for all micro-batches.
+    snapshots = () if builder.divisions else snapshots_of(nodes, places)
+    tensors = [builder.kept_operand(node, location, snapshots) for node in region.inputs]
     arguments = (
         builder.module_node(f"region_{nodes[0].name}", region.graph),
-        [location] if draw_key is None and any(map(may_draw, nodes)) else [],
+        [location] if builder.draw_key is None and any(map(may_draw, nodes)) else [],
         tensors[: region.buffer_count],
         *tensors[region.buffer_count :],
         *(builder.states[each] for each in region.carried),
         *map(builder.size, region.sizes),
-        *([seed] if region.takes_seed else []),
+        *([builder.seed()] if region.takes_seed else []),
     )
     results = builder.graph.call_function(recompute, arguments)
     builder.unpack(results, region.outputs)
@@ -139,13 +153,17 @@ class _StageBuilder(Builder):
         draw_key: DrawKey | None,
         watched: Collection[Node],
     ) -> None:
-        super().__init__(places, divisions)
+        super().__init__(places, divisions, draw_key)
         self.copies.update({node: self.graph.placeholder(f"in_{node.name}") for node in inputs})
         self.states.update({each: self.graph.placeholder(f"earlier_{index}") for index, each in enumerate(carried)})
         self.formulas: list[sympy.Basic] = []
-        self._draw_key, self._watched = draw_key, watched
+        self._watched = watched
         self._last_argument = next(iter(reversed(self.graph.nodes)), None)
-        self.seed = self.graph.placeholder("seed") if draw_key else None
+        self._seed = self.graph.placeholder("seed") if draw_key else None
+
+    def seed(self) -> Node:
+        assert self._seed is not None
+        return self._seed
 
     def operand(self, node: Node, location: torch.device) -> Node:
         return self.copies[node]
@@ -159,10 +177,3 @@ class _StageBuilder(Builder):
 
     def computing(self, node: Node, op: Any) -> Any:
         return getattr(weight_gradients, op_name(node)) if node in self._watched else op
-
-    def drawing(self, node: Node, op: Any) -> Any:
-        if self._draw_key is None:
-            return op
-        return self.graph.call_function(
-            seeded, (op, self.places[node].device.location, self.seed, self._draw_key(node))
-        )

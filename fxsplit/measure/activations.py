@@ -15,6 +15,7 @@ from fxsplit.capture.program import Program, base_of, info, infos
 from fxsplit.measure.footprint import Footprint
 from fxsplit.measure.lifetimes import last_holders
 from fxsplit.passes.batching import Batching
+from fxsplit.passes.regions import snapshots
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ def account(
     saved = _Saved(batching)
     for node, work in footprints.items() if program.training else ():
         saved.add(node, work, regions)
+        saved.kept[node] += sum(map(_bytes, snapshots(program, node, regions)))
     # Outside a graph, autocast caches its copies of the weights.
     for node in filter(functools.partial(_is_cached_cast, program), in_python):
         saved.keep(node, node, None)

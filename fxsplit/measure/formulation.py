@@ -122,6 +122,7 @@ def _costs(step: Step, profile: DeviceProfile, counts: Sequence[int]) -> dict[in
         for regions in (checkpoint_regions(step.program), recompute_regions(step.program, traced))
     )
     lasting = [_lasting(step, index) for index in range(len(step.sites))]
+    pipelined = [held + _own_sums(step, weights.values()) for held, weights in zip(lasting, step.weights, strict=True)]
     costs = {
         count: [
             replace(
@@ -129,7 +130,7 @@ def _costs(step: Step, profile: DeviceProfile, counts: Sequence[int]) -> dict[in
                 memory=held + _passing(step, site, plain, count),
                 recomputing=held + _passing(step, site, recomputing, count),
             )
-            for site, held in zip(step.sites, lasting, strict=True)
+            for site, held in zip(step.sites, pipelined if count > 1 else lasting, strict=True)
         ]
         for count in counts
     }
@@ -178,13 +179,19 @@ def untimed(program: Program, devices: Sequence[Device], count: int) -> list[Dev
 
 def weights_memory(tensors: Collection[torch.Tensor], optimizer: OptimizerCost, *, trained: bool) -> Memory:
     """What parameters and buffers need whatever the inputs are."""
-    gradients = sum(stored_bytes(tensor) for tensor in tensors if trained and tensor.requires_grad)
+    trainable = [tensor for tensor in tensors if trained and tensor.requires_grad]
+    trained_bytes = sum(map(stored_bytes, trainable))
     return Memory(
         weights=sum(map(stored_bytes, tensors)),
-        gradients=gradients,
-        optimizer=int(gradients * optimizer.state),
-        update=int(gradients * optimizer.update),
+        gradients=sum(map(_gradient_bytes, trainable)),
+        optimizer=int(trained_bytes * optimizer.state),
+        update=int(trained_bytes * optimizer.update),
     )
+
+
+def _gradient_bytes(weight: torch.Tensor) -> int:
+    dtype = (weight.grad_dtype if weight.is_leaf else None) or weight.dtype
+    return stored_bytes(weight) * dtype.itemsize // weight.dtype.itemsize
 
 
 def _lasting(step: Step, index: int) -> Memory:
@@ -194,6 +201,13 @@ def _lasting(step: Step, index: int) -> Memory:
     cache = 0 if program.training else step.cache_growth * sum(program.cache_bytes.get(node, 0) for node in site.nodes)
     own = weights_memory(step.weights[index].values(), step.optimizer, trained=trained)
     return own + Memory(weights=step.copies * own.weights, cache=int(cache))
+
+
+def _own_sums(step: Step, weights: Collection[torch.Tensor]) -> Memory:
+    """A pipeline sums a call's gradients apart from any that are there already, if those are in half precision."""
+    earlier = [each.grad for each in weights if step.program.training and each.is_leaf]
+    size_bytes = sum(stored_bytes(each) for each in earlier if each is not None and each.element_size() < 4)
+    return Memory(activations=size_bytes, undivided=size_bytes)
 
 
 def _largest_share(step: Step, count: int) -> float:

@@ -16,7 +16,19 @@ from itertools import chain
 
 from torch.fx import Node
 
-from fxsplit.capture.program import Program, Size, arguments, descendants, info, infos, op_name, writes, written_bases
+from fxsplit.capture.program import (
+    Program,
+    Size,
+    alias_of,
+    arguments,
+    base_of,
+    descendants,
+    info,
+    infos,
+    op_name,
+    writes,
+    written_bases,
+)
 from fxsplit.passes.attention import Causal, Check, find_causal
 from fxsplit.passes.blocks import Block, find_blocks
 from fxsplit.passes.division import divide
@@ -91,6 +103,28 @@ def with_tokens(program: Program, samples: Batching, whole: Collection[Node] = (
     return replace(samples if samples.share > tokens.share / 2 else Batching(share=1.0), tokens=tokens)
 
 
+def returned_views(program: Program) -> set[Node]:
+    """The views through which a result shares memory with another result, an input or a buffer.
+
+    They must be made from the whole tensor, where it is, for a write to one to reach the others.
+    """
+    chains: dict[Node, dict[Node, set[Node]]] = {}
+    for result in (each for each in program.returned if isinstance(each, Node)):
+        view, chain_to_base = result, set()
+        while (parent := alias_of(view)) is not None:
+            chain_to_base.add(view)
+            view = parent
+        chains.setdefault(base_of(result), {})[result] = chain_to_base
+    views: set[Node] = set()
+    for base, results in chains.items():
+        is_nested = base in results or any(each in results[other] - {other} for each in results for other in results)
+        # Pieces that the model goes on with, such as a mean and a variance, are not worth emptying the pipeline for.
+        is_final = all(len(each.users) == 1 for each in results)
+        if base.op != "call_function" or (len(results) > 1 and (is_nested or is_final)):
+            views.update(*results.values())
+    return views
+
+
 def _along_tokens(program: Program, whole: Collection[Node]) -> Batching | None:
     causal = find_causal(program)
     if not causal:
@@ -128,7 +162,8 @@ class _Search:
         dim: int,
         causal: Mapping[Node, Causal] | None = None,
     ) -> None:
-        self._program, self._blocks, self._whole, self._size, self._dim = program, blocks, whole, size, dim
+        self._program, self._blocks, self._size, self._dim = program, blocks, size, dim
+        self._whole = returned_views(program).union(whole)
         self._causal = {node: each for node, each in (causal or {}).items() if each.tokens[0] == size}
         parameters = filter(program.is_parameter, program.graph.nodes)
         self._weights = descendants(program.graph, parameters) - descendants(program.graph, program.inputs)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
 from torch.fx import Node
 
 from fxsplit.capture.mutation import write_groups
-from fxsplit.capture.program import Program, infos, origin
+from fxsplit.capture.program import Program, base_of, info, infos, origin, writes
+from fxsplit.integrations import OpaqueLayer
 from fxsplit.passes.sites import Site
 
 
@@ -28,6 +29,27 @@ def checkpoint_regions(program: Program) -> dict[Node, int]:
     """The regions that the model itself checkpoints."""
     regions = ((node, origin(node).checkpoint) for node in program.ops)
     return {node: region for node, region in regions if region is not None and program.training}
+
+
+def snapshots(program: Program, node: Node, regions: Mapping[Node, int]) -> frozenset[Node]:
+    """The operands that a recomputed node reads from a copy, because they may change before backward runs it again.
+
+    Those are the model's state, such as a moving average or spectral norm's vectors. Weights are too large to copy.
+    The model's own checkpoints make no copies, as in the unsplit model.
+    """
+    if regions.get(node, 0) >= 0 or isinstance(node.target, OpaqueLayer):
+        return frozenset()
+
+    def is_state(operand: Node) -> bool:
+        base = base_of(operand)
+        if base.op != "get_attr" or base.target in program.constants or "tensor" not in operand.meta:
+            return False
+        is_matrix = sum(size > 1 for size in info(base).example) > 1
+        is_frozen_weight = is_matrix and (program.is_parameter(base) or not info(base).dtype.is_floating_point)
+        return not (info(base).requires_grad or is_frozen_weight)
+
+    from_outside = (each for each in node.all_input_nodes if regions.get(each) != regions[node])
+    return frozenset(filter(is_state, from_outside)).difference(writes(node))
 
 
 def _runs(sites: Sequence[Site]) -> dict[Node, int]:

@@ -1,10 +1,11 @@
-"""Lets a pipeline add to the parameters' existing ``.grad``, while their hooks still see ordinary autograd."""
+"""How a pipeline's gradients reach the parameters' ``.grad``, while their hooks still see ordinary autograd."""
 
 from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -35,9 +36,34 @@ def _take_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
     gradient = parameter.grad
     if gradient is None or gradient.requires_grad or gradient.is_sparse or private.is_view(gradient):
         return None
-    if not private.only_accumulates(parameter):
+    # In half precision, a large sum would round away much of each micro-batch's small part.
+    if gradient.element_size() < 4 or not private.only_accumulates(parameter):
         return None
     original, gradient = weakref.ref(gradient), gradient.detach()
     parameter.grad = None
     parameter.grad = original()
     return gradient if parameter.grad is None else None
+
+
+def shielded(inputs: Sequence[torch.Tensor], device: torch.device) -> Sequence[torch.Tensor]:
+    """The inputs for a node on ``device``. Some versions of torch warn if another device's parameter is among them."""
+    if not private.WARNS_OF_OTHER_DEVICES_STREAMS:
+        return inputs
+    # A node in between would round the gradient to the parameter's own dtype.
+    leaves = dict.fromkeys(each for each in inputs if each.is_leaf and each.grad_dtype == each.dtype)
+    aliases: dict[torch.Tensor, torch.Tensor] = {}
+    for other in {leaf.device for leaf in leaves if not leaf.is_cpu} - {device}:
+        own = [leaf for leaf in leaves if leaf.device == other]
+        aliases.update(zip(own, _OnOwnStream.apply(*own), strict=True))
+    return [aliases.get(each, each) for each in inputs]
+
+
+class _OnOwnStream(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tensors
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+        return gradients

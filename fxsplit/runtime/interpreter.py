@@ -4,29 +4,32 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, assert_never
 
 import torch
+from torch.autograd.graph import GradientEdge
 
 from cost_models.actions import Action, Backward, Forward, WeightGradients
 from fxsplit._compat.torch_private import without_autocast
 from fxsplit.devices import made_current
 from fxsplit.runtime.batch import Batch
 from fxsplit.runtime.carrying import Carried
-from fxsplit.runtime.draws import drawing_from, new_seed, random_state
+from fxsplit.runtime.draws import drawing_from, replayable_state
 from fxsplit.runtime.shared import SharedInputs
 from fxsplit.runtime.tapes import Gradients, Tape, anchor
 from fxsplit.runtime.transfers import send, transfer
 from fxsplit.runtime.wiring import CALLER, Wiring
-from fxsplit.runtime.workers import Board, Task, run_tasks
+from fxsplit.runtime.workers import Board, run_tasks
 
 
 class Interpreter:
     """The state of one call of a pipeline: values on their way between stages, and a tape for each forward action."""
 
-    def __init__(self, wiring: Wiring, batch: Batch, inputs: Sequence[torch.Tensor], *, training: bool) -> None:
-        self._wiring, self._batch, self._training = wiring, batch, training
+    def __init__(
+        self, wiring: Wiring, batch: Batch, seed: int, inputs: Sequence[torch.Tensor], *, training: bool
+    ) -> None:
+        self.wiring, self.batch, self._training = wiring, batch, training
         self._microbatches = range(len(batch.rows))
         self._board = Board()
         self._tapes: dict[tuple[int, int], Tape] = {}
@@ -36,104 +39,113 @@ class Interpreter:
         self._homes |= {value: stage.device.location for stage in wiring.stages for value in stage.outputs}
         self.shared = SharedInputs(wiring, inputs, training=training)
         self._backward_counts = [0] * len(wiring.stages)
-        self._seed = new_seed() if any(stage.takes_seed for stage in wiring.stages) else 0
-        accelerators = {stage.device.location for stage in wiring.stages if stage.device.is_accelerator}
-        self._random_states = {device: random_state(device) for device in accelerators} if training else {}
+        self._seeds = [hash((seed, microbatch)) for microbatch in self._microbatches]
+        self._random_states = {device: replayable_state(device) for device in wiring.generators} if training else {}
 
     def feed(self, inputs: Sequence[torch.Tensor]) -> None:
         """Start sending the micro-batches of ``inputs`` to the stages that read them."""
-        shares = self._wiring.divided
-        divided = {value: self._batch.split(inputs[value].detach(), share) for value, share in shares.items()}
+        shares = self.wiring.divided
+        divided = {value: self.batch.split(inputs[value].detach(), share) for value, share in shares.items()}
         for microbatch in self._microbatches:
             for value, parts in divided.items():
                 self._post(value, microbatch, parts[microbatch], self._training and inputs[value].requires_grad)
 
     def feed_gradients(self, gradients: Gradients) -> None:
         """Start sending the micro-batches of the results' gradients to the stages that made the results."""
-        pairs = zip(self._wiring.results, gradients, strict=True)
+        pairs = zip(self.wiring.results, gradients, strict=True)
         divided = {
-            result.value: None if each is None else self._batch.split(each, result.share) for result, each in pairs
+            result.value: None if each is None else self.batch.split(each, result.share) for result, each in pairs
         }
-        for microbatch in self._microbatches[:: -1 if self._wiring.carries else 1]:
+        for microbatch in self._microbatches[:: -1 if self.wiring.carries else 1]:
             for value, parts in divided.items():
                 self._post_gradient(value, microbatch, CALLER, None if parts is None else parts[microbatch])
 
     def run(self, actions: Sequence[Action], *, retain_graph: bool = False, keep_tapes: bool = False) -> None:
         """With ``keep_tapes``, another backward pass may go through what this one does not reach."""
 
-        def perform(action: Action) -> None:
+        def task(action: Action) -> Callable[[], None]:
             match action:
                 case Forward(stage, microbatch):
-                    self._forward(stage, microbatch)
+                    return functools.partial(self._forward, stage, microbatch)
                 case Backward(stage, microbatch):
-                    self._backward(stage, microbatch, retain_graph=retain_graph, keep_tape=keep_tapes)
+                    return functools.partial(self._backward, stage, microbatch, retain_graph, keep_tapes)
                 case WeightGradients(stage):
-                    self._finish_backward(stage)
+                    return functools.partial(self._finish_backward, stage)
                 case _:
                     assert_never(action)
 
-        tasks = [(self._wiring.stages[action.stage].device, functools.partial(perform, action)) for action in actions]
+        wiring, batch = self.wiring, self.batch
+        tasks = [(wiring.stages[action.stage].device, task(action)) for action in actions]
+        kind = (
+            len(actions),
+            actions[0],
+            batch.rows,
+            *batch.sizes.values(),
+            self._training,
+            torch.is_inference_mode_enabled(),
+        )
+        # torch.compile is not safe on several threads, so the first pass of each kind runs one task at a time.
+        may_compile = wiring.compiles_on_threads and kind not in wiring.warm
         try:
             with without_autocast():
-                self._run_tasks(tasks, (len(actions), actions[0]))
+                for together in [[each] for each in tasks] if may_compile else [tasks]:
+                    run_tasks(together, self._board, wiring.threaded)
         finally:
             for pending in self.shared.pending:
                 pending.discard()
+        if may_compile:
+            wiring.warm.add(kind)
 
-    def _run_tasks(self, tasks: Sequence[Task], kind: Hashable) -> None:
-        """The first pass of each kind and size takes one task at a time, if it may compile."""
-        key = kind, self._batch.rows, *self._batch.sizes.values(), self._training, torch.is_inference_mode_enabled()
-        if not self._wiring.compiles_on_threads or key in self._wiring.warm:
-            return run_tasks(tasks, self._board, self._wiring.threaded)
-        for task in tasks:
-            run_tasks([task], self._board, self._wiring.threaded)
-        self._wiring.warm.add(key)
+    def edges(self, value: int) -> list[GradientEdge | None]:
+        """For each micro-batch, where the gradient of a stage's output enters that stage's tape."""
+        index, stage = next((at, each) for at, each in enumerate(self.wiring.stages) if value in each.outputs)
+        return [self._tapes[index, each].outputs[stage.outputs.index(value)] for each in self._microbatches]
 
     def results(self) -> list[tuple[torch.Tensor, bool]]:
         """Each result on the whole batch, and whether it has a gradient."""
         joined = []
-        for result in self._wiring.results:
+        for result in self.wiring.results:
             taken = [self._board.take((result.value, microbatch, result.device)) for microbatch in self._microbatches]
-            joined.append((result.join([parcel.open() for parcel, _ in taken], self._batch), taken[0][1]))
+            joined.append((result.join([parcel.open() for parcel, _ in taken], self.batch), taken[0][1]))
         return joined
 
     def input_gradients(self) -> list[torch.Tensor | None]:
         gradients: list[torch.Tensor | None] = []
-        for value, share in enumerate(self._wiring.inputs):
+        for value, share in enumerate(self.wiring.inputs):
             if share is None:
                 gradients.append(self.shared.take_gradient(value))
             else:
                 parts: list[Any] = [self._take_gradient(value, microbatch) for microbatch in self._microbatches]
-                gradients.append(None if parts[0] is None else self._batch.join(parts, share))
+                gradients.append(None if parts[0] is None else self.batch.join(parts, share))
         return gradients
 
-    def replay(self, actions: Iterable[Action], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """The results again, from the same random draws, in one autograd graph that can be differentiated twice."""
+    def run_in_one_graph(self, actions: Iterable[Action], inputs: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
+        """Run forward actions on this thread under plain autograd, and return the micro-batches of each result.
+
+        After a training call, this draws that call's random numbers again.
+        """
         values: dict[tuple[int, int], torch.Tensor] = {}
-        for value, (tensor, share) in enumerate(zip(inputs, self._wiring.inputs, strict=True)):
-            tensor = tensor.to(self._wiring.casts.get(value, tensor.dtype))
-            parts = self._batch.split(tensor, share) if share else [tensor] * len(self._microbatches)
+        for value, (tensor, share) in enumerate(zip(inputs, self.wiring.inputs, strict=True)):
+            tensor = tensor.to(self.wiring.casts.get(value, tensor.dtype))
+            parts = self.batch.split(tensor, share) if share else [tensor] * len(self._microbatches)
             values |= {(value, microbatch): part for microbatch, part in enumerate(parts)}
-        states = [[torch.empty(0, device="cpu")] * stage.carried for stage in self._wiring.stages]
+        states = [[torch.empty(0, device="cpu")] * stage.carried for stage in self.wiring.stages]
         with drawing_from(self._random_states), without_autocast():
             for action in actions:
-                stage, microbatch = self._wiring.stages[action.stage], action.microbatch
+                stage, microbatch = self.wiring.stages[action.stage], action.microbatch
                 operands = [transfer(values[value, microbatch], stage.device.location) for value in stage.inputs]
                 with made_current(stage.device.location):
-                    outputs = self._run_stage(action.stage, microbatch, [*operands, *states[action.stage]])
+                    outputs = stage.run(
+                        [*operands, *states[action.stage]], self.batch, microbatch, self._seeds[microbatch]
+                    )
                 states[action.stage] = list(outputs[len(stage.outputs) :])
                 values |= {(value, microbatch): output for value, output in zip(stage.outputs, outputs, strict=False)}
-        return [
-            result.join(
-                [transfer(values[result.value, each], result.device) for each in self._microbatches], self._batch
-            )
-            for result in self._wiring.results
-        ]
+        return [[values[result.value, each] for each in self._microbatches] for result in self.wiring.results]
 
     # ---- one method for each kind of action ------------------------------------------------------
 
     def _forward(self, index: int, microbatch: int) -> None:
-        stage, carried, tape = self._wiring.stages[index], self._carried[index], Tape()
+        stage, carried, tape = self.wiring.stages[index], self._carried[index], Tape()
         with torch.set_grad_enabled(self._training):
             operands = [
                 self.shared.operand(value, index)
@@ -141,7 +153,8 @@ class Interpreter:
                 else self._receive(value, microbatch, index, tape)
                 for value in stage.inputs
             ]
-            outputs = self._run_stage(index, microbatch, [*operands, *carried.take(tape, self._anchor)])
+            operands += carried.take(tape, self._anchor)
+            outputs = stage.run(operands, self.batch, microbatch, self._seeds[microbatch])
             differentiable = tape.end(outputs) if self._training else [False] * len(outputs)
         carried.keep(outputs, microbatch)
         if self._training:
@@ -149,11 +162,11 @@ class Interpreter:
         for value, output, requires_grad in zip(stage.outputs, outputs, differentiable, strict=False):
             self._post(value, microbatch, output.detach(), requires_grad)
 
-    def _backward(self, index: int, microbatch: int, *, retain_graph: bool, keep_tape: bool) -> None:
-        stage, carried = self._wiring.stages[index], self._carried[index]
+    def _backward(self, index: int, microbatch: int, retain_graph: bool, keep_tape: bool) -> None:
+        stage, carried = self.wiring.stages[index], self._carried[index]
         tape = self._tapes[index, microbatch] if keep_tape else self._tapes.pop((index, microbatch))
         gradients = [self._take_gradient(value, microbatch) for value in stage.outputs]
-        self.shared.pending[index].is_putting_off = puts_off = self._wiring.costs[index].put_off_s > 0
+        self.shared.pending[index].is_putting_off = puts_off = self.wiring.costs[index].put_off_s > 0
         tape.backward([*gradients, *carried.take_gradients()], retain_graph=retain_graph)
         carried.keep_gradients(tape)
         for value in stage.inputs:
@@ -169,17 +182,14 @@ class Interpreter:
         if self._backward_counts[index] % len(self._microbatches) == 0:
             self.shared.finish_gradients(index)
 
-    def _run_stage(self, index: int, microbatch: int, operands: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        return self._wiring.stages[index].run(operands, self._batch, microbatch, hash((self._seed, index, microbatch)))
-
     # ---- values and gradients between stages -----------------------------------------------------
 
     def _post(self, value: int, microbatch: int, tensor: torch.Tensor, requires_grad: bool) -> None:
-        for device, readers in self._wiring.destinations[value].items():
+        for device, readers in self.wiring.destinations[value].items():
             self._board.post((value, microbatch, device), (send(tensor, device), requires_grad), readers)
 
     def _receive(self, value: int, microbatch: int, reader: int, tape: Tape) -> torch.Tensor:
-        parcel, requires_grad = self._board.take((value, microbatch, self._wiring.readers[value][reader]))
+        parcel, requires_grad = self._board.take((value, microbatch, self.wiring.readers[value][reader]))
         return tape.watch(parcel.open(), value, self._anchor) if requires_grad else parcel.open()
 
     def _post_gradient(self, value: int, microbatch: int, reader: int, gradient: torch.Tensor | None) -> None:
@@ -187,6 +197,6 @@ class Interpreter:
         self._board.post(("gradient", value, microbatch, reader), parcel)
 
     def _take_gradient(self, value: int, microbatch: int) -> torch.Tensor | None:
-        parcels = [self._board.take(("gradient", value, microbatch, reader)) for reader in self._wiring.readers[value]]
+        parcels = [self._board.take(("gradient", value, microbatch, reader)) for reader in self.wiring.readers[value]]
         arrived = [parcel.open() for parcel in parcels if parcel is not None]
         return functools.reduce(operator.add, arrived) if arrived else None

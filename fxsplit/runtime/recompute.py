@@ -11,7 +11,7 @@ import torch
 from torch.fx import GraphModule
 from torch.utils.checkpoint import checkpoint
 
-from fxsplit.runtime.draws import DRAWING, drawing_from, random_state
+from fxsplit.runtime.draws import DRAWING, drawing_from, replayable_state
 
 
 def recompute(
@@ -30,7 +30,7 @@ def recompute(
     def run(*operands: Any) -> Any:
         with DRAWING if drawing_on else contextlib.nullcontext():
             if not found:
-                found.extend([{each: random_state(each) for each in drawing_on}, [each.clone() for each in buffers]])
+                found.extend([{at: replayable_state(at) for at in drawing_on}, [each.clone() for each in buffers]])
                 return region.forward(*buffers, *operands)
             states, values = found
             with drawing_from(states):

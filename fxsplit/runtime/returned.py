@@ -1,90 +1,185 @@
-"""Refuses to give a hook on a result only part of its gradient.
+"""Brings a call's results to the caller's device, so that the copies behave as the originals would.
 
-A model may return a tensor that it also computes another result from, such as a hidden state. What the
-caller gets is often a copy, brought from another device or joined from micro-batches. The other result's
-gradient does not pass through the copy, so a hook or ``retain_grad`` on it would miss that part.
+Results that share memory are copied once, and share the copy.
+
+A model may also return a tensor that it computes another result from, such as a hidden state. The other result's
+gradient goes straight to the original, so a hook on the copy would miss it. So that result gets an edge to the copy:
+
+    features ──────▶ logits ──▶ copy of logits
+        └──▶ copy of features ┄┄┄┄┄┘
+
+The edge carries nothing unless someone looks at the copy's gradient. Then the missing part is computed and sent along
+it, and is taken out again behind the copy, because the original receives it anyway.
 """
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, cast
+import functools
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from fxsplit._compat import torch_private as private
-from fxsplit.errors import FxsplitError
 from fxsplit.runtime.cpu_results import is_kept_on_cpu
+from fxsplit.runtime.observers import Observer, observed
+from fxsplit.runtime.tapes import Gradients, add_gradient
 from fxsplit.runtime.transfers import transfer
-from fxsplit.trees import map_tensors, tensors_in
+from fxsplit.trees import map_tensors
 
 
-@dataclass(frozen=True)
-class _Check:
-    """A hook on a result. ``is_upstream`` tells whether the original of one of ``copies`` leads to that result."""
-
-    copies: Sequence[weakref.ref[torch.Tensor]]
-    is_upstream: Callable[[weakref.ref[torch.Tensor]], bool]
-
-    #: Spares torch.save a warning that this hook is not saved.
-    __torch_unserializable__ = True
-
-    def __call__(self, gradient: torch.Tensor | None) -> None:
-        for weak in self.copies if gradient is not None else ():
-            copy = weak()
-            if copy is not None and _is_watched(copy) and self.is_upstream(weak):
-                raise FxsplitError(
-                    f"A result of shape {list(copy.shape)} has a hook or retains its gradient, but it is a copy of a "
-                    "tensor inside the split model, and the gradient from the model's other results goes past it. "
-                    "Get the tensor with register_forward_hook on the layer that makes it, and hook that."
-                )
-
-
-def protect(result: torch.Tensor, copies: Sequence[torch.Tensor]) -> None:
-    """``result`` was computed from the originals of ``copies``."""
-    if result.grad_fn is not None:
-        result.register_hook(_Check([weakref.ref(copy) for copy in copies], lambda _: True))
-
-
-def results_to(device: torch.device | None, results: Any) -> Any:
-    """An eager call's results on ``device``. Which of them lead to which is looked up only if it matters."""
-    copies: dict[torch.Tensor, torch.Tensor] = {}
-
-    def bring(tensor: torch.Tensor) -> torch.Tensor:
-        if device is None or tensor.device == device or is_kept_on_cpu(tensor):
-            return tensor
-        if tensor not in copies:
-            # The model may have turned gradients on for itself.
-            with torch.set_grad_enabled(tensor.requires_grad):
-                copies[tensor] = transfer(tensor, device)
-        return copies[tensor]
-
-    results = map_tensors(bring, results)
-    marks = []
-    for original, copy in copies.items():
-        if original.grad_fn is not None:
-            marks.append(weakref.ref(copy))
-            cast(Any, original.grad_fn).metadata[id(marks[-1])] = None
-    for result in tensors_in(results) if marks else ():
-        if result.grad_fn is not None and (others := [mark for mark in marks if mark() is not result]):
-            result.register_hook(_Check(others, _is_behind_running_node))
-    return results
+def results_to(device: torch.device | None, results: Any, staying: Collection[int] = ()) -> Any:
+    """``results`` on ``device``, except for the tensors whose ``id`` is in ``staying``."""
+    brought: dict[Tensor, Tensor] = {}
+    map_tensors(
+        lambda each: each if id(each) in staying or is_kept_on_cpu(each) else brought.setdefault(each, each), results
+    )
+    if device is None or all(tensor.device == device for tensor in brought):
+        return results
+    bases = _common_bases(brought)
+    tensors = list(dict.fromkeys([*bases.values(), *brought]))
+    sources, detours = _sources(tensors, device), _Detours()
+    consumed = {source for each in sources.values() for source in each}
+    for tensor in (*(each for each in tensors if each not in sources), *sources):
+        # The model may have turned gradients on for itself.
+        with torch.set_grad_enabled(tensor.requires_grad):
+            if (base := bases.get(tensor, tensor)) is not tensor:
+                copy = tensor if brought[base] is base else _same_view(tensor, brought[base])
+            else:
+                copy = tensor if tensor.device == device else transfer(tensor, device)
+                if earlier := [each for each in sources.get(tensor, ()) if each in detours.observers]:
+                    observers = [detours.observers[each] for each in earlier]
+                    copy = _AfterCopies.apply(detours, observers, copy, *map(brought.get, earlier))
+        if copy is not tensor:
+            vars(copy).update(vars(tensor) if type(tensor) is Tensor else {})
+            if tensor.retains_grad:
+                copy.retain_grad()
+            if tensor in consumed:
+                detours.add(tensor, copy)
+        brought[tensor] = copy
+    detours.observers.clear()
+    return map_tensors(lambda tensor: brought.get(tensor, tensor), results)
 
 
-def _is_watched(tensor: torch.Tensor) -> bool:
-    return tensor.retains_grad or any(not isinstance(hook, _Check) for hook in private.tensor_hooks(tensor))
+# ---- results that share memory -------------------------------------------------------------------
 
 
-def _is_behind_running_node(mark: weakref.ref[torch.Tensor]) -> bool:
-    seen = set()
-    pending: list[Any] = [private.running_backward_node()]
+def _common_bases(tensors: Collection[Tensor]) -> dict[Tensor, Tensor]:
+    """For each tensor that shares memory with another, one tensor that spans all that memory."""
+    groups = defaultdict(list)
+    for each in tensors if len(tensors) > 1 and not private.is_transforming() else ():
+        if type(each) is Tensor and each.layout == torch.strided and not (each.is_nested or each.is_conj()):
+            groups[private.storage_id(each), each.dtype].append(each)
+    bases = {}
+    for group in (each for each in groups.values() if len(each) > 1):
+        base = max(map(private.view_base, group), key=lambda each: (each.requires_grad, each.numel()))
+        size = base.untyped_storage().nbytes() // base.element_size()
+        if base.numel() != size and not base.requires_grad:
+            base = base.as_strided([size], [1], 0)
+        if base.numel() == size and base.dtype == group[0].dtype:
+            bases |= {each: base for each in group if _is_plain_view(each, base)}
+    return bases
+
+
+def _is_plain_view(view: Tensor, base: Tensor) -> bool:
+    """Whether its gradient would reach ``base`` unchanged, and not through a hook or a custom function."""
+    if view is base or not view.requires_grad:
+        return True
+    node: Any = view.grad_fn
+    while node is not None and node is not base.grad_fn and not isinstance(node, private.CustomFunctionNode):
+        node = node.next_functions[0][0] if node.next_functions else None
+    return private.view_base(view) is base and node is base.grad_fn and not private.tensor_hooks(view)
+
+
+def _same_view(view: Tensor, base: Tensor) -> Tensor:
+    return (base if view.requires_grad else base.detach()).as_strided(view.shape, view.stride(), view.storage_offset())
+
+
+# ---- results that others were computed from ------------------------------------------------------
+
+
+def _sources(tensors: Sequence[Tensor], device: torch.device) -> dict[Tensor, Collection[Tensor]]:
+    """For each tensor with a history, the nearest others that it was computed from. Those come before it."""
+    edges = {(each.grad_fn, each.output_nr): each for each in tensors if each.grad_fn is not None}
+    copied = [private.view_base(each).grad_fn or each.grad_fn for each in edges.values() if each.device != device]
+    if len(edges) < 2 or not copied or private.is_transforming():
+        return {}
+    oldest = min(map(private.creation_order, copied))
+    behind: dict[Any, dict[Tensor, None]] = {}
+    pending: list[Any] = [node for node, _ in edges]
     while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            if id(mark) in node.metadata:
-                return True
-            seen.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
-    return False
+        earlier = [edge for edge in pending[-1].next_functions if edge[0] and private.creation_order(edge[0]) >= oldest]
+        if unvisited := [node for node, _ in earlier if node not in behind]:
+            pending += unvisited
+        else:
+            found = ([edges[edge]] if edge in edges else behind[edge[0]] for edge in earlier)
+            behind[pending.pop()] = {tensor: None for each in found for tensor in each}
+    order = {node: index for index, node in enumerate(behind)}
+    return {edges[edge]: behind[edge[0]] for edge in sorted(edges, key=lambda edge: order[edge[0]])}
+
+
+@dataclass
+class _Detoured:
+    """One backward pass's gradients for the copies that are ``observed``: those still to be sent, and those sent."""
+
+    observed: list[Observer]
+    due: dict[Observer, Tensor] = field(default_factory=dict)
+    sent: dict[Observer, Tensor] = field(default_factory=dict)
+
+
+class _Detours:
+    """Shows one call's copies the gradients that go past them."""
+
+    def __init__(self) -> None:
+        #: By original tensor. Emptied at the end of the call, so that the originals can be freed.
+        self.observers: dict[Tensor, Observer] = {}
+        self._originals: dict[Observer, GradientEdge] = {}
+        self._passes: dict[int, _Detoured] = {}
+
+    def add(self, original: Tensor, copy: Tensor) -> None:
+        observer = self.observers[original] = Observer(copy)
+        self._originals[observer] = get_gradient_edge(original)
+        get_gradient_edge(copy).node.register_prehook(functools.partial(self._take_out, observer))
+
+    def send(self, result: GradientEdge, gradient: Tensor | None, copies: Sequence[Observer]) -> Gradients:
+        """Follow a result's gradient to the originals of the observed copies. Return what is due to ``copies``."""
+        if (state := self._passes.get(key := private.backward_pass_id())) is None:
+            state = self._passes[key] = _Detoured(observed(self._originals))
+            private.after_backward(functools.partial(self._passes.pop, key))
+        # Copies are numbered in the order that they were made, so none after the last of ``copies`` leads to it.
+        earlier = list(self._originals)[: max(map(list(self._originals).index, copies)) + 1] if state.observed else []
+        if gradient is not None and (wanted := [each for each in earlier if each in state.observed]):
+            edges, keeps_history = [self._originals[each] for each in wanted], torch.is_grad_enabled()
+            found = torch.autograd.grad(
+                [result], edges, [gradient], retain_graph=True, create_graph=keeps_history, allow_unused=True
+            )
+            for observer, part in zip(wanted, found, strict=True):
+                add_gradient(state.due, observer, None if part is None else transfer(part, gradient.device))
+        due = [state.due.pop(each, None) for each in copies]
+        for observer, part in zip(copies, due, strict=True):
+            add_gradient(state.sent, observer, part)
+        return due
+
+    def _take_out(self, observer: Observer, gradients: Gradients) -> Gradients | None:
+        state = self._passes.get(private.backward_pass_id())
+        if state is None or (sent := state.sent.pop(observer, None)) is None or gradients[0] is None:
+            return None
+        return (None if gradients[0] is sent else gradients[0] - sent,)
+
+
+class _AfterCopies(torch.autograd.Function):
+    """Gives a result an edge to the copies of the results that it was computed from."""
+
+    @staticmethod
+    def forward(ctx: Any, detours: _Detours, observers: Sequence[Observer], result: Tensor, *copies: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.detours, ctx.observers, ctx.result = detours, observers, get_gradient_edge(result)
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Any:
+        return None, None, gradient, *ctx.detours.send(ctx.result, gradient, ctx.observers)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from fxsplit.runtime.weight_gradients import PendingGradients
+from fxsplit.runtime.weight_gradients import PendingGradients, add_to_grad
 from fxsplit.runtime.wiring import Wiring
 
 
@@ -31,11 +31,13 @@ class SharedInputs:
         return value in self._wiring.shared
 
     def stand_in(self, value: int) -> torch.Tensor:
-        """A leaf for the input. The micro-batches' gradients add up in its ``.grad``."""
+        """A leaf that takes the input's place in the stages. The micro-batches' gradients add up in its ``.grad``."""
         with self._making:
             if value not in self._stand_ins:
                 tensor = self._inputs.pop(value)
-                self._stand_ins[value] = tensor.detach().requires_grad_(self._training and tensor.requires_grad)
+                leaf = self._stand_ins[value] = tensor.detach().requires_grad_(self._training and tensor.requires_grad)
+                if leaf.requires_grad and tensor.is_leaf and tensor.grad_dtype != tensor.dtype:
+                    leaf.grad_dtype = tensor.grad_dtype
             return self._stand_ins[value]
 
     def operand(self, value: int, stage: int) -> torch.Tensor:
@@ -56,7 +58,7 @@ class SharedInputs:
             cast, stand_in = self._operands[value], self._stand_ins[value]
             gradient, cast.grad = cast.grad, None
             if gradient is not None:
-                stand_in.grad = gradient.to(stand_in.dtype) if stand_in.grad is None else stand_in.grad.add_(gradient)
+                add_to_grad(stand_in, gradient)
 
     def take_gradient(self, value: int) -> torch.Tensor | None:
         stand_in = self._stand_ins[value]

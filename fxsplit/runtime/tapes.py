@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,16 +18,38 @@ def anchor() -> torch.Tensor:
     return torch.empty(0, device="cpu", requires_grad=True)
 
 
+def add_gradient(totals: dict[Any, torch.Tensor], key: Any, gradient: torch.Tensor | None) -> None:
+    if gradient is not None:
+        totals[key] = totals[key] + gradient if key in totals else gradient
+
+
+@contextlib.contextmanager
+def intercepting(edges: Sequence[Any]) -> Iterator[list[torch.Tensor | None]]:
+    """Stop the gradients that arrive at some ``GradientEdge``s. They are put into the yielded list instead."""
+    caught: list[torch.Tensor | None] = [None] * len(edges)
+
+    def catch(index: int, gradients: Gradients) -> Gradients:
+        position = edges[index].output_nr
+        caught[index] = gradients[position]
+        return (*gradients[:position], None, *gradients[position + 1 :])
+
+    with contextlib.ExitStack() as hooks:
+        for index, edge in enumerate(edges):
+            hooks.enter_context(edge.node.register_prehook(functools.partial(catch, index)))
+        yield caught
+
+
 class Tape:
     """The autograd graph of one run of a stage. It keeps only what the ops saved, not the inputs or the outputs.
 
     Attributes:
         gradients: After ``backward``, the gradient of each input that came through ``watch``, by its key.
+        outputs: Where the gradient of each output enters the graph; None if it has none.
     """
 
     def __init__(self) -> None:
         self.gradients: dict[int, torch.Tensor | None] = {}
-        self._outputs: list[GradientEdge | None] = []
+        self.outputs: list[GradientEdge | None] = []
 
     def watch(self, tensor: torch.Tensor, key: int, anchor: torch.Tensor) -> torch.Tensor:
         """``tensor`` as an input of the graph. A leaf would stay alive until backward, and copy its gradient."""
@@ -33,11 +57,11 @@ class Tape:
 
     def end(self, outputs: Sequence[torch.Tensor]) -> list[bool]:
         """Note where gradients will enter the graph. Return whether each of ``outputs`` takes one."""
-        self._outputs = [get_gradient_edge(each) if each.requires_grad else None for each in outputs]
-        return [edge is not None for edge in self._outputs]
+        self.outputs = [get_gradient_edge(each) if each.requires_grad else None for each in outputs]
+        return [edge is not None for edge in self.outputs]
 
     def backward(self, gradients: Gradients, *, retain_graph: bool) -> None:
-        pairs = zip(self._outputs, gradients, strict=True)
+        pairs = zip(self.outputs, gradients, strict=True)
         if roots := [(edge, gradient) for edge, gradient in pairs if edge is not None and gradient is not None]:
             edges, given = zip(*roots, strict=True)
             # Autograd's device threads would only add a hand-over.

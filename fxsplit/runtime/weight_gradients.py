@@ -51,8 +51,8 @@ class PendingGradients:
         while self._products:
             weight, input, gradient = self._products.pop()
             factors = gradient.t(), input.reshape(gradient.shape[0], weight.shape[1])
-            if (total := weight.grad) is None:
-                weight.grad = torch.mm(*factors)
+            if (total := weight.grad) is None or total.dtype != gradient.dtype:
+                add_to_grad(weight, torch.mm(*factors))
             else:
                 torch.addmm(total, *factors, out=total)
 
@@ -68,7 +68,12 @@ class PendingGradients:
         parts = zip(*self._rows.pop((weight, padding_index)), strict=True)
         indices, rows = (torch.cat(each) if len(each) > 1 else each[0] for each in parts)
         gradient = torch.ops.aten.embedding_dense_backward(rows, indices, len(weight), padding_index, False)
-        weight.grad = gradient if weight.grad is None else weight.grad.add_(gradient)
+        add_to_grad(weight, gradient)
+
+
+def add_to_grad(weight: torch.Tensor, gradient: torch.Tensor) -> None:
+    """``gradient`` is a new tensor, which may become ``weight.grad`` itself."""
+    weight.grad = gradient.to(weight.grad_dtype or weight.dtype) if weight.grad is None else weight.grad.add_(gradient)
 
 
 def linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:

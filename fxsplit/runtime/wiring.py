@@ -16,6 +16,7 @@ from fxsplit.devices import Device
 from fxsplit.passes.placements import Share
 from fxsplit.runtime.batch import Batch
 from fxsplit.runtime.stage_graph import StageFunction
+from fxsplit.runtime.transfers import transfer
 
 #: Stands for the pipeline's caller among the readers of a value. The others are stages' indices.
 CALLER = -1
@@ -33,7 +34,6 @@ class WiredStage:
     run: StageFunction
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
-    takes_seed: bool
     carried: int = 0
 
 
@@ -43,6 +43,7 @@ class Result:
 
     Attributes:
         component: Results of different components share no op that has a gradient, so each may have its own backward.
+        earlier: The indices of the nearest other results that its gradient flows to.
     """
 
     value: int
@@ -50,6 +51,7 @@ class Result:
     share: Share
     device: torch.device
     component: int
+    earlier: tuple[int, ...]
 
     @property
     def requires_grad(self) -> bool:
@@ -63,6 +65,10 @@ class Result:
         share = replace(self.share, dim=order.index(self.share.dim))
         whole = batch.join([part.permute(order) for part in parts], share).contiguous()
         return whole.permute([order.index(dim) for dim in range(len(order))])
+
+    def gather(self, parts: Sequence[torch.Tensor], batch: Batch) -> torch.Tensor:
+        """Like ``join``, for parts that are still where they were computed. This is differentiable."""
+        return self.join([transfer(part, self.device) for part in parts], batch)
 
     @cached_property
     def _order(self) -> list[int]:
@@ -79,6 +85,9 @@ class Wiring:
     Attributes:
         inputs: How each input is divided. None means that it is shared: every micro-batch reads all of it.
         costs: The stages' predicted times and their dependencies, from which the schedule is made.
+        dependents: For each input that can get a gradient, the indices of the results that give it one.
+        generators: The devices whose own generators the stages may draw from.
+        takes_seed: Whether any stage draws from the call's seed instead.
         casts: The shared inputs that their one stage reads in another dtype.
         watched: The shared inputs whose gradients are computed apart from autograd.
         threaded: The devices whose stages run on a thread of that device's own.
@@ -90,6 +99,9 @@ class Wiring:
     inputs: tuple[Share | None, ...]
     results: tuple[Result, ...]
     costs: tuple[StageCost, ...]
+    dependents: Mapping[int, frozenset[int]]
+    generators: frozenset[torch.device] = frozenset()
+    takes_seed: bool = False
     casts: Mapping[int, torch.dtype] = field(default_factory=dict)
     watched: frozenset[int] = frozenset()
     threaded: frozenset[Device] = frozenset()
@@ -125,6 +137,10 @@ class Wiring:
         """Whether each micro-batch needs the one before it, so that backward must take them last to first."""
         return any(stage.carried for stage in self.stages)
 
+    def locations_with(self, inputs: Sequence[torch.Tensor]) -> frozenset[torch.device]:
+        """Every device that a call with these inputs uses."""
+        return self._locations.union(inputs[value].device for value in self.divided)
+
     @cached_property
-    def locations(self) -> frozenset[torch.device]:
+    def _locations(self) -> frozenset[torch.device]:
         return frozenset(device for readers in self.readers.values() for device in readers.values())

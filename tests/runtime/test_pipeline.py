@@ -130,15 +130,6 @@ class Features(nn.Module):
 
 
 @pytest.mark.parametrize("mode", ["graph", "eager"])
-def test_a_hook_on_a_copied_result_is_refused_if_it_would_miss_a_gradient(mode):
-    model, _ = split(Features(detached=False), split_at=["head"], microbatches=2, mode=mode)
-    features, scores = model(torch.randn(4, 16))
-    features.retain_grad()
-    with pytest.raises(fxsplit.FxsplitError, match="register_forward_hook"):
-        scores.sum().backward()
-
-
-@pytest.mark.parametrize("mode", ["graph", "eager"])
 def test_independent_results_have_a_backward_each_and_may_be_hooked(mode):
     model, reference = split(Features(detached=True), split_at=["head"], microbatches=2, mode=mode)
     x = torch.randn(4, 16)

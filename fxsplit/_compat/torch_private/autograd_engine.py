@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
+import traceback
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,7 +12,6 @@ import torch.utils.checkpoint
 
 from fxsplit._compat.features import Feature, find
 from fxsplit._compat.torch_private.dispatcher import CALLS, dispatch_mode_depth, function_modes
-from fxsplit._compat.torch_private.tensor_internals import STREAMING
 
 #: The class of a custom function's ``ctx``, which is also its node in the backward graph.
 CustomFunctionNode = torch.autograd.function.BackwardCFunction
@@ -23,14 +24,22 @@ WARNS_OF_OTHER_DEVICES_STREAMS = torch.__version__ < "2.13"
 backward_retains_graph = find("torch._C:_autograd._get_current_graph_task_keep_graph", otherwise=lambda: True)
 running_backward_node = CALLS.needs("torch._C:_current_autograd_node")
 _top_saved_tensor_hooks = CALLS.needs("torch._C:_autograd._top_saved_tensors_default_hooks")
-_will_run = find("torch._C:_will_engine_execute_node", otherwise=lambda _: False)
-_graph_task_id = STREAMING.needs("torch._C:_current_graph_task_id")
+_will_run = find("torch._C:_will_engine_execute_node", otherwise=None)
+#: A number for the running backward pass; -1 outside any.
+backward_pass_id = CALLS.needs("torch._C:_current_graph_task_id")
 #: Call a function when the running backward pass has ended without an error.
-after_backward = STREAMING.needs("torch.autograd:Variable._execution_engine.queue_callback")
+after_backward = CALLS.needs("torch.autograd:Variable._execution_engine.queue_callback")
+_start_engine = CALLS.needs("torch.autograd:_engine_run_backward")
 
 
 def tensor_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
     return list((tensor._backward_hooks or {}).values())
+
+
+def hook_table(tensor: torch.Tensor) -> dict[int, Callable[..., Any]]:
+    """The dict that ``register_hook`` adds to. It belongs to the tensor's present node, and outlives the tensor."""
+    tensor.register_hook(lambda _: None).remove()
+    return tensor._backward_hooks  # type: ignore[return-value]
 
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
@@ -42,7 +51,7 @@ def saved_tensor_hooks() -> Any:
 
 
 def is_in_backward() -> bool:
-    return _graph_task_id() != -1
+    return backward_pass_id() != -1
 
 
 def run_as_soon_as_ready(node: Any) -> None:
@@ -50,9 +59,36 @@ def run_as_soon_as_ready(node: Any) -> None:
     node._set_sequence_nr(1 << 62)
 
 
+def creation_order(node: Any) -> int:
+    """A number that grows with each node of the backward graph that a thread makes."""
+    return node._sequence_nr()
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that autograd takes this one for a view of, or else the tensor itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def may_reach(node: Any) -> bool:
+    """Whether the running backward pass may bring a gradient to ``node``, which is not a leaf's."""
+    return _will_run is None or _will_run(node)
+
+
+def requested_nodes() -> Iterator[Any]:
+    """The nodes of the ``inputs`` of every running ``autograd.grad`` and ``backward``.
+
+    The engine does not tell these from the nodes on the way to them, so they are read from its callers' frames.
+    """
+    for top in sys._current_frames().values():
+        for frame, _ in traceback.walk_stack(top):
+            if frame.f_code is _start_engine.__code__:
+                _gradients, _retains_graph, _creates_graph, inputs, *_ = frame.f_locals["args"]
+                yield from (each.grad_fn if isinstance(each, torch.Tensor) else each.node for each in inputs)
+
+
 def only_accumulates(parameter: torch.Tensor) -> bool:
     """Whether the running backward will add to ``parameter.grad`` without showing the addend to a hook."""
-    if tensor_hooks(parameter):
+    if _will_run is None or tensor_hooks(parameter):
         return False
     try:
         return _will_run(torch.autograd.graph.get_gradient_edge(parameter).node)
