@@ -18,6 +18,7 @@ from torch.fx.node import map_aggregate
 from fxsplit._compat.torch_private import OpOverload, schema, without_autocast
 from fxsplit.capture.ops import may_raise
 from fxsplit.capture.program import Doubt, alias_of, base_of, info, infos, origin, writes
+from fxsplit.weights.sharing import overlapping
 
 aten = torch.ops.aten
 
@@ -31,11 +32,12 @@ def functionalize(
     the ``carried`` inputs goes to a copy, which takes its place in its carrier.
     """
     doubts: list[Doubt] = []
+    shared = overlapping(tensors.values())
     position = {node: index for index, node in enumerate(graph.nodes)}
     for base, family in _families(graph).items():
         is_own = base.op == "call_function" or base in carried
         for writer in family.writers if base not in carried else ():
-            doubts += filter(None, [_doubt(writer, base, tensors)])
+            doubts += filter(None, [_doubt(writer, base, tensors, shared)])
         reads = (max((position.get(user, -1) for user in alias.users), default=-1) for alias in family.aliases)
         last_reads = list(accumulate(reads, max, initial=-1))
         writers = [node for node in family.writers if not _is_private(node, family, position, last_reads)]
@@ -162,7 +164,9 @@ def _write_to_copy(graph: Graph, base: Node) -> None:
             user.meta["alias_of"] = fresh
 
 
-def _doubt(writer: Node, base: Node, tensors: Mapping[str, torch.Tensor]) -> Doubt | None:
+def _doubt(
+    writer: Node, base: Node, tensors: Mapping[str, torch.Tensor], shared: Collection[torch.Tensor]
+) -> Doubt | None:
     where = origin(writer)
     if base.op == "call_function" and any(map(_is_behind_autograd, writes(writer))):
         return Doubt("changes an activation through .data", where.source, where.calls)
@@ -172,6 +176,8 @@ def _doubt(writer: Node, base: Node, tensors: Mapping[str, torch.Tensor]) -> Dou
         return Doubt(f"changes its input {base.target} in place", where.source, where.calls[:1])
     if base.op == "get_attr" and isinstance(tensors[str(base.target)], torch.nn.Parameter):
         return Doubt(f"changes the parameter {base.target} in place", where.source, where.calls)
+    if base.op == "get_attr" and tensors[str(base.target)] in shared:
+        return Doubt(f"changes {base.target}, which shares its memory with another tensor", where.source, where.calls)
     if base.op == "get_attr" and where.checkpoint is not None:
         return Doubt(f"changes {base.target} inside a checkpoint", where.source, where.calls[:1])
     if base.op == "get_attr" and alias_of(writer) is not None and info(writer).requires_grad:

@@ -16,6 +16,7 @@ from fxsplit._compat.torch_private import CALL, CALL_OVERRIDE, CONVERT
 from fxsplit.capture.inputs import Inputs
 from fxsplit.errors import warn
 from fxsplit.frontend.saving import Saved
+from fxsplit.residency.aliases import leave_host_aliases
 from fxsplit.runtime.eager.operands import Colocate
 from fxsplit.runtime.returned import results_to
 from fxsplit.weights.origins import check_file_of
@@ -105,6 +106,7 @@ class CompiledApply(Saved, part="convert"):
 
         getattr(type(self.model), CONVERT)(self.model, in_place, recurse)
         if refused:
+            leave_host_aliases(self.model)
             warn(
                 f"The model is split by fxsplit, so it was not moved to {refused[0]}. Its inputs may be on any "
                 f'device. To undo the split, call fxsplit.restore(model, "{refused[0]}").'

@@ -12,6 +12,7 @@ from fxsplit._compat import torch_private as private
 from fxsplit.frontend import overrides, wrappers
 from fxsplit.frontend.generate import route_generation, unroute_generation
 from fxsplit.residency.ledger import LEDGER, Account
+from fxsplit.residency.aliases import leave_host_aliases
 
 
 class Patcher:
@@ -29,6 +30,7 @@ class Patcher:
         members = vars(self._model)
         self.route()
         if members.get(overrides.STATE) is not self._handler:
+            leave_host_aliases(self._model)
             self.replaced = members.get("forward")
             forward, convert = overrides.CompiledForward(self._model), overrides.CompiledApply(self._model)
             members.update({overrides.STATE: self._handler, "forward": forward, private.CONVERT: convert})

@@ -1,9 +1,13 @@
-"""bitsandbytes' layers, whose packed weights and custom backward stay inside one opaque node."""
+"""Quantized weights: bitsandbytes' packed ones, and wrapper subclasses such as torchao's.
+
+A layer of bitsandbytes is one opaque node of a graph. A model with wrapper subclasses runs eagerly.
+"""
 
 from __future__ import annotations
 
 import copy
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,7 +32,7 @@ class OpaqueLayer:
 
     Attributes:
         mixes_samples: Set for LLM.int8(), which picks its 16-bit outlier columns from the whole batch.
-        packed_bytes: If set, all that a step of decoding reads, as it does not unpack the weight.
+        packed_bytes: The packed weight's size, if known. A decoding step reads only that, without unpacking it.
     """
 
     module: Any = field(compare=False)
@@ -41,7 +45,7 @@ class OpaqueLayer:
         own = dict(self.module.named_parameters())
         if all(mine.device == given.device for mine, given in zip(own.values(), tensors, strict=False)):
             return self.module.forward(input)
-        # A streamed weight is on the host, and the node has been given one that stands for it.
+        # The module's own weight is on the host. Run a shallow copy of it with the streamed weight on the device.
         layer = copy.copy(self.module)
         vars(layer)["_parameters"] = vars(layer)["_parameters"] | dict(zip(own, tensors, strict=True))
         for mine, given in zip(own.values(), tensors, strict=True):
@@ -84,8 +88,16 @@ def assume_packed(weight: nn.Parameter, format: WeightFormat) -> None:
 
 
 def is_packed(tensor: torch.Tensor) -> bool:
-    """Whether ``tensor`` is a quantized weight, which means nothing without its scales."""
-    return has_4_bits(tensor) or _has_8_bits(tensor)
+    """Whether ``tensor`` is a weight that bitsandbytes has quantized, or will when it is placed."""
+    return has_4_bits(tensor) or _has_8_bits(tensor) or _awaited_bits(tensor) is not None
+
+
+def quantize_pending(tensor: Any, device: torch.device) -> None:
+    """bitsandbytes quantizes a weight at its first ``.to(device)``. Do that, and leave the weight where it was."""
+    if _awaited_bits(tensor):
+        origin = tensor.device
+        tensor.to(device)
+        tensor.data = tensor.data.to(origin)
 
 
 def move_companions(owner: nn.Module, tensor: Any, device: torch.device) -> None:
@@ -102,13 +114,59 @@ def move_companions(owner: nn.Module, tensor: Any, device: torch.device) -> None
                 holder.SCB = holder.SCB.to(tensor.device)
 
 
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether ``tensor`` is of a subclass that implements its own ops, usually on tensors that it holds."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def inner_tensors(tensor: Any) -> list[torch.Tensor]:
+    """The tensors that hold the values of ``tensor``: those that a wrapper subclass declares, or else itself."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    members = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [inner for member in members if isinstance(member, torch.Tensor) for inner in inner_tensors(member)]
+
+
+def map_inner_tensors(function: Callable[[torch.Tensor], torch.Tensor], tensor: Any) -> torch.Tensor:
+    """A tensor like ``tensor``, in which each of its ``inner_tensors`` is replaced by ``function`` of it."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return function(tensor)
+    names, context = tensor.__tensor_flatten__()
+    inner = {name: map_inner_tensors(function, getattr(tensor, name)) for name in names}
+    return type(tensor).__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())
+
+
+def streamed_bytes(tensor: torch.Tensor) -> int:
+    """What is copied each time that ``tensor`` is streamed. bitsandbytes' scales stay on the device."""
+    format = _assumed(tensor)
+    if bits := format.bits if format else _awaited_bits(tensor):
+        return int(tensor.numel() * bits / 8)
+    return sum(each.numel() * each.element_size() for each in inner_tensors(tensor))
+
+
 def stored_bytes(tensor: Any) -> int:
-    """The size of ``tensor``, with its scales if it is packed."""
-    if format := _assumed(tensor):
-        return int(tensor.numel() * format.bits / 8)
+    """The memory that ``tensor`` takes once it is placed, with its scales if it is quantized."""
+    scales_bytes = 0
     if has_4_bits(tensor):
-        return tensor.nbytes + tensor.quant_state.absmax.nbytes
-    return tensor.numel() * tensor.element_size() + (len(tensor) * torch.float32.itemsize if _has_8_bits(tensor) else 0)
+        scales_bytes = tensor.quant_state.absmax.nbytes
+    elif _awaited_bits(tensor) == 4:
+        scales_bytes = tensor.numel() // tensor.blocksize * (1 if tensor.compress_statistics else 4)
+    elif is_packed(tensor):
+        scales_bytes = len(tensor) * torch.float32.itemsize
+    return streamed_bytes(tensor) + scales_bytes
+
+
+def can_be_streamed(tensor: torch.Tensor) -> bool:
+    """Whether its class allows that. The 8-bit layers keep their own references to the weight's memory."""
+    is_4_bit = has_4_bits(tensor) or _awaited_bits(tensor) == 4
+    return type(tensor) is nn.Parameter or is_4_bit or hasattr(tensor, "__tensor_flatten__")
+
+
+def _awaited_bits(tensor: torch.Tensor) -> int | None:
+    """For a weight that bitsandbytes has yet to quantize, the bits that each value will have."""
+    if vars(tensor).get("bnb_quantized") is False:
+        return 4
+    return 8 if vars(tensor).get("has_fp16_weights") is False and tensor.dtype != torch.int8 else None
 
 
 def _assumed(tensor: torch.Tensor) -> WeightFormat | None:

@@ -10,9 +10,11 @@ from torch import nn
 from torch.fx import Node
 
 from cost_models.memory import Memory
-from fxsplit import integrations, solve
+from fxsplit import solve
 from fxsplit.capture.program import Program, alias_of, base_of, info, origin, writes
+from fxsplit.integrations.quantized import can_be_streamed, streamed_bytes
 from fxsplit.measure.optimizers import OptimizerCost
+from fxsplit.weights.sharing import overlapping
 
 #: What the runtime's Python takes for one load.
 LOAD_S = 2e-4
@@ -21,13 +23,17 @@ _CASTS = (torch.ops.aten.to, torch.ops.aten._to_copy)
 
 
 def streamable_weights(model: nn.Module) -> set[torch.Tensor]:
-    """Matrices and filters. Biases and norms are too small to matter, and cuDNN and TorchScript need real memory."""
+    """Matrices and filters. Biases and norms are too small to matter, and cuDNN and TorchScript need real memory.
+
+    Weights that overlap stay together on one device.
+    """
     layers = (module for module in model.modules() if isinstance(module, nn.RNNBase | torch.jit.ScriptModule))
     bound = {each for layer in layers for each in layer.parameters()}
+    bound |= overlapping([*model.parameters(), *model.buffers()]).keys()
     return {
         each
         for each in model.parameters()
-        if (type(each) is nn.Parameter or integrations.has_4_bits(each))
+        if can_be_streamed(each)
         and each.dim() > 1
         and each.numel()
         and each.layout == torch.strided
@@ -76,7 +82,7 @@ class Offer:
         is_summed: bool,
     ) -> solve.Streamable:
         trained = {each for each in weights if is_trained and each.requires_grad}
-        size_bytes, gradient_bytes = (sum(each.nbytes for each in group) for group in (weights, trained))
+        size_bytes, gradient_bytes = (sum(map(streamed_bytes, group)) for group in (weights, trained))
         state_bytes = int(gradient_bytes * self.optimizer.state)
         is_checkpointed = any(origin(user).checkpoint is not None for node in nodes for user in node.users)
         casts = [cast for node in nodes for cast in _casts(node)]

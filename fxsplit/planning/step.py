@@ -23,6 +23,7 @@ from fxsplit.passes.simplify import simplified
 from fxsplit.passes.sites import Site, find_sites, layers_of
 from fxsplit.planning.conditions import Conditions
 from fxsplit.plans.paths import nearest
+from fxsplit.weights.sharing import overlapping
 
 
 def step_of(model: nn.Module, program: Program, options: Options, conditions: Conditions | None = None) -> Step:
@@ -122,6 +123,10 @@ def _with_all_weights(
             holder[name] = by_path[owner] = followers[after][owner] = Site(owner, (), after.position)
     ordered = [each for site in sites for each in (site, *followers[site].values())]
     weights: dict[Site, dict[str, torch.Tensor]] = {site: {} for site in ordered}
-    for name, tensor in named_tensors(model):
-        weights[holder.get(name) or by_path[nearest(name, by_path)]][name] = tensor
+    names = {tensor: name for name, tensor in named_tensors(model)}
+    groups = overlapping(names)
+    for tensor, name in names.items():
+        # Tensors that overlap in memory live with the first of them.
+        first = names[groups.get(tensor, [tensor])[0]]
+        weights[holder.get(first) or by_path[nearest(first, by_path)]][name] = tensor
     return ordered, list(weights.values())

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fxsplit.errors import FxsplitError
+from fxsplit.runtime.optimizer_steps import Moment, at_every_step
 
 _MARK = "_fxsplit_retired"
 
 
 def retire(model: nn.Module) -> None:
     """Leave the model with tensors on the meta device, which is all that tracing needs, and free its memory."""
-    _watch_optimizers()
+    at_every_step(Moment.START, refuse_retired)
     shells: dict[torch.Tensor, torch.Tensor] = {}
     for module in model.modules():
         options: Any = {"recurse": False, "remove_duplicate": False}
@@ -35,12 +34,7 @@ def is_retired(tensor: torch.Tensor) -> bool:
     return _MARK in vars(tensor)
 
 
-@functools.cache
-def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(refuse_retired)
-
-
-def refuse_retired(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+def refuse_retired(optimizer: torch.optim.Optimizer) -> None:
     if any(is_retired(each) for group in optimizer.param_groups for each in group["params"]):
         raise FxsplitError(
             f"This {type(optimizer).__name__} has the parameters from before fxsplit.distributed.compile, and would "

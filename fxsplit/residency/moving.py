@@ -2,39 +2,45 @@
 
 from __future__ import annotations
 
+import functools
+import gc
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from cost_models.memory import Memory
-from fxsplit import integrations
-from fxsplit._compat.torch_private import has_storage
+from fxsplit._compat import torch_private as private
 from fxsplit.backends.local import present
 from fxsplit.capture.tracing import named_tensors
 from fxsplit.devices import CPU, Device, States, backend_at
-from fxsplit.errors import DoesNotFitError, warn
+from fxsplit.errors import DoesNotFitError, FxsplitError
+from fxsplit.integrations import quantized
+from fxsplit.integrations.model_device import announce_devices
 from fxsplit.interrupts import signals_deferred, with_cleanup
 from fxsplit.options import Options
 from fxsplit.passes.sites import layers_of
 from fxsplit.plans import Plan
 from fxsplit.plans.paths import nearest
+from fxsplit.residency.aliases import aliases_of, mark_moved
 from fxsplit.residency.optimizer_state import align_state, live_optimizers, optimizer_states
 from fxsplit.runtime.streaming.shelves import Shelf, Shelves
 from fxsplit.trees import tensors_in
 from fxsplit.weights.origins import check_file_of, guard_state_dicts, is_in_file
+from fxsplit.weights.sharing import overlapping, rebind
 
 #: A device for each parameter and buffer, by path.
 Homes = Mapping[str, Device]
+#: For each tensor that overlaps others in memory, all that must move with it. The model's own come first.
+Groups = Mapping[torch.Tensor, Sequence[torch.Tensor]]
 _NO_SHELVES = Shelves()
 
 
 def planned_homes(model: nn.Module, plan: Plan, devices: Sequence[Device]) -> Homes:
-    """What was added after planning, such as an adapter, joins its nearest relative."""
+    """The plan's devices. A tensor that was added since, such as an adapter, goes with the nearest planned one."""
     by_name = {planned.name: device for planned, device in zip(plan.solution.problem.devices, devices, strict=True)}
     return {
         name: by_name[plan.weights[nearest(name, plan.weights)].device] if plan.weights else devices[0]
@@ -43,11 +49,11 @@ def planned_homes(model: nn.Module, plan: Plan, devices: Sequence[Device]) -> Ho
 
 
 def provisional_homes(model: nn.Module, options: Options, room_bytes: Sequence[int] | None = None) -> Homes:
-    """Until there is a plan: whole layers in order, in proportion to each device's room, or its free memory."""
+    """Devices to use without a plan: whole layers in order, in proportion to ``room_bytes`` or to free memory."""
     owner = layers_of(model, options.keep_together)
     sizes = dict.fromkeys((path for path, _ in model.named_modules()), 0)
     for name, tensor in named_tensors(model):
-        sizes[owner[name]] += integrations.stored_bytes(tensor)
+        sizes[owner[name]] += quantized.stored_bytes(tensor)
     free_bytes = (options.max_memory.get(each.name) or each.free_bytes() for each in options.devices)
     left = dict(zip(options.devices, room_bytes or free_bytes, strict=True))
     room = list(accumulate(left.values()))
@@ -64,53 +70,77 @@ def provisional_homes(model: nn.Module, options: Options, room_bytes: Sequence[i
 
 
 def move(model: nn.Module, targets: Mapping[str, torch.device], shelves: Shelves = _NO_SHELVES) -> None:
-    """Put each tensor on the device that is to use it, or on the host if it has a shelf there.
+    """Put each tensor on the device that is to use it or, if ``shelves`` lists it as streamed, on the host.
 
-    Gradients and optimizer state follow. After an error or Ctrl-C, all are on the devices where they were.
+    Gradients, optimizer state and aliases follow. After an error or Ctrl-C, all are on the devices where they were.
     """
-    tensors = dict(named_tensors(model))
-    for tensor in tensors.values():
+    # What functional_call puts in a parameter's place belongs to its caller.
+    lent = {tensor for tensor in model.parameters() if not isinstance(tensor, nn.Parameter)}
+    names = {tensor: name for name, tensor in named_tensors(model) if tensor not in lent}
+    used_on = {tensor: targets[name] for tensor, name in names.items()}
+    for tensor in names:
         check_file_of(tensor)
-    # Weights that return to their files make room for those that arrive.
-    _shelve(model, shelves, [each for each, shelf in shelves.chosen.items() if shelf is Shelf.FILE and each.is_cpu])
-    _move_tensors(model, {name: CPU if tensors[name] in shelves.chosen else targets[name] for name in targets}, shelves)
-    _shelve(model, shelves, [each for each in tensors.values() if each in shelves.chosen or is_in_file(each)])
-    for name, tensor in tensors.items():
-        if integrations.has_4_bits(tensor) and tensor.is_cpu:
-            integrations.move_companions(model, tensor, targets[name])
+    homes = {tensor: CPU if tensor in shelves.chosen else device for tensor, device in used_on.items()}
+    homes |= {tensor: homes[group[0]] for tensor, group in overlapping(names).items()}
+    groups = overlapping([*names, *aliases_of(names)])
+    _check_groups(groups, homes, names)
+    with torch.inference_mode(False), torch.no_grad():
+        for tensor, device in used_on.items():
+            quantized.quantize_pending(tensor, device if backend_at(device).runs_python else CPU)
+        # Weights that return to their files make room for those that arrive.
+        to_files = [each for each, shelf in shelves.chosen.items() if shelf is Shelf.FILE and each.is_cpu]
+        _shelve(model, to_files, groups, shelves)
+        _move_or_undo(model, {each: home for each, home in homes.items() if each.device != home}, groups, shelves)
+        _shelve(model, [each for each in names if each in shelves.chosen or is_in_file(each)], groups, shelves)
+    for tensor, device in used_on.items():
+        if quantized.has_4_bits(tensor) and tensor.is_cpu:
+            quantized.move_companions(model, tensor, device)
+    announce_devices(model, {weight: used_on[weight] for weight in names if weight in shelves.chosen})
 
 
-def _shelve(model: nn.Module, shelves: Shelves, weights: Sequence[torch.Tensor]) -> None:
+def _check_groups(
+    groups: Groups, homes: Mapping[torch.Tensor, torch.device], names: Mapping[torch.Tensor, str]
+) -> None:
+    """Refuse a move that would separate tensors that share memory."""
+    for tensor, (first, *_) in groups.items():
+        if tensor in homes and homes[tensor] != homes[first]:
+            raise FxsplitError(
+                f"{names[first]} and {names[tensor]} must go to different devices, but both are views of one tensor "
+                "outside the model, such as the vector of vector_to_parameters. Delete that tensor, or give each "
+                "parameter its own memory with p.data = p.data.clone()."
+            )
+        if not backend_at(homes[first]).runs_python and first.device != homes[first]:
+            raise FxsplitError(
+                f"{names[first]} must go to another machine, but shares its memory with another tensor, such as one "
+                "of a kept state_dict. Delete or clone that tensor, or pin the layer to a device of this machine."
+            )
+
+
+def _shelve(model: nn.Module, weights: Sequence[torch.Tensor], groups: Groups, shelves: Shelves) -> None:
     def put() -> None:
-        with torch.inference_mode(False), torch.no_grad():
-            for weight in weights:
-                shelves.put(weight)
+        for weight in weights:
+            for inner in quantized.inner_tensors(weight):
+                rebind(groups.get(inner, [inner]), functools.partial(shelves.shelved, weight))
 
     with_cleanup(put, lambda: guard_state_dicts(model))
 
 
-def _move_tensors(model: nn.Module, targets: Mapping[str, torch.device], shelves: Shelves) -> None:
-    # What functional_call puts in a parameter's place belongs to its caller.
-    lent = {tensor for tensor in model.parameters() if not isinstance(tensor, nn.Parameter)}
-    moving = {
-        tensor: targets[name]
-        for name, tensor in named_tensors(model)
-        if tensor.device != targets[name] and tensor not in lent
-    }
+def _move_or_undo(
+    model: nn.Module, moving: Mapping[torch.Tensor, torch.device], groups: Groups, shelves: Shelves
+) -> None:
     if not moving:
         return
     _check_room(moving)
-    _warn_of_aliases(model, moving)
-    states = optimizer_states(list(moving), live_optimizers())
-    with torch.inference_mode(False), torch.no_grad():
-        backend_at(*moving.values(), *(tensor.device for tensor in moving)).relocate(model, moving, states)
-    local = {tensor: target for tensor, target in moving.items() if tensor.device != target}
+    states = optimizer_states([*moving, *groups], live_optimizers())
+    backend_at(*moving.values(), *(tensor.device for tensor in moving)).relocate(model, moving, states)
+    # The first tensor of a group takes the others along.
+    local = {each: to for each, to in moving.items() if each.device != to and groups.get(each, [each])[0] is each}
     origins = {tensor: tensor.device for tensor in local}
-    with signals_deferred() as deliver, torch.inference_mode(False), torch.no_grad():
+    with signals_deferred() as deliver:
         try:
-            _move_all(model, local, states, shelves, deliver)
+            _move_all(model, local, groups, states, shelves, deliver)
         except BaseException as error:
-            _move_all(model, origins, states, _NO_SHELVES, lambda: None)
+            _move_all(model, origins, groups, states, _NO_SHELVES, lambda: None)
             if isinstance(error, torch.OutOfMemoryError):
                 raise DoesNotFitError(
                     f"Moving the weights ran out of memory. They are where they were. {error}"
@@ -135,14 +165,18 @@ def held_memory(model: nn.Module, optimizers: Sequence[Optimizer]) -> defaultdic
 def _bytes_by_device(placed: Iterable[tuple[torch.Tensor, torch.device]]) -> Counter[torch.device]:
     sizes = Counter[torch.device]()
     for tensor, device in placed:
-        sizes[device] += integrations.stored_bytes(tensor)
+        sizes[device] += quantized.stored_bytes(tensor)
     return sizes
 
 
 def _check_room(moving: Mapping[torch.Tensor, torch.device]) -> None:
     arriving = _bytes_by_device(moving.items()) - _bytes_by_device((each, each.device) for each in moving)
     for device, needed_bytes in arriving.items():
-        if device.type != "cpu" and needed_bytes > (free_bytes := present(device).free_bytes()):
+        if device.type == "cpu" or needed_bytes <= present(device).free_bytes():
+            continue
+        # Weights that have been replaced may be waiting for the collector, in the cycles of their graphs.
+        gc.collect()
+        if needed_bytes > (free_bytes := present(device).free_bytes()):
             raise DoesNotFitError(
                 f"{device} would run out of memory. The weights that it gets need {needed_bytes / 2**20:.1f} MiB, and "
                 f"it has {free_bytes / 2**20:.1f} MiB free. Add a device, or use a smaller dtype.",
@@ -151,44 +185,29 @@ def _check_room(moving: Mapping[torch.Tensor, torch.device]) -> None:
             )
 
 
-def _warn_of_aliases(model: nn.Module, moving: Container[torch.Tensor]) -> None:
-    """Each tensor moves on its own, as under ``.to()``, so two that begin at one address stop following each other."""
-    first: dict[tuple[torch.device, int], tuple[str, torch.Tensor]] = {}
-    for name, tensor in named_tensors(model):
-        if type(tensor) in (torch.Tensor, nn.Parameter) and has_storage(tensor) and tensor.data_ptr():
-            other_name, other = first.setdefault((tensor.device, tensor.data_ptr()), (name, tensor))
-            if other is not tensor and (other in moving or tensor in moving):
-                warn(
-                    f"{other_name} and {name} share memory, and no longer will on their devices: a change to one "
-                    "will not reach the other. Use one Parameter or buffer in both places, and view it in forward."
-                )
-                return
-
-
 def _itinerary(moving: Mapping[torch.Tensor, torch.device]) -> Iterator[tuple[torch.Tensor, torch.device]]:
-    """Moves in which no device holds more than it does before or after. The host may be too small for them all.
+    """An order of moves in which no device ever holds more than it does at the start or at the end.
 
-    Two full devices cannot swap layers directly, so a tensor waits on the host when none can move.
+    The host may be too small to hold all the tensors in between. One waits there only when two full devices must swap.
     """
-    room: Counter[torch.device] = Counter()
-    for tensor, target in moving.items():
-        room[target] += tensor.nbytes
-        room[tensor.device] -= tensor.nbytes
-    room, waiting = +room, dict(moving)
+    sizes = {tensor: quantized.stored_bytes(tensor) for tensor in moving}
+    room = _bytes_by_device(moving.items()) - _bytes_by_device((each, each.device) for each in moving)
+    waiting = dict(moving)
     while waiting:
-        ready = (each for each, target in waiting.items() if target == CPU or room[target] >= each.nbytes)
+        ready = (each for each, target in waiting.items() if target == CPU or room[target] >= sizes[each])
         if (next_tensor := next(ready, None)) is not None:
             device = waiting.pop(next_tensor)
         else:
             next_tensor, device = next(each for each in waiting if not each.is_cpu), CPU
-        room[next_tensor.device] += next_tensor.nbytes
-        room[device] -= next_tensor.nbytes
+        room[next_tensor.device] += sizes[next_tensor]
+        room[device] -= sizes[next_tensor]
         yield next_tensor, device
 
 
 def _move_all(
     model: nn.Module,
     targets: Mapping[torch.Tensor, torch.device],
+    groups: Groups,
     states: States,
     shelves: Shelves,
     may_stop: Callable[[], None],
@@ -196,25 +215,35 @@ def _move_all(
     owners: dict[torch.Tensor, nn.Module] = {
         tensor: module for module in model.modules() for tensor in module.parameters(recurse=False)
     }
+    buffers = set(model.buffers())
     # A move that was interrupted may have left a tensor's gradient or state behind.
     arrived = [(tensor, target) for tensor, target in targets.items() if tensor.device == target]
-    for tensor, device in (*arrived, *_itinerary({each: to for each, to in targets.items() if each.device != to})):
+    for first, device in (*arrived, *_itinerary({each: to for each, to in targets.items() if each.device != to})):
         may_stop()
-        if tensor in shelves.chosen:
-            shelves.put(tensor)
-        _move(tensor, device, states.get(tensor, []))
-        integrations.move_companions(owners.get(tensor, model), tensor, device)
-    for module in model.modules():
-        if isinstance(module, nn.RNNBase):
+        group = groups.get(first, [first])
+        _move_values(group, device, shelves)
+        for tensor in group:
+            if tensor not in owners and tensor not in buffers:
+                mark_moved(tensor)
+            elif not tensor.is_leaf:
+                tensor.detach_()
+            if tensor.is_leaf and tensor.grad is not None:
+                tensor.grad = tensor.grad.to(device)
+            for state, counts_on_device in states.get(tensor, ()):
+                align_state(tensor, state, counts_on_device)
+            quantized.move_companions(owners.get(tensor, model), tensor, device)
+    for module in dict.fromkeys(map(owners.get, targets)):
+        # Flattening copies the weights to a new buffer, which would separate them from what shares their memory.
+        if isinstance(module, nn.RNNBase) and groups.keys().isdisjoint(module.parameters()):
             module.flatten_parameters()
 
 
-def _move(tensor: torch.Tensor, device: torch.device, states: Sequence[tuple[dict[str, Any], bool]]) -> None:
-    if not tensor.is_leaf:
-        tensor.detach_()
-    with torch.inference_mode(tensor.is_inference()):
-        tensor.data = tensor.data.to(device)
-    if tensor.grad is not None:
-        tensor.grad = tensor.grad.to(device)
-    for state, counts_on_device in states:
-        align_state(tensor, state, counts_on_device)
+def _move_values(group: Sequence[torch.Tensor], device: torch.device, shelves: Shelves) -> None:
+    first = group[0]
+    if not quantized.is_wrapper(first):
+        is_streamed = first in shelves.chosen
+        rebind(group, functools.partial(shelves.shelved, first) if is_streamed else lambda values: values.to(device))
+    elif (moved := first.to(device)) is not first:
+        # Assigning ``.data`` would leave the inner tensors behind.
+        vars(first).update(vars(moved))
+        private.swap_contents(first, moved.requires_grad_(first.requires_grad), type(moved))

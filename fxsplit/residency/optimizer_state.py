@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import gc
 import weakref
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
@@ -11,10 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fxsplit.devices import States
+from fxsplit.errors import FxsplitError
+from fxsplit.residency.grad_scaler import make_scalers_wait
+from fxsplit.runtime.optimizer_steps import Moment, at_every_step
 from fxsplit.runtime.transfers import transfer
+from fxsplit.trees import tensors_in
 
 #: How deep inside a parameter's state a tensor is looked for.
 _MAX_DEPTH = 8
@@ -23,7 +25,7 @@ _PLACED: weakref.WeakKeyDictionary[nn.Module, set[int]] = weakref.WeakKeyDiction
 
 
 def live_optimizers() -> list[Optimizer]:
-    """Parameters do not know their optimizers, but every instance refers to its class. This searches all objects."""
+    """Every optimizer of the process. Parameters do not know theirs, so this searches the whole heap."""
     found = gc.get_referrers(*_subclasses(Optimizer))
     return [each for each in found if issubclass(type(each), Optimizer) and "param_groups" in vars(each)]
 
@@ -46,7 +48,7 @@ def align_state(parameter: Tensor, state: Any, counts_on_device: bool) -> Any:
         if isinstance(value, Tensor):
             if value.device == device or isinstance(value, nn.Parameter):
                 return value
-            # Counters stay on the host, where reading them is free, and so does what bitsandbytes pages.
+            # Step counters stay on the host, where reading them is free. So does bitsandbytes' paged state.
             is_counter = counts_on_host and (name == "step" or value.dim() == 0 < parameter.dim())
             return value if value.is_cpu and (is_counter or hasattr(value, "is_paged")) else transfer(value, device)
         if depth == _MAX_DEPTH or callable(value) or isinstance(value, Optimizer):
@@ -65,24 +67,30 @@ def align_state(parameter: Tensor, state: Any, counts_on_device: bool) -> Any:
 
 
 def align_at_each_step(model: nn.Module) -> None:
-    """Trainers such as Lightning move an optimizer's whole state to one device when they resume."""
-    _hook_optimizers()
+    """Prepare optimizers and gradient scalers for a model on several devices.
+
+    Trainers such as Lightning move an optimizer's whole state to one device when they resume, so each step undoes that.
+    """
+    at_every_step(Moment.START, _align_optimizer)
+    make_scalers_wait()
     _PLACED[model] = set(map(id, model.parameters()))
 
 
-@functools.cache
-def _hook_optimizers() -> None:
-    register_optimizer_step_pre_hook(_before_step)
-
-
-def _before_step(optimizer: Optimizer, *_: Any) -> None:
+def _align_optimizer(optimizer: Optimizer) -> None:
     if torch.compiler.is_compiling():
         return
     state, placed = optimizer.state, set[int]().union(*_PLACED.values())
     for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if id(parameter) in placed and parameter in state:
-                state[parameter] = align_state(parameter, state[parameter], _counts_on_device(group))
+        ours = [each for each in group["params"] if id(each) in placed]
+        # torch would copy such a setting to the host without waiting for it.
+        on_device = [each for each in tensors_in([group.get("lr"), group.get("betas")]) if not each.is_cpu]
+        if on_device and any(each.is_cpu and each.grad is not None for each in ours):
+            raise FxsplitError(
+                f"The optimizer's lr or betas is a tensor on {on_device[0].device}, and some of its parameters are on "
+                "the host. Use a number, or a tensor on the CPU."
+            )
+        for parameter in filter(state.__contains__, ours):
+            state[parameter] = align_state(parameter, state[parameter], _counts_on_device(group))
 
 
 def _counts_on_device(group: Mapping[str, Any]) -> bool:

@@ -11,6 +11,7 @@ from torch import nn
 
 from fxsplit.capture.tracing import named_tensors
 from fxsplit.devices import CPU, Device
+from fxsplit.integrations.quantized import stored_bytes, streamed_bytes
 from fxsplit.measure.streamable import streamable_weights
 from fxsplit.options import Options
 from fxsplit.planning.offloading import streamed_names
@@ -24,7 +25,7 @@ from fxsplit.weights.origins import FileOrigin, is_in_file
 
 
 def streamed_by(plan: Plan | None, model: nn.Module, homes: Mapping[str, Device], options: Options) -> Streamed:
-    """Until there is a plan, ``offload=True`` streams all that is not on the devices already."""
+    """The weights that ``plan`` streams. Without a plan, ``offload=True`` streams all that are not on a device yet."""
     if plan is not None:
         rank = {name.rpartition(".")[0]: at for at, name in enumerate(plan.weights)}
         names = sorted(streamed_names(model, plan), key=lambda name: rank.get(name.rpartition(".")[0], 0))
@@ -33,7 +34,7 @@ def streamed_by(plan: Plan | None, model: nn.Module, homes: Mapping[str, Device]
         names = [name for name, each in model.named_parameters() if each in able and each.device not in own]
         # Libraries take the first weight's device for the model's.
         for name, first in islice(model.named_parameters(), 1):
-            if name in names and 4 * first.nbytes < homes[name].free_bytes():
+            if name in names and 4 * stored_bytes(first) < homes[name].free_bytes():
                 names.remove(name)
     else:
         names = []
@@ -44,7 +45,7 @@ def streamed_by(plan: Plan | None, model: nn.Module, homes: Mapping[str, Device]
 def load_weights(
     weights: Weights, homes: Mapping[str, Device], streamed: Streamed, origins: Mapping[torch.Tensor, FileOrigin]
 ) -> None:
-    """Streamed weights stay in their files if they can, until placing the model shares out the host's memory."""
+    """Read a checkpoint into the model. Streamed weights stay in their files until ``shelves_for`` gives them RAM."""
     tensors = dict(named_tensors(weights.model))
     left = {weight: origins[weight] for weight in streamed.devices if weight in origins}
     targets = {name: CPU if tensors[name] in streamed.devices else home.location for name, home in homes.items()}
@@ -53,16 +54,17 @@ def load_weights(
 
 
 def shelves_for(streamed: Streamed, plan: Plan | None, model: nn.Module, options: Options) -> Shelves:
+    """Divide the host's memory among the streamed weights, after leaving room for the rest of the plan."""
     weights = list(streamed.devices)
     if not weights:
         return Shelves()
-    held_bytes = sum(each.nbytes for _, each in named_tensors(model) if each.is_cpu and not is_in_file(each))
+    held_bytes = sum(stored_bytes(each) for _, each in named_tensors(model) if each.is_cpu and not is_in_file(each))
     room_bytes = host_capacity_bytes(options, held_bytes)
     training = plan is not None and plan.solution.problem.training
     if plan is not None and (host := plan.solution.problem.host) is not None:
         evaluation = evaluate(plan.solution.problem, plan.solution.stages)
         room_bytes -= sum(evaluation.memory[device].peak_bytes for device in host.workers)
-        room_bytes -= max(evaluation.loading.host_bytes - sum(each.nbytes for each in weights), 0)
+        room_bytes -= max(evaluation.loading.host_bytes - sum(map(streamed_bytes, weights)), 0)
     origins = {
         weight: origin
         for weight in weights
@@ -74,11 +76,11 @@ def shelves_for(streamed: Streamed, plan: Plan | None, model: nn.Module, options
 
 
 def buffer_bytes(streamed: Streamed, plan: Plan | None, options: Options) -> dict[torch.device, int]:
-    """For each device with streamed weights: the plan's buffer, or else room for two of them."""
+    """How much of its streamed weights each device may hold at once. Without a plan, twice the largest one."""
     sizes = Counter[torch.device]()
     for stage in plan.solution.stages if plan else ():
         location = options.devices[stage.device].location
         sizes[location] = max(sizes[location], stage.buffer_bytes)
     for weight, location in () if plan else streamed.devices.items():
-        sizes[location] = max(sizes[location], 2 * weight.nbytes)
+        sizes[location] = max(sizes[location], 2 * streamed_bytes(weight))
     return {location: sizes[location] for location in set(streamed.devices.values())}

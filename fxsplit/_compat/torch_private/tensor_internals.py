@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from fxsplit._compat.features import Feature, find
 from fxsplit._compat.torch_private.dispatcher import CALLS
 
 STREAMING = Feature("stream weights, or to use another machine")
-_SWAPPING = Feature("load weights=, or to move weights to another machine")
+_SWAPPING = Feature("load weights=, or to move views, subclasses and remote weights")
 
 has_storage = CALLS.needs("torch._C:_has_storage")
 copy_on_write = find("torch:_lazy_clone", otherwise=torch.clone)
@@ -22,10 +23,19 @@ _swap = _SWAPPING.needs("torch._C:_swap_tensor_impl")
 #: Select a device by its index. Unlike ``set_device_index``, this creates no CUDA context on a GPU that has none.
 return_to_device = find("torch._C:_accelerator_maybeExchangeDevice", otherwise=torch.accelerator.set_device_index)
 _default_generator = find("torch._C:_accelerator_getDefaultGenerator", otherwise=lambda _: torch.default_generator)
+_storage_use_count = find("torch._C:_storage_Use_Count", otherwise=lambda _: sys.maxsize)
+#: The attribute by which an instance of a tensor subclass counts as an ``nn.Parameter``.
+PARAMETER_MARK = "_is_param"
 
 
 def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
+
+
+def tensors_on_storage(tensor: torch.Tensor) -> int:
+    """At least as many as use the storage of ``tensor``. The storage's Python object is one more user."""
+    storage = tensor.untyped_storage()
+    return _storage_use_count(storage._cdata) - 1
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -44,19 +44,23 @@ class SharedAutocast:
     def with_setting(self, setting: Setting, action: Callable[[], T]) -> T:
         if setting == self.setting():
             return action()
-        kinds = self.accelerator.type, "cpu"
-        before = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in kinds]
+        restore = self.restorer()
 
         def changed() -> T:
-            for (kind, _, unused), dtype in zip(before, setting, strict=True):
-                _set(kind, dtype is not None, dtype or unused)
+            self.apply(setting)
             return action()
 
-        def restore() -> None:
-            for each in before:
-                _set(*each)
-
         return with_cleanup(changed, restore)
+
+    def apply(self, setting: Setting) -> None:
+        for kind, dtype in zip((self.accelerator.type, "cpu"), setting, strict=True):
+            _set(kind, dtype is not None, dtype or torch.get_autocast_dtype(kind))
+
+    def restorer(self) -> Callable[[], object]:
+        """A function that brings back the thread's present setting."""
+        kinds = self.accelerator.type, "cpu"
+        before = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in kinds]
+        return lambda: [_set(*each) for each in before]
 
     def call(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         """Run one op. If the model has changed either kind's setting, that change holds for both."""

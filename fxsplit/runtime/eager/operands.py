@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from fxsplit._compat import dynamo
 from fxsplit._compat import torch_private as private
+from fxsplit.devices import backend_at
 from fxsplit.interrupts import with_cleanup
 from fxsplit.runtime.eager.autocast import SharedAutocast
 from fxsplit.runtime.eager.copies import Copies, overwrite, storage_of
@@ -45,7 +46,7 @@ class Colocate(TorchFunctionMode):
     """Runs an op on the device of the tensor that it writes; or else of its weight; or else of the latest layer.
 
     Args:
-        devices: Those of the model and its inputs. For the unsplit model they would all be the same one.
+        devices: Those of the model and its inputs. The unsplit model would have one device in their place.
         autocast: Given if the model is on both an accelerator and the CPU.
         loader: Given if some weights are streamed.
     """
@@ -58,6 +59,8 @@ class Colocate(TorchFunctionMode):
         #: The device of the layer or weight that was used last.
         self.latest: torch.device | None = None
         self._copies = Copies()
+        #: The tensors whose addresses have been taken, and which a kernel may write to unseen.
+        self._addressed: list[Tensor] = []
         self._accelerator = next((device for device in devices if device.type != "cpu"), None)
 
     def run(self, action: Callable[[], T]) -> T:
@@ -73,6 +76,7 @@ class Colocate(TorchFunctionMode):
             while private.function_mode_depth() > depth:
                 private.pop_function_mode()
             self._copies.clear()
+            self._addressed.clear()
             if current is not None and current != torch.accelerator.current_device_index():
                 torch.accelerator.set_device_index(current)
 
@@ -132,6 +136,41 @@ class Colocate(TorchFunctionMode):
                 self._copies.link(original, copy)
         return result
 
+    def call_with_addresses(
+        self,
+        device: torch.device | None,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        stays: Callable[[Tensor], bool] = lambda _: False,
+    ) -> Any:
+        """Call Python code, in this mode, that may pass addresses to kernels. What those write reaches every copy.
+
+        With a ``device``, the tensor arguments are replaced as by ``x.to(device)``, which links each to its original.
+        """
+        if device is not None and backend_at(device).runs_python:
+            plain = {id(each): each for each in (*args, *kwargs.values()) if type(each) is Tensor}
+            moved = {key: each.to(device) for key, each in plain.items() if self._may_leave(each) and not stays(each)}
+            args = tuple(moved.get(id(each), each) for each in args)
+            kwargs = {name: moved.get(id(each), each) for name, each in kwargs.items()}
+            self.make_current(device)
+        earlier, call = len(self._addressed), functools.partial(function, *args, **kwargs)
+        result = call() if self.loader is None else self.loader.holding_addresses(call)
+        while len(self._addressed) > earlier:
+            with private.without_function_modes():
+                self._copies.spread_write(self._addressed.pop(), differentiable=False)
+        return result
+
+    def _may_leave(self, tensor: Tensor) -> bool:
+        """The unsplit model too may keep scalars and indices on the host."""
+        is_for_host = tensor.is_cpu and (_is_host_index(tensor) or not tensor.dim())
+        return tensor.device in self.devices and not is_for_host and not private.is_transformed(tensor)
+
+    def preferred_device(self, tensors: Sequence[Tensor]) -> torch.device | None:
+        """Among the devices of ``tensors``: that of the latest layer, or else the first accelerator."""
+        devices = [tensor.device for tensor in tensors if tensor.dim() or not tensor.is_cpu]
+        return self.latest if self.latest in devices else next((each for each in devices if each.type != "cpu"), None)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
@@ -143,6 +182,10 @@ class Colocate(TorchFunctionMode):
         tensors = _tensors((*args, *kwargs.values()) if kwargs else args)
         if not tensors:
             return func(*args, **kwargs)
+        if name == "data_ptr":
+            self._copies.forget_copies_of(tensors)
+            self._addressed += tensors if self._copies.links else ()
+            return args[0].data_ptr()
         if name in _CONVERSIONS:
             return self._convert(func, args, kwargs, tensors[0])
         if name in ("__get__", "detach", "numpy"):
@@ -196,6 +239,8 @@ class Colocate(TorchFunctionMode):
         is_rearranged = "memory_format" in kwargs and result.stride() != source.stride()
         if not (wants_copy or is_rearranged) and source.device in self.devices and result.device in self.devices:
             self._copies.link(source, result)
+            if type(source) is type(result) is Tensor:
+                result.__dict__ = source.__dict__
         return result
 
     def _detach(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], source: Tensor) -> Any:
@@ -228,12 +273,7 @@ class Colocate(TorchFunctionMode):
             return tensors[0].device
         if weights := [tensor for tensor in tensors if isinstance(tensor, nn.Parameter | Unloaded)]:
             self.latest = max(weights, key=Tensor.numel).device
-        devices = [tensor.device for tensor in tensors if tensor.dim() or not tensor.is_cpu]
-        return (
-            self.latest
-            if self.latest in devices
-            else next((each for each in devices if each.type != "cpu"), tensors[0].device)
-        )
+        return self.preferred_device(tensors) or tensors[0].device
 
 
 def _name(function: Any) -> str:

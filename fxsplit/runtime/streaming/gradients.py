@@ -1,4 +1,4 @@
-"""The way of a streamed weight's gradient to the host, as two autograd nodes.
+"""Sends a streamed weight's gradient to the host, in two autograd nodes.
 
 The first runs on the device's autograd thread, and only starts the copy. The second gets a CPU tensor, so autograd runs
 it on the caller's thread, where it waits for the copy while the device goes on.
@@ -20,8 +20,8 @@ from fxsplit.runtime.transfers import send, transfer
 _HOST = torch.device("cpu")
 
 
-class Homeward:
-    """The gradients that leave one device. One is under way at a time, which bounds the memory at both ends."""
+class GradientSender:
+    """Copies one device's gradients to the host, one at a time, which bounds the memory at both ends."""
 
     def __init__(self) -> None:
         self._under_way: tuple[Parcel, Tensor] | None = None
@@ -61,25 +61,25 @@ class Homeward:
 
 class _Leave(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, homeward: Homeward, make: Callable[[], Tensor]) -> Tensor:
+    def forward(ctx: Any, weight: Tensor, sender: GradientSender, make: Callable[[], Tensor]) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.homeward = homeward
+        ctx.sender = sender
         return make()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:
-        return None if gradient is None else ctx.homeward.start(gradient), None, None
+        return None if gradient is None else ctx.sender.start(gradient), None, None
 
 
 class _Arrive(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, homeward: Homeward) -> Tensor:
+    def forward(ctx: Any, weight: Tensor, sender: GradientSender) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.homeward = homeward
+        ctx.sender = sender
         return weight.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
         if gradient is not None and not gradient.is_sparse and not private.is_vmapped(gradient):
-            ctx.homeward.finish(gradient)
+            ctx.sender.finish(gradient)
         return gradient, None

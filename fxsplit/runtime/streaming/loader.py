@@ -16,8 +16,9 @@ from torch import Tensor
 
 from fxsplit._compat import torch_private as private
 from fxsplit.errors import FxsplitError
+from fxsplit.integrations.quantized import inner_tensors, map_inner_tensors
 from fxsplit.interrupts import with_cleanup
-from fxsplit.runtime.streaming.gradients import Homeward
+from fxsplit.runtime.streaming.gradients import GradientSender
 from fxsplit.runtime.streaming.unloaded import Unloaded, with_memory
 from fxsplit.runtime.streaming.window import Window
 from fxsplit.runtime.transfers import transfer
@@ -43,17 +44,14 @@ class Streamed:
         return self.devices.get(tensor, tensor.device)
 
     def outline(self, tensor: Tensor) -> Tensor:
-        """``tensor`` or, if it is streamed, one that only says where and what it is."""
-        device = self.devices.get(tensor)
-        return (
-            tensor
-            if device is None
-            else Unloaded(cast(Any, None), torch.empty_like(tensor.data, device="meta"), device)
-        )
+        """``tensor`` or, if it is streamed, a tensor without values that has its layout and the device that uses it."""
+        if (device := self.devices.get(tensor)) is None:
+            return tensor
+        return map_inner_tensors(lambda inner: Unloaded(cast(Any, None), _on_meta(inner), device), tensor)
 
 
 class Loader:
-    """Between its passes it holds nothing on the devices, so no change to a weight can be missed.
+    """Loads weights during a forward or backward pass. It keeps no copy between passes, so none can go stale.
 
     Args:
         buffer_bytes: How much each device may hold of the streamed weights.
@@ -66,8 +64,10 @@ class Loader:
     ) -> None:
         self.streamed, self._buffer_bytes, self._module, self._kind = streamed, buffer_bytes, module, kind
         self._windows: dict[torch.device, Window] | None = None
-        self._homeward = defaultdict[torch.device, Homeward](Homeward)
+        self._senders = defaultdict[torch.device, GradientSender](GradientSender)
         self._lock = threading.RLock()
+        #: For each thread, the loaded copies whose addresses it has handed out, by weight.
+        self.held = defaultdict[int, dict[Tensor, Tensor]](dict)
 
     def run(self, call: Callable[[], T]) -> T:
         """Make the call, as the forward pass."""
@@ -82,7 +82,7 @@ class Loader:
 
         result = with_cleanup(forward, self._end)
         for tensor in tensors_in(result):
-            # The pass must begin in the caller's backward, not in one that a pipeline or a checkpoint runs inside it.
+            # Tie the backward pass to the caller's backward(). A pipeline or a checkpoint nests shorter ones in it.
             if tensor.grad_fn is not None:
                 tensor.grad_fn.register_prehook(self._begin_backward)
         return result
@@ -93,14 +93,30 @@ class Loader:
             return tensor
         if private.is_transforming():
             return transfer(tensor, device)
-        source = _Weight(self, tensor, casts_are_kept=is_pipelined)
-        make = functools.partial(Unloaded, source, torch.empty_like(tensor.data, device="meta"), device)
+
+        def unloaded(inner: Tensor) -> Tensor:
+            return Unloaded(_Weight(self, inner, device, casts_are_kept=is_pipelined), _on_meta(inner), device)
+
+        # A wrapper subclass is rebuilt around unloaded tensors, so that its own code still runs each op.
+        make = functools.partial(map_inner_tensors, unloaded, tensor)
         if tensor.requires_grad and torch.is_grad_enabled():
-            return self._homeward[device].linked(tensor, make)
+            return self._senders[device].linked(tensor, make)
         return make()
 
+    def holding_addresses(self, action: Callable[[], T]) -> T:
+        """Run ``action``, a layer or a custom function. The addresses that it gets stay valid until it returns."""
+        held = self.held[threading.get_ident()]
+        earlier = len(held)
+        try:
+            return action()
+        finally:
+            # Its kernels have been launched, and the allocator reuses memory in the stream's order.
+            while len(held) > earlier:
+                held.popitem()
+
     def forget(self, weight: Tensor) -> None:
-        """``weight`` has been given other values during a pass."""
+        """Drop the loaded copies of ``weight``, which has been given other values during a pass."""
+        self.held[threading.get_ident()].pop(weight, None)
         if self._windows is not None and weight in self.streamed.devices:
             self._windows[self.streamed.devices[weight]].forget(weight)
 
@@ -122,10 +138,11 @@ class Loader:
             window.fill()
 
     def _guess(self, is_backward: bool) -> dict[torch.device, list[Tensor]]:
+        """The order to expect in a first pass: the plan's, or its reverse."""
         own, orders = set(self._module.parameters()), defaultdict(list)
         for weight, device in list(self.streamed.devices.items())[:: -1 if is_backward else 1]:
             if weight in own:
-                orders[device].append(weight)
+                orders[device] += inner_tensors(weight)
         return orders
 
     def _learn(self, *, is_backward: bool) -> None:
@@ -136,6 +153,7 @@ class Loader:
         for window in (self._windows or {}).values():
             window.close()
         self._windows = None
+        self.held.clear()
 
     def _begin_backward(self, *_: Any) -> None:
         def finish() -> None:
@@ -153,8 +171,8 @@ class Loader:
 class _Weight:
     """The source of a streamed weight's unloaded tensors."""
 
-    def __init__(self, loader: Loader, weight: Tensor, *, casts_are_kept: bool) -> None:
-        self._loader, self._weight, self._device = loader, weight, loader.streamed.devices[weight]
+    def __init__(self, loader: Loader, weight: Tensor, device: torch.device, *, casts_are_kept: bool) -> None:
+        self._loader, self._weight, self._device = loader, weight, device
         self._version, self.casts_are_kept = private.version(weight), casts_are_kept
 
     def take(self) -> Tensor:
@@ -163,6 +181,8 @@ class _Weight:
                 f"A streamed weight of shape {list(self._weight.shape)} has been modified by an inplace operation "
                 "since the forward pass that used it. Call backward before the optimizer's step."
             )
+        if (held := self._loader.held[threading.get_ident()].get(self._weight)) is not None:
+            return held
         if (window := self._loader.window(self._device)) is not None:
             return window.take(self._weight)
         with contextlib.closing(Window(self._device, 0, ())) as window:
@@ -174,3 +194,12 @@ class _Weight:
 
     def store(self, values: Tensor) -> None:
         self._weight.data.copy_(values)
+
+    def hold(self) -> Tensor:
+        values = self._loader.held[threading.get_ident()][self._weight] = self.take()
+        self.release()
+        return values
+
+
+def _on_meta(weight: Tensor) -> Tensor:
+    return torch.empty_like(weight.data, device="meta")

@@ -14,10 +14,10 @@ from fxsplit.weights.origins import check_file_of
 
 
 class Load:
-    """Starts once the device has done the work that is queued now, which may still read the memory that it gets.
+    """An asynchronous copy into memory that is allocated on the compute stream.
 
-    The memory is the compute stream's own. A side stream's would be reused only when the device is done with it, so
-    its pool would grow as far as the host runs ahead.
+    Memory of the side stream could be reused only after the device had finished with it, so its pool would grow as far
+    as the host runs ahead. In return, the copy must wait for the queued work, which may still read that memory.
     """
 
     def __init__(self, weight: Tensor, device: torch.device) -> None:
@@ -30,7 +30,7 @@ class Load:
         if weight.is_pinned():
             self._arrival.set_result(self._copy(weight, room))
         else:
-            # Any other memory makes the copying thread wait.
+            # A copy from pageable memory blocks the thread that issues it.
             self._arrival = _thread_of(device).submit(self._copy, weight, room)
 
     def open(self) -> Tensor:

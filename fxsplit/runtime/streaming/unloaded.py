@@ -24,14 +24,17 @@ class Source(Protocol):
         """The values, on the device and ready for its current stream."""
 
     def release(self) -> None:
-        """The op that took them has been issued."""
+        """Called when the op that took the values has been issued."""
 
     def store(self, values: Tensor) -> None:
-        """That op has changed them."""
+        """Called when that op has changed the values."""
+
+    def hold(self) -> Tensor:
+        """The values, which then stay at their address for a kernel that torch does not see."""
 
 
 class Unloaded(Tensor):
-    """Views and casts of it are unloaded too, so that autograd keeps no weight on the device.
+    """A streamed weight as ops see it. Its views and casts are unloaded too, so autograd keeps none on the device.
 
     Args:
         outline: A meta tensor with its dtype and layout.
@@ -47,7 +50,6 @@ class Unloaded(Tensor):
         self, source: Source, outline: Tensor, device: torch.device, view: Callable[[Tensor], Tensor] | None = None
     ) -> None:
         self._source, self._outline, self._view = source, outline, view or (lambda whole: whole)
-        self._kept: Tensor | None = None
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -108,11 +110,10 @@ class Unloaded(Tensor):
     # ---- what needs memory, and does not pass through the dispatcher -----------------------------
 
     def data_ptr(self) -> int:
-        """For kernels that bypass torch, such as Triton's. The values stay on the device as long as this tensor."""
-        if self._kept is None:
-            self._kept = self._view(self._source.take())
-            self._source.release()
-        return self._kept.data_ptr()
+        """The address of a loaded copy, for kernels that bypass torch, such as Triton's."""
+        # The eager executor's function mode would put an unloaded tensor in place of the weight that is being loaded.
+        with private.without_function_modes():
+            return self._view(self._source.hold()).data_ptr()
 
     def tolist(self) -> Any:
         return self.clone().tolist()
@@ -131,16 +132,16 @@ _NO = object()
 
 
 class _Cast:
-    """Autocast's copy of a weight, which is made again for backward. One that is written to is kept."""
+    """Autocast's copy of a weight, which is made again for backward, unless it was written to or addressed."""
 
     def __init__(self, original: Unloaded, kwargs: dict[str, Any]) -> None:
         self._source, self._view, self._kwargs = original._source, original._view, kwargs
         self.casts_are_kept = self._source.casts_are_kept
-        self._written: Tensor | None = None
+        self._kept: Tensor | None = None
 
     def take(self) -> Tensor:
-        if self._written is not None:
-            return self._written
+        if self._kept is not None:
+            return self._kept
         values = aten._to_copy.default(self._view(self._source.take()), **self._kwargs)
         self._source.release()
         return values
@@ -149,7 +150,11 @@ class _Cast:
         pass
 
     def store(self, values: Tensor) -> None:
-        self._written = values
+        self._kept = values
+
+    def hold(self) -> Tensor:
+        self._kept = self.take()
+        return self._kept
 
 
 def with_memory(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The streamed weights that are on one device at one moment of a pass: those that are expected next."""
+"""Prefetching: which streamed weights are on a device at each moment of a pass."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from fxsplit.runtime.streaming.loads import Load, side_stream
 
 
 class Window:
-    """Follows one forward or backward pass along the order in which it is expected to read the weights.
+    """Keeps the next ``size_bytes`` of the ``expected`` order of reads on the device, during one pass.
 
     A wrong expectation costs only time. A weight that several micro-batches read is loaded once, if all that is read
     between them fits too.

@@ -1,8 +1,8 @@
-"""Keeps an eager model's own backward code working across devices.
+"""Keeps an eager model's checkpoints and custom autograd functions working across devices.
 
-A checkpoint's recomputation and a custom function's backward run later, outside the mode that moved
-their operands in forward. Torch has no public hook for either, so their constructors are wrapped while any
-eager call runs. On other threads the wrappers only call the originals.
+The function mode that moves operands does not see a custom function's ``apply``, and it is off by the time that
+backward recomputes a checkpoint or runs such a function. Torch has no public hook for these, so they are wrapped while
+any eager call runs. On other threads the wrappers only call the originals.
 """
 
 from __future__ import annotations
@@ -11,50 +11,47 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 
 from fxsplit._compat import torch_private as private
-from fxsplit.interrupts import with_cleanup, with_patches
+from fxsplit.capture.libraries import is_framework
 from fxsplit.runtime.draws import drawing_from, random_state
-
-T = TypeVar("T")
 
 #: Runs a function as if it were at a certain point of an eager call.
 Resume = Callable[[Callable[[], Any]], Any]
 
 
-class Resumable(Protocol):
+class RunningCall(Protocol):
+    """What the wrappers need of an ``EagerCall``."""
+
+    owner: object
+
     @property
     def accelerators(self) -> Sequence[torch.device]: ...
 
-    def resumer(self, *, repeats_forward: bool) -> Resume | None:
-        """How backward can come back to the present point of the call; None if it need not."""
+    def resumer(self, *, repeats_forward: bool) -> Resume | None: ...
+
+    def apply_function(self, apply: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
 
-_LOCAL = threading.local()
+class _Running(threading.local):
+    call: RunningCall | None = None
 
 
-def resuming_in_backward(call: Resumable, action: Callable[[], T]) -> T:
-    """Run ``action``. The backward code that it sets up will run as a part of ``call``."""
-    outer = getattr(_LOCAL, "call", None)
-
-    def run() -> T:
-        _LOCAL.call = call
-        return with_patches(_PATCHES, action)
-
-    return with_cleanup(run, lambda: setattr(_LOCAL, "call", outer))
+#: The eager call that each thread is in.
+RUNNING = _Running()
 
 
 def _resumer(*, repeats_forward: bool) -> Resume | None:
-    call: Resumable | None = getattr(_LOCAL, "call", None)
-    return None if call is None else call.resumer(repeats_forward=repeats_forward)
+    return RUNNING.call and RUNNING.call.resumer(repeats_forward=repeats_forward)
 
 
 def _random_states() -> dict[torch.device, torch.Tensor]:
     """A checkpoint restores the generators of its arguments' devices only, and its dropout may be elsewhere."""
-    return {device: random_state(device) for device in _LOCAL.call.accelerators}
+    assert RUNNING.call is not None
+    return {device: random_state(device) for device in RUNNING.call.accelerators}
 
 
 _plain_checkpoint_init = private.CheckpointFrame.__init__
@@ -103,7 +100,19 @@ def _function_init(node: Any) -> None:
         setattr(node, name, functools.partial(apply, getattr(type(node), name)))
 
 
-_PATCHES = [
+_plain_apply = vars(torch.autograd.Function)["apply"]
+
+
+def _apply(function: type, *args: Any, **kwargs: Any) -> Any:
+    apply = _plain_apply.__get__(None, function)
+    # torch's functions, such as the checkpoint's, and fxsplit's are meant to span devices.
+    if RUNNING.call is None or is_framework(function.__module__):
+        return apply(*args, **kwargs)
+    return RUNNING.call.apply_function(apply, args, kwargs)
+
+
+PATCHES = [
+    (torch.autograd.Function, "apply", classmethod(_apply)),
     private.refusing_checkpoints(private.EAGER_CHECKPOINTS, lambda: _resumer(repeats_forward=True))
     if private.EAGER_CHECKPOINTS.problem
     else (private.CheckpointFrame, "__init__", _checkpoint_init),
