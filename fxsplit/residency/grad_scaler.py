@@ -1,7 +1,7 @@
-"""Makes ``GradScaler`` safe when some gradients, or the loss, are on the host.
+"""Makes ``GradScaler`` safe for gradients that are on several devices, or on the host.
 
 It and the fused optimizers copy the scale and the overflow flag to each gradient's device with ``non_blocking=True``.
-A device's stream waits for such a copy, but the host reads it before it has arrived.
+A device's stream waits for such a copy, but the host would read it before it has arrived.
 """
 
 from __future__ import annotations
@@ -14,12 +14,21 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fxsplit.runtime.optimizer_steps import Moment, at_every_step
+
 
 @functools.cache
-def make_scalers_wait() -> None:
-    """From now on, in this process, each copy to the host that a scaler or its optimizer makes is awaited."""
+def patch_grad_scaler() -> None:
+    """This lasts until the process ends, and changes nothing for a model on one device."""
+    at_every_step(Moment.START, _make_overflow_a_flag)
     for name in ("unscale_", "step", "update"):
         setattr(torch.amp.GradScaler, name, _waiting(getattr(torch.amp.GradScaler, name)))
+
+
+def _make_overflow_a_flag(optimizer: Any) -> None:
+    """The scaler adds up the devices' flags, but fused kernels skip a step only if the sum is exactly 1."""
+    if isinstance(found_inf := vars(optimizer).get("found_inf"), Tensor):
+        optimizer.found_inf = found_inf.clamp(max=1)
 
 
 def _waiting(method: Callable[..., Any]) -> Callable[..., Any]:

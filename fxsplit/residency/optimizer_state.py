@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from fxsplit.devices import States
 from fxsplit.errors import FxsplitError
-from fxsplit.residency.grad_scaler import make_scalers_wait
+from fxsplit.residency.grad_scaler import patch_grad_scaler
 from fxsplit.runtime.optimizer_steps import Moment, at_every_step
 from fxsplit.runtime.transfers import transfer
 from fxsplit.trees import tensors_in
@@ -72,7 +72,7 @@ def align_at_each_step(model: nn.Module) -> None:
     Trainers such as Lightning move an optimizer's whole state to one device when they resume, so each step undoes that.
     """
     at_every_step(Moment.START, _align_optimizer)
-    make_scalers_wait()
+    patch_grad_scaler()
     _PLACED[model] = set(map(id, model.parameters()))
 
 

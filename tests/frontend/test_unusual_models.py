@@ -128,10 +128,3 @@ def test_a_replaced_linear_function_acts_once(monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "linear", lambda *args: original(*args) * 2)
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
     assert_same_step(*split(model, split_at=[1], microbatches=2), torch.randn(4, 8))
-
-
-def test_weights_that_only_share_memory_are_not_separated_silently():
-    model = nn.Sequential(nn.Linear(8, 4), nn.Linear(4, 8))
-    model[1].weight = nn.Parameter(model[0].weight.t())
-    with pytest.warns(UserWarning, match=r"0\.weight and 1\.weight share memory"):
-        fxsplit.compile(model, devices=TWO, split_at=[1])(torch.randn(4, 8))

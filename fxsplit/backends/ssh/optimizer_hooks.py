@@ -2,44 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from fxsplit.backends.ssh.tensor import RemoteTensor, check, with_snapshots
 from fxsplit.errors import FxsplitError
+from fxsplit.runtime.optimizer_steps import Moment, at_every_step
 
 _HOOKED: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
-@functools.cache
 def watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
+    at_every_step(Moment.HAS_GRADIENTS, _prepare)
+    at_every_step(Moment.END, _after_step)
 
 
 def _remote_parameters(optimizer: Optimizer) -> list[RemoteTensor]:
     return [each for group in optimizer.param_groups for each in group["params"] if isinstance(each, RemoteTensor)]
-
-
-def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-    if not callable(closure):
-        return _prepare(optimizer)
-
-    # It is the closure that makes the gradients and, at a model's first call, sends the weights away.
-    def then_prepare(*args: Any, **kwargs: Any) -> Any:
-        loss = closure(*args, **kwargs)
-        _prepare(optimizer)
-        return loss
-
-    if "closure" in kwargs:
-        return args, kwargs | {"closure": then_prepare}
-    return (args[0], then_prepare, *args[2:]), kwargs
 
 
 def _prepare(optimizer: Optimizer) -> None:
@@ -59,7 +41,7 @@ def _prepare(optimizer: Optimizer) -> None:
         _HOOKED.add(optimizer)
 
 
-def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+def _after_step(optimizer: Optimizer) -> None:
     try:
         check(each for each in _remote_parameters(optimizer) if each.grad is not None)
     except FxsplitError as error:

@@ -17,7 +17,7 @@ from fxsplit._compat import torch_private as private
 from fxsplit.capture.guards import Guard
 from fxsplit.capture.inputs import is_transparent
 from fxsplit.capture.libraries import defined_in, is_trusted
-from fxsplit.devices import REMOTES
+from fxsplit.devices import backend_at
 from fxsplit.interrupts import with_cleanup, with_patches
 from fxsplit.runtime.eager.autocast import Setting, SharedAutocast
 from fxsplit.runtime.eager.autograd_patches import PATCHES, RUNNING, Resume
@@ -97,7 +97,7 @@ class Map:
             and not any(isinstance(value, torch.Tensor) for value in vars(module).values())
         )
         devices = set(spread.values())
-        remote = not devices.isdisjoint(REMOTES)
+        remote = not backend_at(*devices).runs_python
         device = devices.pop() if len(devices) == 1 and not remote else None
         is_custom_layer = not (is_library or hooks or list(module.children()))
         self.whereabouts[module] = Whereabouts(device, len(spread) > 1, sealed, remote, is_custom_layer)
