@@ -11,8 +11,8 @@ from fxsplit import integrations
 from fxsplit._compat import torch_private as private
 from fxsplit.frontend import overrides, wrappers
 from fxsplit.frontend.generate import route_generation, unroute_generation
-from fxsplit.residency.ledger import LEDGER, Account
 from fxsplit.residency.aliases import leave_host_aliases
+from fxsplit.residency.ledger import LEDGER, Account
 
 
 class Patcher:
