@@ -20,19 +20,19 @@ from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.tracing import named_tensors
 from fxsplit.devices import backend_among
 from fxsplit.errors import FxsplitError, warn
-from fxsplit.frontend import training, wrappers
+from fxsplit.frontend import training
 from fxsplit.frontend.peers import compile_pipeline, compiled_models
 from fxsplit.frontend.saving import _rebuild as _rebuild
 from fxsplit.frontend.split import Split, split_of
 from fxsplit.frontend.standalone import standalone
 from fxsplit.integrations import Lengths
-from fxsplit.interrupts import with_cleanup, with_lock
+from fxsplit.interrupts import with_lock
 from fxsplit.options import Options, Settings, check_names, load_catalogue, parse_options
 from fxsplit.plans import Plan
 from fxsplit.report import Report
 from fxsplit.residency.call_planner import CallPlanner, check_plan
 from fxsplit.residency.ledger import LEDGER
-from fxsplit.residency.moving import move, planned_homes, provisional_homes
+from fxsplit.residency.moving import planned_homes, provisional_homes
 from fxsplit.residency.placing import check_has_values
 from fxsplit.residency.request import Request
 from fxsplit.residency.streamed_weights import load_weights, streamed_by
@@ -236,10 +236,7 @@ def restore(model: M, /, device: str | torch.device = "cpu") -> M:
         for each in compiled_models(model):
             restore(each, device)
         return model
-    split = _split(model)
-    move(model, {name: target.location for name, _ in named_tensors(model)})
-    with_cleanup(lambda: None, split.patcher.detach)
-    wrappers.unroute_methods(model)
+    _split(model).restore(model, target.location)
     return model
 
 

@@ -23,7 +23,7 @@ from fxsplit.capture.fallback import Fallback
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.program import Program
 from fxsplit.capture.program_cache import Entry
-from fxsplit.capture.tracing import Capture, is_tracing
+from fxsplit.capture.tracing import Capture, is_tracing, named_tensors
 from fxsplit.errors import DoesNotFitError, FxsplitError, warn
 from fxsplit.frontend import overrides, recovery, wrappers
 from fxsplit.frontend.decoding import lack_of_room
@@ -38,6 +38,7 @@ from fxsplit.options import Options, Settings
 from fxsplit.plans import LastCall, Plan
 from fxsplit.residency.admission import Admission, admit, observe, rename
 from fxsplit.residency.ledger import LEDGER, Account, Ticket
+from fxsplit.residency.moving import move
 from fxsplit.residency.placing import place, update_relatives, with_peers_aside
 from fxsplit.residency.request import Request
 from fxsplit.runtime.eager.call import current_call
@@ -239,6 +240,12 @@ class Split(Saved, part="split"):
             self._dispatcher, account.plan = Dispatcher(account), account.plan or account.options.plan
             if account.plan is not None or place_unplanned:
                 place(account, account.plan)
+
+    def restore(self, outermost: nn.Module, location: torch.device) -> None:
+        """Make the model plain again, with all of ``outermost``, which is the model or wraps it, at ``location``."""
+        move(outermost, {name: location for name, _ in named_tensors(outermost)})
+        with_cleanup(lambda: None, self.patcher.detach)
+        wrappers.unroute_methods(outermost)
 
     def _on_placed(self) -> None:
         self._dispatcher, self.last_graph = Dispatcher(self.account), None

@@ -15,9 +15,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxsplit import api
+from fxsplit.devices import CPU
 from fxsplit.errors import FxsplitError
+from fxsplit.frontend.overrides import STATE
 from fxsplit.frontend.split import split_of
+from fxsplit.report import Report
 from fxsplit.report.quantities import duration
 from fxsplit.trees import tensors_in
 
@@ -85,7 +87,8 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
     with random_state, torch.inference_mode(False), torch.set_grad_enabled(with_grad):
         # The split copy shares the weights' memory, because the model may fill its devices.
         split = _twin(model, torch.Tensor.detach)
-        whole = api.restore(_twin(model, lambda weight: weight.detach().to("cpu", copy=True)), "cpu")
+        whole = _twin(model, lambda weight: weight.detach().to("cpu", copy=True))
+        vars(whole)[STATE].restore(whole, CPU)
         with _autocast_on_cpu():
             _remove_randomness(split, whole, inputs)
             want_outputs, want_gradients = _results(whole, _fresh(inputs, "cpu"))
@@ -96,7 +99,7 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
         gradients=_difference(gradients, want_gradients, shared_floor=True) if gradients or want_gradients else None,
         tolerance=TOLERANCE_16_BIT if _computes_in_16_bits(model) else TOLERANCE,
         measured_s=measured_s,
-        predicted_s=api.explain(split).to_dict()["step_time_s"],
+        predicted_s=Report(vars(split)[STATE].plan).to_dict()["step_time_s"],
     )
 
 
