@@ -22,7 +22,7 @@ from fxsplit.interrupts import with_cleanup, with_patches
 from fxsplit.runtime.eager.autocast import Setting, SharedAutocast
 from fxsplit.runtime.eager.autograd_patches import PATCHES, RUNNING, Resume
 from fxsplit.runtime.eager.operands import Colocate
-from fxsplit.runtime.returned import results_to
+from fxsplit.runtime.eager.user_objects import with_results_on
 from fxsplit.runtime.streaming.loader import Loader, Streamed
 from fxsplit.trees import reachable_tensors
 
@@ -133,9 +133,11 @@ class EagerCall:
         """Make the call. ``function`` is ``module``'s own Python."""
         autocast, earlier = self._mode.autocast, self._stored_scalars()
         setting = (autocast.dtype, autocast.dtype) if autocast else None
-        result = self._as_current(setting, functools.partial(self._run_python, module, function, args, kwargs))
+        python = functools.partial(self._run_python, module, function, args, kwargs)
+        call = functools.partial(self._as_current, setting, python)
+        result = with_results_on(self._home, self._map.devices, module, (args, kwargs), call)
         self._gather_scalars(earlier)
-        return results_to(self._home, result)
+        return result
 
     def run_module(
         self, module: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -18,7 +18,11 @@ from fxsplit.trees import flatten, reachable_tensors, replace_tensors
 
 
 def with_results_on(
-    home: torch.device, devices: Collection[torch.device], module: nn.Module, arguments: Any, call: Callable[[], Any]
+    home: torch.device | None,
+    devices: Collection[torch.device],
+    module: nn.Module,
+    arguments: Any,
+    call: Callable[[], Any],
 ) -> Any:
     """Make the ``call``, of ``module`` on ``arguments``. In objects, only tensors on the model's ``devices`` move."""
     given = reachable_tensors(_objects_in(arguments), is_cache)
