@@ -1,7 +1,7 @@
-"""Records the ops of a real call, to cost a model whose trace stops early.
+"""Records the ops of a real call, to estimate the costs of a model whose trace stops early.
 
-A detector picks boxes by their scores, and a trace on guessed values soon raises an error. The program that is
-recorded here is for planning only. It is never run, so the call has no effect twice.
+An object detector, for example, picks boxes by their scores, so a trace on guessed values soon raises an error. The
+program that is recorded here is used for planning and is never run.
 """
 
 from __future__ import annotations

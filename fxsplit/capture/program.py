@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -175,6 +175,11 @@ def infos(node: Node) -> tuple[TensorInfo, ...]:
     return (info(node),) if "tensor" in node.meta else node.meta.get("tensors", ())
 
 
+def rank_of(node: Node) -> int:
+    """The number of dimensions of the node's first tensor."""
+    return len(infos(node)[0].shape)
+
+
 def origin(node: Node) -> Origin:
     return node.meta.get("origin", Origin())
 
@@ -206,6 +211,13 @@ def base_of(node: Node) -> Node:
     while (parent := alias_of(node)) is not None:
         node = parent
     return node
+
+
+def views_to_base(node: Node | None) -> Iterator[Node]:
+    """The node, the one that it is a view of, and so on."""
+    while node is not None:
+        yield node
+        node = alias_of(node)
 
 
 def writes(node: Node) -> tuple[Node, ...]:

@@ -26,14 +26,14 @@ from fxsplit.capture.program import Origin, bind, info, origin
 
 aten = torch.ops.aten
 
-#: Tensor methods that reach past the dispatcher, where no node can stand for them.
+#: Tensor methods that bypass the dispatcher, so that no node can stand for them.
 _UNRECORDABLE = {
     **dict.fromkeys(["register_hook", "register_post_accumulate_grad_hook", "retain_grad"], "hooks a tensor"),
     **dict.fromkeys(["backward", "grad", "grad_fn", "is_leaf"], "uses autograd inside forward"),
     **dict.fromkeys(["data_ptr", "untyped_storage", "storage", "__dlpack__"], "reads a tensor's memory"),
     **dict.fromkeys(["numpy", "__array__", "__repr__", "__format__"], "reads a tensor's values"),
 }
-#: What the user's code may ask a tensor: a fake one gives the real one's answer, and guards keep it true.
+#: The metadata that user code may read. A fake tensor answers as the real one would, and guards keep that true.
 _QUESTIONS = frozenset(
     "shape size dim ndim ndimension numel nelement __len__ dtype type element_size itemsize nbytes is_floating_point "
     "is_complex is_signed is_same_size requires_grad layout names device get_device is_contiguous is_nested is_sparse "
@@ -64,7 +64,7 @@ class Recorder(GraphBuilder):
         self._grad_enabled = torch.is_grad_enabled()
         self._saved_tensor_hooks = private.saved_tensor_hooks()
         self._guesser = guesser
-        # Both keep their tensors alive, so that no id is used twice.
+        # By the ids of tensors. The values keep those tensors alive, so that no id is used twice.
         self._nodes: dict[int, tuple[torch.Tensor, Node]] = {}
         self._fakes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._reals: dict[int, torch.Tensor] = {}

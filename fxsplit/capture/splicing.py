@@ -15,7 +15,7 @@ from fxsplit.capture.program import Call, Program, copy_node, info, origin
 
 
 def spliced(stopped: Program, observed: Program) -> Program:
-    """``observed``, but up to the end of its main submodule, as it was traced. It is unchanged if there is none."""
+    """``observed``, with the traced ops in place of its own up to the end of the main submodule, if there is one."""
     main = _main_call(stopped)
     if main is None or not (rest := _after(observed, main)):
         return observed

@@ -22,7 +22,7 @@ from fxsplit.runtime.batch import Batch
 
 
 class Divider:
-    """For one program in one placement. Each way to divide it is looked for when a call first needs it."""
+    """Divides the calls of one program under one plan. Each analysis runs when a call first needs it."""
 
     def __init__(self, program: Program, target: Target, plan: Plan, options: Options) -> None:
         self._program, self._target, self._plan, self._options = program, target, plan, options
@@ -45,7 +45,7 @@ class Divider:
         return batch.divided(samples, count)
 
     def batching(self, *, along_tokens: bool) -> Batching:
-        """What to lower."""
+        """The batching to lower for calls that are divided along their tokens, or else by samples."""
         if along_tokens:
             return self._without_idle(self._both, lambda idle: with_tokens(self._program, self._samples, idle))
         places, mixing = self._target.places, self._samples.mixing
@@ -70,7 +70,7 @@ class Divider:
         return self._plan.tokens.fastest(self._target.stage_costs, self._count, kind, samples, length)
 
     def _without_idle(self, found: Batching, find: Callable[[Collection[Node]], Batching]) -> Batching:
-        """A lesser phase within one stage has nothing to overlap with. ``find`` looks again, and leaves those whole."""
+        """``find`` a batching again, leaving whole the minor phases that lie in one stage and so overlap nothing."""
         batching = found.tokens or found
         stages: dict[int, set[int]] = {}
         for node in batching.divisions:

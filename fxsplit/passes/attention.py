@@ -10,21 +10,20 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
-from typing import Any
 
 import sympy
 import torch
 from torch.fx import Node
 
 from fxsplit.capture.mutation import write_groups
-from fxsplit.capture.program import Program, Size, arguments, descendants, info, op_name, origin
+from fxsplit.capture.program import Program, Size, arguments, descendants, info, op_name, origin, rank_of
 from fxsplit.passes.dimensions import addend
-from fxsplit.passes.division import divide, divide_result
+from fxsplit.passes.division import RESHAPES, divide, divide_result
 from fxsplit.passes.elements import Data, Elements
 from fxsplit.passes.placements import PARTIAL, Carry, Division, Prefix, Share
 
 _PRODUCTS = {"matmul", "bmm", "baddbmm", "einsum"}
-_COPIES = {"to", "_to_copy", "contiguous", "clone", "alias", "view", "reshape", "_unsafe_view"}
+_COPIES = {"to", "_to_copy", "contiguous", "clone", "alias", *RESHAPES}
 #: Ops that scale or cap scores. Zeros stand in for later keys, and these keep their scores and gradients finite.
 _SCALINGS = {"mul", "div", "neg", "add", "sub", "tanh", "sigmoid", "clamp", "clamp_min", "clamp_max", "relu"}
 _QUERY, _GAP = (sympy.Symbol(name, integer=True, nonnegative=True) for name in ("query", "gap"))
@@ -44,7 +43,7 @@ class Mask:
 
 @dataclass(frozen=True)
 class Check:
-    """Masks that are causal or not by their values, so each call must look. ``dtype`` is that of the scores."""
+    """Masks whose values decide whether they are causal, so each call checks them. ``dtype`` is that of the scores."""
 
     masks: tuple[Mask, ...]
     dtype: torch.dtype
@@ -79,7 +78,7 @@ def find_causal(program: Program) -> dict[Node, Causal]:
     for node in program.ops:
         if op_name(node) == "scaled_dot_product_attention":
             found.update(finder.fused(node))
-        elif op_name(node) == "softmax" and _rank(node) >= 2 and arguments(node)["dim"] in (-1, _rank(node) - 1):
+        elif op_name(node) == "softmax" and rank_of(node) >= 2 and arguments(node)["dim"] in (-1, rank_of(node) - 1):
             found.update(finder.written_out(node))
     return found
 
@@ -92,18 +91,20 @@ class _Finder:
         self._verdicts: dict[Check, bool | None] = {}
 
     def fused(self, node: Node) -> Iterator[tuple[Node, Causal]]:
-        named, dim = arguments(node), _rank(node) - 2
+        named, dim = arguments(node), rank_of(node) - 2
         query, key, value, mask = (named[name] for name in ("query", "key", "value", "attn_mask"))
-        if any(_rank(each) != _rank(node) or info(each).shape[dim] != info(node).shape[dim] for each in (key, value)):
+        if any(
+            rank_of(each) != rank_of(node) or info(each).shape[dim] != info(node).shape[dim] for each in (key, value)
+        ):
             return
-        if _rank(query) != _rank(node) or named["is_causal"] == (mask is not None):
+        if rank_of(query) != rank_of(node) or named["is_causal"] == (mask is not None):
             return
         operands = dict.fromkeys([query, key, value], Share(dim))
         masks: tuple[Mask, ...] = ()
         if mask is not None:
             if mask in operands or not _is_square(mask):
                 return
-            operands[mask] = Share(_rank(mask) - 2)
+            operands[mask] = Share(rank_of(mask) - 2)
             masks = (Mask(mask, False if info(mask).dtype == torch.bool else None),)
         check = Check(masks, info(query).dtype)
         if (verdict := self._is_causal(check) if masks else True) is not False:
@@ -111,7 +112,7 @@ class _Finder:
             yield node, Causal(Division(operands, Share(dim), carried), None if verdict else check)
 
     def written_out(self, softmax: Node) -> Iterator[tuple[Node, Causal]]:
-        """Both products read keys and values at full length, with zeros for the tokens that are yet to come."""
+        """The two products around ``softmax``. They read keys and values at full length, padded with zeros."""
         last, weights = _without_sinks(softmax)
         scores = _path_to_product(last)
         masks = self._masks_on(scores) if scores else None
@@ -139,7 +140,7 @@ class _Finder:
             if op_name(user) == "dropout" or ("tensor" in user.meta and _is_copy(user)):
                 yield from self._with_values(user)
             elif op_name(user) in _PRODUCTS:
-                by_query, by_key = (divide(user, weights, Share(_rank(weights) - back)) for back in (2, 1))
+                by_query, by_key = (divide(user, weights, Share(rank_of(weights) - back)) for back in (2, 1))
                 yield user, by_query, by_key if by_key and by_key.result == PARTIAL else None
 
     def _masks_on(self, path: Sequence[Node]) -> tuple[Mask, ...] | None:
@@ -164,11 +165,11 @@ class _Finder:
             mask, fill = named["condition"], named["self" if hides else "other"]
         else:
             return None
-        fill = None if isinstance(fill, Node) and _rank(fill) else self._elements.at(fill, ())
+        fill = None if isinstance(fill, Node) and rank_of(fill) else self._elements.at(fill, ())
         return Mask(mask, hides, float(fill)) if fill is not None and fill.is_Number else None
 
     def _carry(self, node: Node, operand: Node, dim: int, *, padded: bool) -> Carry:
-        # Backward would keep each part's own copy of the repeated heads, unless the op is recomputed.
+        # Repeating the heads anew for each part would make backward save a copy for each, unless it recomputes the op.
         is_saved = self._program.training and origin(node).checkpoint is None
         return Carry(node, operand, Prefix(dim, padded, 1 if is_saved else _head_repeats(operand)))
 
@@ -200,20 +201,15 @@ class _Finder:
 
     def _lowering(self, mask: Mask, key: sympy.Expr) -> sympy.Expr:
         """What the mask adds to the score of ``key``."""
-        leading = sympy.symbols(f"leading:{max(_rank(mask.node) - 2, 0)}", integer=True, nonnegative=True)
+        leading = sympy.symbols(f"leading:{max(rank_of(mask.node) - 2, 0)}", integer=True, nonnegative=True)
         value = self._elements.at(mask.node, (*leading, _QUERY, key))
         if mask.hides is None or not value.is_Number:
             return value if mask.hides is None else sympy.Function("fill")(value)
         return sympy.sympify(mask.fill if bool(value) == mask.hides else 0)
 
 
-def _rank(node: Node) -> int:
-    return len(info(node).shape)
-
-
-def _is_square(node: Any) -> bool:
-    shape = info(node).shape if isinstance(node, Node) and "tensor" in node.meta else ()
-    return len(shape) >= 2 and shape[-1] == shape[-2] != 1
+def _is_square(node: Node) -> bool:
+    return "tensor" in node.meta and rank_of(node) >= 2 and info(node).shape[-1] == info(node).shape[-2] != 1
 
 
 def _is_copy(node: Node) -> bool:
@@ -227,9 +223,9 @@ def _is_copy(node: Node) -> bool:
 
 
 def _without_sinks(softmax: Node) -> tuple[Node, list[Node]]:
-    """The keys' scores, and their weights. *Sinks* are more scores after those, which only take weight away."""
+    """The keys' scores and weights, without *attention sinks*: extra columns that only pass through softmax."""
     (scores,) = softmax.all_input_nodes
-    if op_name(scores) != "cat" or arguments(scores)["dim"] not in (-1, _rank(scores) - 1):
+    if op_name(scores) != "cat" or arguments(scores)["dim"] not in (-1, rank_of(scores) - 1):
         return scores, [softmax]
     keys, *sinks = arguments(scores)["tensors"]
     if keys in sinks or len(scores.users) > 1:
@@ -250,19 +246,27 @@ def _path_to_product(node: Node) -> list[Node] | None:
 
 
 def _with_keys(product: Node) -> _Product:
-    return product, divide_result(product, Share(_rank(product) - 2)), divide_result(product, Share(_rank(product) - 1))
+    return (
+        product,
+        divide_result(product, Share(rank_of(product) - 2)),
+        divide_result(product, Share(rank_of(product) - 1)),
+    )
 
 
 def _head_repeats(node: Node) -> int:
     """How many neighbouring heads are copies of one, as in grouped-query attention."""
     named = arguments(node)
-    if op_name(node) == "transpose" and {named["dim0"] % _rank(node), named["dim1"] % _rank(node)} == {2, 3}:
+    if op_name(node) == "transpose" and {named["dim0"] % rank_of(node), named["dim1"] % rank_of(node)} == {2, 3}:
         return _head_repeats(named["self"])
-    if _rank(node) != 4:
+    if rank_of(node) != 4:
         return 1
     if op_name(node) == "repeat_interleave" and isinstance(named.get("repeats"), int) and named["dim"] in (1, -3):
         return named["repeats"]
-    if op_name(node) in ("reshape", "view") and op_name(expanded := named["self"]) == "expand" and _rank(expanded) == 5:
+    if (
+        op_name(node) in ("reshape", "view")
+        and op_name(expanded := named["self"]) == "expand"
+        and rank_of(expanded) == 5
+    ):
         rows, heads, repeats, *rest = info(expanded).shape
         is_merged = info(node).shape == (rows, heads * repeats, *rest) and isinstance(repeats, int)
         return repeats if is_merged and info(expanded).stride[2] == 0 else 1

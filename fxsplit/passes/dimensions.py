@@ -21,7 +21,7 @@ import torch
 from torch.fx import Node
 
 from fxsplit._compat.torch_private import OpOverload
-from fxsplit.capture.program import arguments, info, infos, op_name, operands_of
+from fxsplit.capture.program import arguments, info, op_name, operands_of, rank_of
 from fxsplit.capture.recorder import require_grad
 from fxsplit.integrations import OpaqueLayer
 
@@ -82,10 +82,6 @@ def _rule(names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def _rank(node: Node) -> int:
-    return len(infos(node)[0].shape)
-
-
 def _first(node: Node) -> Node:
     return node.all_input_nodes[0]
 
@@ -97,16 +93,16 @@ def _dims(value: Any, rank: int) -> set[int]:
 
 
 def _without(operand: Node, dims: Iterable[int]) -> Labels:
-    return tuple(None if dim in dims else dim for dim in range(_rank(operand)))
+    return tuple(None if dim in dims else dim for dim in range(rank_of(operand)))
 
 
 def _all_but_last(operand: Node, count: int) -> Labelled:
-    rank = _rank(operand)
+    rank = rank_of(operand)
     return [(operand, _without(operand, range(rank - count, rank)))]
 
 
 def _right_aligned(operand: Node, rank: int) -> tuple[int, ...]:
-    return tuple(range(rank - _rank(operand), rank))
+    return tuple(range(rank - rank_of(operand), rank))
 
 
 @_rule(
@@ -121,7 +117,7 @@ def _elementwise(node: Node, named: dict[str, Any]) -> Labelled:
         return _reduction(node, named)
     if "tensor" not in node.meta:
         return []
-    return [(operand, _right_aligned(operand, _rank(node))) for operand in operands_of(node)]
+    return [(operand, _right_aligned(operand, rank_of(node))) for operand in operands_of(node)]
 
 
 @_rule("mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits kl_div")
@@ -131,9 +127,9 @@ def _elementwise_loss(node: Node, named: dict[str, Any]) -> Labelled:
 
 @_rule("cross_entropy_loss nll_loss_nd")
 def _class_loss(node: Node, named: dict[str, Any]) -> Labelled:
-    if named["reduction"] != 0 or _rank(named["self"]) < 2:
+    if named["reduction"] != 0 or rank_of(named["self"]) < 2:
         return []
-    return [(operand, _without(operand, range(1, _rank(operand)))) for operand in (named["self"], named["target"])]
+    return [(operand, _without(operand, range(1, rank_of(operand)))) for operand in (named["self"], named["target"])]
 
 
 @_rule(
@@ -146,13 +142,13 @@ def _along(node: Node, named: dict[str, Any]) -> Labelled:
         return []
     if is_grouped(node) and named["dim"] is not None and isinstance(named["repeats"], int):
         return _all_but_last(named["self"], 0)
-    dims = _dims(named.get("dim", named.get("dims")), _rank(node))
+    dims = _dims(named.get("dim", named.get("dims")), rank_of(node))
     operands = operands_of(node)
     if op_name(node) in ("index_select", "repeat_interleave", "tensor_split"):
         operands = [named["self"]]
     # These ops do not broadcast: gather and scatter read just a corner of a larger operand.
     kept = {tuple(size for dim, size in enumerate(info(each).shape) if dim not in dims) for each in operands}
-    if len(kept) > 1 or any(_rank(operand) != _rank(node) for operand in operands):
+    if len(kept) > 1 or any(rank_of(operand) != rank_of(node) for operand in operands):
         return []
     return [(operand, _without(operand, dims)) for operand in operands]
 
@@ -163,24 +159,24 @@ def _along(node: Node, named: dict[str, Any]) -> Labelled:
 )
 def _reduction(node: Node, named: dict[str, Any]) -> Labelled:
     operand = _first(node)
-    dims = _dims(named.get("dim"), _rank(operand))
-    if _rank(node) == _rank(operand):
+    dims = _dims(named.get("dim"), rank_of(operand))
+    if rank_of(node) == rank_of(operand):
         return [(operand, _without(operand, dims))]
     return [
-        (operand, tuple(None if dim in dims else dim - sum(d < dim for d in dims) for dim in range(_rank(operand))))
+        (operand, tuple(None if dim in dims else dim - sum(d < dim for d in dims) for dim in range(rank_of(operand))))
     ]
 
 
 @_rule("stack")
 def _stack(node: Node, named: dict[str, Any]) -> Labelled:
-    labels = tuple(dim for dim in range(_rank(node)) if dim != named["dim"] % _rank(node))
+    labels = tuple(dim for dim in range(rank_of(node)) if dim != named["dim"] % rank_of(node))
     return [(operand, labels) for operand in operands_of(node)]
 
 
 @_rule("permute transpose swapaxes swapdims t mT numpy_T movedim moveaxis")
 def _permutation(node: Node, named: dict[str, Any]) -> Labelled:
     # Each dimension of this stand-in has a size of its own, which shows where it goes.
-    sizes = [*range(2, 2 + _rank(node))]
+    sizes = [*range(2, 2 + rank_of(node))]
     moved = node.target(torch.empty_strided(sizes, [0] * len(sizes), device="meta"), *node.args[1:], **node.kwargs)  # type: ignore[operator]
     return [(_first(node), tuple(map(moved.shape.index, sizes)))]
 
@@ -188,16 +184,16 @@ def _permutation(node: Node, named: dict[str, Any]) -> Labelled:
 @_rule("repeat tile")
 def _repeat(node: Node, named: dict[str, Any]) -> Labelled:
     operand = _first(node)
-    pairs = zip(_right_aligned(operand, _rank(node)), info(operand).shape, strict=True)
+    pairs = zip(_right_aligned(operand, rank_of(node)), info(operand).shape, strict=True)
     return [(operand, tuple(dim if info(node).shape[dim] == size else None for dim, size in pairs))]
 
 
 @_rule("linear")
 def _linear(node: Node, named: dict[str, Any]) -> Labelled:
-    input, weight, bias, last = named["input"], named["weight"], named["bias"], _rank(node) - 1
-    if _rank(weight) != 2:
-        return _all_but_last(input, 1) if bias is None or _rank(bias) == 0 else []
-    added = [] if bias is None else [(bias, _right_aligned(bias, _rank(node)))]
+    input, weight, bias, last = named["input"], named["weight"], named["bias"], rank_of(node) - 1
+    if rank_of(weight) != 2:
+        return _all_but_last(input, 1) if bias is None or rank_of(bias) == 0 else []
+    added = [] if bias is None else [(bias, _right_aligned(bias, rank_of(node)))]
     return [(input, (*range(last), "k")), (weight, (last, "k")), *added]
 
 
@@ -209,12 +205,12 @@ def _norm(node: Node, named: dict[str, Any]) -> Labelled:
 @_rule(" ".join(_READ_LAST))
 def _over_last(node: Node, named: dict[str, Any]) -> Labelled:
     count = _READ_LAST[op_name(node)]
-    return _all_but_last(_first(node), count) if _rank(_first(node)) >= count else []
+    return _all_but_last(_first(node), count) if rank_of(_first(node)) >= count else []
 
 
 @_rule("pad constant_pad_nd")
 def _pad(node: Node, named: dict[str, Any]) -> Labelled:
-    rank, amounts = _rank(node), named["pad"]
+    rank, amounts = rank_of(node), named["pad"]
     return [
         (_first(node), _without(_first(node), {rank - 1 - at // 2 for at, size in enumerate(amounts) if size != 0}))
     ]
@@ -222,7 +218,7 @@ def _pad(node: Node, named: dict[str, Any]) -> Labelled:
 
 @_rule("unfold")
 def _windows(node: Node, named: dict[str, Any]) -> Labelled:
-    return [(_first(node), _without(_first(node), _dims(named["dimension"], _rank(_first(node)))))]
+    return [(_first(node), _without(_first(node), _dims(named["dimension"], rank_of(_first(node)))))]
 
 
 @_rule("embedding")
@@ -239,16 +235,16 @@ def _index(node: Node, named: dict[str, Any]) -> Labelled:
         return _all_but_last(indices[0], 0)
     if None in indices[leading:]:
         return []
-    return _all_but_last(named["self"], _rank(named["self"]) - leading)
+    return _all_but_last(named["self"], rank_of(named["self"]) - leading)
 
 
 @_rule("matmul mm bmm addmm baddbmm")
 def _matmul(node: Node, named: dict[str, Any]) -> Labelled:
     *added, left, right = (value for value in named.values() if isinstance(value, Node))
-    rank = _rank(node)
-    if _rank(right) == 1:
+    rank = rank_of(node)
+    if rank_of(right) == 1:
         return _all_but_last(left, 1)
-    if _rank(left) == 1:
+    if rank_of(left) == 1:
         return []
     return [
         (left, (*_right_aligned(left, rank)[:-1], "k")),
@@ -267,14 +263,14 @@ def _einsum(node: Node, named: dict[str, Any]) -> Labelled:
         before, dots, after = term.partition("...")
         return [*before, *(range(len(before) + len(after) - rank, 0) if dots else ()), *after]
 
-    position = {letter: dim for dim, letter in enumerate(letters(result, _rank(node)))}
+    position = {letter: dim for dim, letter in enumerate(letters(result, rank_of(node)))}
     pairs = zip(named["tensors"], terms.split(","), strict=True)
-    return [(each, tuple(position.get(at, str(at)) for at in letters(term, _rank(each)))) for each, term in pairs]
+    return [(each, tuple(position.get(at, str(at)) for at in letters(term, rank_of(each)))) for each, term in pairs]
 
 
 @_rule("scaled_dot_product_attention")
 def _attention(node: Node, named: dict[str, Any]) -> Labelled:
-    rank = _rank(node)
+    rank = rank_of(node)
     labelled = []
     for name in ("query", "key", "value", "attn_mask"):
         # Queries are apart too, unless the op masks them by their position.
@@ -291,15 +287,15 @@ def _attention(node: Node, named: dict[str, Any]) -> Labelled:
 )
 def _spatial(node: Node, named: dict[str, Any]) -> Labelled:
     spatial_rank = int(re.findall(r"([123])d", op_name(node))[-1])
-    return _by_sample(node, named) if _rank(node) == spatial_rank + 2 else []
+    return _by_sample(node, named) if rank_of(node) == spatial_rank + 2 else []
 
 
 @_rule("group_norm instance_norm batch_norm prelu feature_dropout feature_alpha_dropout channel_shuffle")
 def _by_sample(node: Node, named: dict[str, Any]) -> Labelled:
     """Ops on ``[samples, channels, ...]``."""
-    if _rank(node) < 2 or (op_name(node) == "batch_norm" and named["training"]):
+    if rank_of(node) < 2 or (op_name(node) == "batch_norm" and named["training"]):
         return []
-    return _all_but_last(_first(node), _rank(_first(node)) - 1)
+    return _all_but_last(_first(node), rank_of(_first(node)) - 1)
 
 
 @_rule(_RECURRENT)

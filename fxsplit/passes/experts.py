@@ -14,7 +14,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from fxsplit.capture.program import Program, alias_of, arguments, info, op_name, writes
+from fxsplit.capture.program import Program, alias_of, arguments, info, op_name, rank_of, writes
 from fxsplit.passes.division import FACTORIES, follow, quotient
 from fxsplit.passes.placements import PARTIAL, WHOLE, Division, Placement, Share
 
@@ -67,7 +67,9 @@ class ExpertLayer:
 
 
 def find_experts(program: Program) -> list[ExpertLayer]:
-    sorts = [node for node in program.ops if op_name(node) in ("sort", "argsort") and _rank(node.args[0]) == 1]
+    sorts = [
+        node for node in program.ops if op_name(node) in ("sort", "argsort") and rank_of(node.all_input_nodes[0]) == 1
+    ]
     ascending = (sort for sort in sorts if not arguments(sort)["descending"])
     return [layer for sort in ascending if (layer := _Follower(sort).follow())]
 
@@ -77,12 +79,8 @@ def is_grouped_product(node: Node) -> bool:
     return "grouped_mm" in op_name(node) and len(node.all_input_nodes) == 3
 
 
-def _rank(node: Any) -> int:
-    return len(info(node).shape)
-
-
 class _Follower:
-    """Follows the results of one sort until all are back in order."""
+    """Follows the results of one sort through the graph, until all are back in the tokens' order."""
 
     def __init__(self, sort: Node) -> None:
         self._choices = sort.all_input_nodes[0]
@@ -107,7 +105,7 @@ class _Follower:
         return ExpertLayer(self._choices, self._per_token, nodes, frozenset(self._unsorted), self._placements)
 
     def _count_unsorted(self, choices: Node) -> None:
-        """The choices may be counted as they are."""
+        """Take in the ops that count each expert's rows from ``choices`` itself, and not from its sorted copy."""
         for user in choices.users:
             if self._is_count(user):
                 self._nodes.add(user)
@@ -144,10 +142,10 @@ class _Follower:
         roles = [self._roles.get(each) for each in (rows, weights, *others)]
         if roles != [_Role.ROWS, None, _Role.OFFSETS] or self._placements[rows] != _BY_ROW:
             return False
-        # With the view inside, the gradient adds up in the parameter itself.
+        # If the layer takes in the weights' transpose, the micro-batches' gradients add up in the parameter itself.
         if alias_of(weights) is not None and weights.all_input_nodes[0].op == "get_attr" and len(weights.users) == 1:
             self._nodes.add(weights)
-        return (_rank(rows), _rank(weights)) == (2, 3) and self._is(node, _Role.ROWS)
+        return (rank_of(rows), rank_of(weights)) == (2, 3) and self._is(node, _Role.ROWS)
 
     def _add_indexing(self, node: Node, name: str, named: dict[str, Any]) -> bool:
         """Taking rows into sorted order, and putting them back."""
@@ -168,13 +166,13 @@ class _Follower:
         adds = name == "index_add" or named.get("accumulate")
         if name not in ("index_put", "index_copy", "index_add") or (role is _Role.TOKENS and not adds):
             return False
-        if self._is_rows(source) and _rank(source) == _rank(node):
+        if self._is_rows(source) and rank_of(source) == rank_of(node):
             made = self._made_afresh(tensor, FACTORIES - {"arange"})
             self._unsorted.update([node, tensor, *made])
             self._nodes.update(made)
             return True
         blank, positions = self._made_afresh(tensor, FACTORIES), self._made_afresh(source, {"arange"})
-        if adds or not (blank and positions) or _rank(node) != 1 or info(source).shape != (self._count,):
+        if adds or not (blank and positions) or rank_of(node) != 1 or info(source).shape != (self._count,):
             return False
         self._nodes.update([*blank, *positions])
         self._placements |= dict.fromkeys([*blank, *positions], _BY_ROW)
@@ -190,6 +188,7 @@ class _Follower:
         return self._is(node, _Role.ROWS, division.result)
 
     def _is(self, node: Node, role: _Role, placement: Placement = _BY_ROW) -> bool:
+        """Give ``node`` its role, and report success."""
         self._roles[node], self._placements[node] = role, placement
         return True
 

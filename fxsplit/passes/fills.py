@@ -33,7 +33,7 @@ def find_fills(graph: Graph) -> list[Fill]:
 
 
 def _after_detach(blank: Node) -> Node:
-    """``empty_like`` is recorded as ``empty`` and ``detach``."""
+    """Under a dispatch mode, torch may detach a factory's result before it returns that."""
     users = list(blank.users)
     return users[0] if len(users) == 1 and users[0].target is aten.detach.default else blank
 
@@ -53,7 +53,9 @@ def _fill_of(target: Node) -> Fill | None:
         end += tensor.shape[fill.dim]
     is_read_early = any(user < max(copies) for user in target.users if user not in slices)
     # The result of `cat` is contiguous, unless all its operands are channels-last.
-    is_contiguous = any(info(each).stride[-1] == 1 < info(each).example[-1] for each in fill.sources)
+    is_contiguous = info(target).is_row_major and any(
+        info(each).stride[-1] == 1 < info(each).example[-1] for each in fill.sources
+    )
     return fill if end == info(target).shape[fill.dim] and is_contiguous and not is_read_early else None
 
 

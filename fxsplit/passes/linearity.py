@@ -13,22 +13,9 @@ from torch.fx import Node
 
 from fxsplit.capture.program import Program, arguments, descendants, info, infos, op_name, writes
 from fxsplit.passes.batching import Batching
+from fxsplit.passes.division import RESHAPES
 
-_LINEAR = {
-    "sum",
-    "mean",
-    "add",
-    "sub",
-    "rsub",
-    "neg",
-    "to",
-    "clone",
-    "view",
-    "reshape",
-    "flatten",
-    "squeeze",
-    "unsqueeze",
-}
+_LINEAR = {"sum", "mean", "add", "sub", "rsub", "neg", "to", "clone", *RESHAPES}
 
 
 def can_interleave(program: Program, batching: Batching) -> bool:

@@ -1,4 +1,4 @@
-"""Rewrites a program with fewer ops. On a fast GPU, a step takes as long as the host needs to issue them.
+"""Rewrites a program with fewer ops, since on a fast GPU a step takes as long as the host needs to issue them.
 
 Each rule gives the same values, up to the order in which sums are rounded. None reorders a read and a write, and none
 makes a result share memory that it did not share before.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable
 
 import torch
 from torch.fx import Node
@@ -22,16 +22,18 @@ from fxsplit.capture.program import (
     info,
     op_name,
     origin,
+    views_to_base,
     writes,
     written_bases,
 )
+from fxsplit.passes.division import RESHAPES
 from fxsplit.passes.fills import Fill, find_fills
 from fxsplit.passes.norms import find_rms_norms
 
 aten = torch.ops.aten
 
 #: Ops that do nothing if their result has their operand's shape.
-_RESHAPES = {"alias", "detach", "view", "reshape", "_unsafe_view", "flatten", "expand", "slice", "squeeze"}
+_VIEWS = {"alias", "detach", "expand", "slice", *RESHAPES}
 #: Equal casts are merged only this many ops apart, so that the first is not kept alive for long.
 _CAST_WINDOW = 32
 #: The gradients of merged casts are added in the lower precision, so only a few are, such as query, key and value.
@@ -39,7 +41,7 @@ _MOST_CASTS = 4
 
 
 def simplified(program: Program) -> Program:
-    """What runs when ``program`` runs as a graph. ``program`` stays as it is."""
+    """A simplified copy of ``program``."""
     _Simplifier(copy := copied(program)).run()
     return copy
 
@@ -48,7 +50,8 @@ class _Simplifier:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._written = written_bases(program.graph)
-        self._lasting = set(_with_bases([*program.output.all_input_nodes, *program.cache_bytes]))
+        kept = [*program.output.all_input_nodes, *program.cache_bytes]
+        self._returned = {each for node in kept for each in views_to_base(node)}
         #: For each distinct view or cast: its node, its position, and how many nodes it stands for.
         self._seen: dict[Hashable, tuple[Node, int, int]] = {}
 
@@ -86,8 +89,8 @@ class _Simplifier:
         self._written.remove(blank)
 
     def _is_private(self, node: Node) -> bool:
-        """Whether ``node`` is an op with one result, which ends with the call. Nothing writes to it or its operands."""
-        if node.op != "call_function" or "tensor" not in node.meta or node in self._lasting:
+        """Whether it is an op with one result that the caller never sees, and nothing writes to it or its operands."""
+        if node.op != "call_function" or "tensor" not in node.meta or node in self._returned:
             return False
         return self._written.isdisjoint(map(base_of, (node, *node.all_input_nodes)))
 
@@ -96,9 +99,9 @@ class _Simplifier:
         operand = node.args[0] if node.args else None
         if not isinstance(operand, Node) or "tensor" not in operand.meta or not _is_alike(node, operand):
             return None
-        if op_name(node) in _RESHAPES:
+        if op_name(node) in _VIEWS:
             return operand
-        # The other ops make a copy. It is not missed if nobody can change the operand before backward.
+        # The other ops make a copy, which is needless only if nobody can change the operand before backward.
         if node.target is aten.clone.default and operand.op == "get_attr":
             return operand if operand.target in self._program.constants else None
         is_scaling = node.target in (aten.mul.Tensor, aten.div.Tensor) and type(node.args[1]) in (int, float)
@@ -111,7 +114,7 @@ class _Simplifier:
         is_cast = alias_of(node) is None and node.target is aten.to.dtype
         if not (is_view or is_cast) or len(node.all_input_nodes) != 1:
             return None
-        # The readers of a parameter share a device. Those of a tensor that is made from it need not.
+        # The plan keeps the direct readers of a parameter on its device. Readers of a merged view would lose that.
         if self._program.is_parameter(base_of(node.all_input_nodes[0])):
             return None
         key = node.target, str((node.args, node.kwargs)), info(node).requires_grad, origin(node).checkpoint
@@ -131,7 +134,7 @@ class _Simplifier:
 
 
 def _shift_before(softmax: Node) -> list[Node]:
-    """The ops of ``x - x.max(-1, keepdim=True)``, last first, if only ``softmax`` reads that. It shifts by itself."""
+    """The ops of ``x - x.max(-1, keepdim=True)``, last first, if they only feed ``softmax``, which needs no shift."""
     (shifted,) = softmax.all_input_nodes
     if shifted.target is not aten.sub.Tensor or shifted.kwargs or len(shifted.all_input_nodes) != 2:
         return []
@@ -144,18 +147,6 @@ def _shift_before(softmax: Node) -> list[Node]:
     return nodes if is_largest and is_by_row and is_alone and _is_alike(shifted, scores) else []
 
 
-def _with_bases(nodes: Iterable[Node]) -> Iterator[Node]:
-    """The nodes, and all that they are views of."""
-    for node in nodes:
-        each: Node | None = node
-        while each is not None:
-            yield each
-            each = alias_of(each)
-
-
 def _is_alike(a: Node, b: Node) -> bool:
-    def form(node: Node) -> Hashable:
-        tensor = info(node)
-        return tensor.shape, tensor.significant_strides, tensor.dtype, tensor.requires_grad
-
-    return form(a) == form(b)
+    form = operator.attrgetter("shape", "significant_strides", "dtype", "requires_grad")
+    return form(info(a)) == form(info(b))

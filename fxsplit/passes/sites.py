@@ -1,4 +1,4 @@
-"""The places where a model can be cut, named by its modules and parameters and not by any one graph.
+"""The *sites* of a model: the groups of ops that a plan places. They are named by modules, and not by one graph.
 
 A site begins with a call of a layer, which is a module that has no children or one with adapters, or with an op that
 reads a parameter outside any such call. Other ops follow their latest operand. Ops that follow nothing, such as masks,
@@ -87,7 +87,7 @@ def layers_of(model: nn.Module, uncut: Collection[nn.Module]) -> dict[str, str]:
 
 
 def _is_shared_view(node: Node, waiting: Collection[Node]) -> bool:
-    """One of many views of a tensor, such as a rotary table. Sending the tensor once beats sending each view."""
+    """Whether it is one of many views of a tensor, such as a rotary table, which is best sent once and whole."""
     base = alias_of(node)
     return (
         base is not None
@@ -97,6 +97,7 @@ def _is_shared_view(node: Node, waiting: Collection[Node]) -> bool:
 
 
 def _atom(node: Node, uncut: Collection[nn.Module]) -> Call | None:
+    """The outermost module call around the node that cannot be cut."""
     calls = origin(node).calls
     return next((call for call in calls if call.module in uncut or _is_indivisible(call.module)), None)
 

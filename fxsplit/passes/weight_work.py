@@ -28,7 +28,7 @@ def is_weight_cast(program: Program, node: Node, divisions: Mapping[Node, Divisi
 def trained_weight(node: Node, divisions: Mapping[Node, Division]) -> Node | None:
     """The weight of a pipelined linear layer or embedding, if its gradient can be computed apart from autograd.
 
-    That keeps the layer's input alive, so a layer in a checkpoint does not count.
+    Computing it later keeps the layer's input alive, which would defeat a checkpoint, so layers in one do not count.
     """
     if (
         node.target not in _LAYERS

@@ -25,7 +25,7 @@ class Batch:
         sizes: This call's value for each of the program's symbolic sizes.
         rows: The number of samples in each micro-batch, or of each sample's tokens.
         along_tokens: Which of the two ``rows`` counts.
-        fewest: If a mask kept a pipeline from running that many micro-batches, how many it ran.
+        fewest: For each pipeline whose masks made it join some parts, how many it ran.
     """
 
     sizes: Mapping[str, int] = field(default_factory=dict)
@@ -35,7 +35,7 @@ class Batch:
 
     @property
     def microbatches(self) -> int:
-        """How many the call has run, or will unless a mask objects."""
+        """The fewest that any of the call's pipelines has run."""
         return min([len(self.rows), *self.fewest])
 
     def joined(self, rows: tuple[int, ...]) -> Batch:

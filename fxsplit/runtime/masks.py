@@ -1,4 +1,4 @@
-"""Looks at the masks whose values decide whether tokens see later ones, and drops the cuts that any sees across."""
+"""Checks at each call the masks that could not be proved causal, and joins the parts that they do not keep apart."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def _safe_cuts(masks: Sequence[MaskValues], dtype: torch.dtype, parts: Sequence[
     lowering = torch.zeros((), dtype=dtype, device=device)
     for mask, hides, fill in masks:
         lowering = _masked(lowering, transfer(mask, device), hides, fill)
-    # For each query and each part, its least lowered key.
+    # For each query and each part, the most that the masks add to any of that part's keys.
     best = torch.stack([keys.amax(-1) for keys in lowering.split(list(parts), -1)], -1)
     best = best.to(torch.promote_types(best.dtype, torch.float32))
     before, after = best.cummax(-1).values[..., :-1], best.flip(-1).cummax(-1).values.flip(-1)[..., 1:]
