@@ -15,7 +15,17 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fxsplit.capture.program import Program, alias_of, base_of, copy_node, info, op_name, operands_of, writes
+from fxsplit.capture.program import (
+    Program,
+    alias_of,
+    base_of,
+    copied,
+    info,
+    op_name,
+    operands_of,
+    writes,
+    written_bases,
+)
 
 aten = torch.ops.aten
 #: Ops whose result is laid out in the same way whatever the strides of the keys and values.
@@ -26,7 +36,7 @@ _READS_STRIDES = {"view", "_unsafe_view", "view_as", "as_strided"}
 def return_written_inputs(graph: Graph, cached: Sequence[Node], *, training: bool) -> tuple[int, ...]:
     """Add the final value of each ``cached`` input that is written to the results, and return those inputs' indices."""
     writers = [node for node in graph.nodes if writes(node)]
-    written = {base_of(target) for node in writers for target in writes(node)}.intersection(cached)
+    written = written_bases(graph).intersection(cached)
     inputs = {node: index for index, node in enumerate(graph.find_nodes(op="placeholder")) if node in written}
     output = graph.output_node()
     leaves: Any = output.args[0]
@@ -48,12 +58,12 @@ def optimize_caches(program: Program, *, may_defer: bool) -> Program:
     for index, result in zip(reversed(program.written), reversed(leaves), strict=False):
         if not program.training and op_name(result) == "copy_in_order" and result.args[0] is program.inputs[index]:
             result.target, result.args = aten.alias.default, result.args[:1]
-    written = {base_of(target) for node in program.ops for target in writes(node)}
+    written = written_bases(program.graph)
     unused: list[Node] = []
     with_cache = None
     # The cache is computed by running the call again, which must not change a buffer twice.
     if may_defer and program.training and program.results.kinds and all(at.op == "call_function" for at in written):
-        with_cache, own = _copied(program), program.results.own_leaves
+        with_cache, own = dataclasses.replace(copied(program), cache_bytes={}), program.results.own_leaves
         unused += [leaf for leaf in leaves[own:] if isinstance(leaf, Node)]
         program.output.args = ((*leaves[:own], *(... if isinstance(leaf, Node) else leaf for leaf in leaves[own:])),)
         _erase_unused(program.graph, unused)
@@ -72,13 +82,6 @@ def optimize_caches(program: Program, *, may_defer: bool) -> Program:
     tensors = {str(node.target): program.tensors[str(node.target)] for node in program.graph.find_nodes(op="get_attr")}
     cache_bytes = {node: size for node, size in program.cache_bytes.items() if node in left and not with_cache}
     return dataclasses.replace(program, tensors=tensors, cache_bytes=cache_bytes, with_cache=with_cache)
-
-
-def _copied(program: Program) -> Program:
-    graph, copies = Graph(), dict[Node, Node]()
-    for node in program.graph.nodes:
-        copy_node(graph, node, copies)
-    return dataclasses.replace(program, graph=graph, cache_bytes={})
 
 
 def _ignores_strides(node: Node, depth: int = 8) -> bool:

@@ -75,6 +75,16 @@ def _is_placeholder(tensor: torch.Tensor) -> bool:
     return tensor.dim() == 1 and type(tensor.shape[0]) is int and not tensor.shape[0] and not tensor.requires_grad
 
 
+def keeps_steps(op: Any, args: tuple[Any, ...]) -> bool:
+    """Whether neighbours along the last dimension differ by as much in the result as in the only tensor operand."""
+    return (
+        op in (aten.detach.default, aten._to_copy.default)
+        or (op is aten.add.Tensor and isinstance(args[1], int | torch.SymInt))
+        or (op is aten.unsqueeze.default and args[1] == 0)
+        or (op is aten.expand.default and args[1][-1] == -1)
+    )
+
+
 def written_by(op: OpOverload, named: dict[str, Any]) -> list[torch.Tensor]:
     names = [each.name for each in private.schema(op).arguments if each.alias_info and each.alias_info.is_write]
     # The norms update their running statistics without declaring it.

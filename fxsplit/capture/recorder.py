@@ -22,7 +22,7 @@ from fxsplit.capture.audit.doubts import Audit
 from fxsplit.capture.audit.frames import Listener
 from fxsplit.capture.graph_builder import GraphBuilder
 from fxsplit.capture.libraries import Owner, frame_owner
-from fxsplit.capture.program import Origin, bind, info, origin
+from fxsplit.capture.program import Origin, base_of, bind, info, origin, written_bases
 
 aten = torch.ops.aten
 
@@ -112,6 +112,15 @@ class Recorder(GraphBuilder):
 
     def find(self, tensor: torch.Tensor) -> Node | None:
         return self._nodes.get(id(tensor), (None, None))[1]
+
+    def counts_up(self, tensor: torch.Tensor) -> bool:
+        """Whether the graph shows that the tensor's rows are consecutive integers."""
+        node, written = self.find(tensor), written_bases(self.graph)
+        while node and base_of(node) not in written and info(node).dtype in (torch.int32, torch.int64):
+            if not ops.keeps_steps(node.target, node.args):
+                return node.target in (aten.arange.default, aten.arange.start)
+            node = next(iter(node.all_input_nodes), None)
+        return False
 
     def node_of(self, fake: torch.Tensor) -> Node:
         node = self.find(fake)

@@ -157,7 +157,7 @@ class _Tracer:
             fake_mode = private.FakeTensorMode(allow_non_fake_inputs=True, shape_env=self._sizes.shape_env)
             with self._isolated(), fake_mode:
                 self._recorder = Recorder(self._device, self._names, self._audit, self._listener, self._guesser)
-                with integrations.tracing(self._recorder.find):
+                with integrations.tracing(self._recorder.counts_up):
                     try:
                         dynamo.bypassing(self._audit.bypasses_compiler, lambda: self._call(function, inputs))
                     finally:

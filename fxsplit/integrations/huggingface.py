@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.fx import Node
 
 from fxsplit._compat.features import find
 from fxsplit._compat.torch_private import patched
@@ -22,7 +21,6 @@ from fxsplit.integrations.offloaded import check_not_offloaded
 from fxsplit.integrations.pretrained import is_pretrained
 from fxsplit.integrations.private_names import optional
 
-aten = torch.ops.aten
 _MARK = "_fxsplit"
 _FIND_PACKED = "transformers.masking_utils:find_packed_sequence_indices"
 _COLLECTOR = "transformers.utils.output_capturing:_active_collector"
@@ -122,7 +120,7 @@ def is_collecting() -> bool:
 
 
 @contextlib.contextmanager
-def tracing(node_of: Callable[[torch.Tensor], Node | None]) -> Iterator[None]:
+def tracing(counts_up: Callable[[torch.Tensor], bool]) -> Iterator[None]:
     """Spare a traced decoder its full attention mask, which would rule out flash attention.
 
     Unable to read positions, transformers assumes packed sequences. The graph shows when they just count up.
@@ -133,27 +131,7 @@ def tracing(node_of: Callable[[torch.Tensor], Node | None]) -> Iterator[None]:
         return
 
     def find_unless_counting(positions: torch.Tensor) -> torch.Tensor | None:
-        return None if _counts_up(node_of(positions)) else find_packed(positions)
+        return None if counts_up(positions) else find_packed(positions)
 
     with patched(masking, "find_packed_sequence_indices", find_unless_counting):
         yield
-
-
-def _counts_up(node: Any) -> bool:
-    if not isinstance(node, Node) or node.meta["tensor"].dtype not in (torch.int32, torch.int64) or _is_written(node):
-        return False
-    if node.target in (aten.arange.default, aten.arange.start):
-        return True
-    keeps_steps = (
-        node.target is aten.detach.default
-        or (node.target is aten.add.Tensor and not isinstance(node.args[1], Node))
-        or (node.target is aten.unsqueeze.default and node.args[1] == 0)
-        or (node.target is aten.expand.default and node.args[1][-1] == -1)
-    )
-    return keeps_steps and _counts_up(node.args[0])
-
-
-def _is_written(node: Node) -> bool:
-    """Whether any op so far has written to the tensor, or to a view of it."""
-    views = (user for user in node.users if user.meta.get("alias_of") is node)
-    return any(node in user.meta.get("writes", ()) for user in node.users) or any(map(_is_written, views))

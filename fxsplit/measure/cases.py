@@ -17,7 +17,7 @@ from fxsplit.capture.program import Program, arguments, bind, info, origin
 from fxsplit.integrations import OpaqueLayer
 from fxsplit.passes.division import call_of
 from fxsplit.passes.experts import is_grouped_product
-from fxsplit.passes.placements import PART, Division, Prefix, Span
+from fxsplit.passes.placements import PART, Division, Extent, Prefix
 from fxsplit.trees import tensors_in
 
 aten = torch.ops.aten
@@ -150,11 +150,11 @@ def _shape(user: Node, node: Node, division: Division | None, rows: int, batch: 
     """An operand's shape. A part of a sequence reads earlier keys too, and is given as many as the mean part has."""
     if division is None:
         return info(node).example
-    span = Span((batch + rows) // 2 - rows, (batch + rows) // 2, batch)
+    extent = Extent((batch + rows) // 2 - rows, (batch + rows) // 2, batch)
     placement = next((each.prefix for each in division.carried if each.operand is node), division.of(node))
-    shape = placement.shape(info(node).example, span)
+    shape = placement.shape(info(node).example, extent)
     if division.is_fused_attention and node is arguments(user)["attn_mask"]:
-        shape = Prefix(len(shape) - 1).shape(shape, span)
+        shape = Prefix(len(shape) - 1).shape(shape, extent)
     return tuple(shape)
 
 

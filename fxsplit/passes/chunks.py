@@ -7,7 +7,7 @@ chunks end, so a micro-batch can run the loop on its own rows.
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -72,12 +72,15 @@ def _steps_to(pieces: tuple[Node, ...]) -> list[tuple[Node, ...]]:
             continue
         steps.add(step)
         if not _is_chunks(step):
-            calls = {(at.target, str(map_arg((at.args, at.kwargs), lambda _: ...)), origin(at).autocast) for at in step}
             is_op = all("tensor" in each.meta and each.all_input_nodes for each in step)
-            if len(calls) > 1 or not is_op or not 1 < len(step) == len(set(step)):
+            if len(set(map(_call_without_tensors, step))) > 1 or not is_op or not 1 < len(step) == len(set(step)):
                 return []
             pending += zip(*map(operands_of, step), strict=True)
     return sorted(steps)
+
+
+def _call_without_tensors(node: Node) -> Hashable:
+    return node.target, str(map_arg((node.args, node.kwargs), lambda _: "tensor")), origin(node).autocast
 
 
 def _is_chunks(step: tuple[Node, ...]) -> bool:

@@ -271,7 +271,7 @@ def _einsum(node: Node, named: dict[str, Any]) -> Labelled:
 @_rule("scaled_dot_product_attention")
 def _attention(node: Node, named: dict[str, Any]) -> Labelled:
     rank = rank_of(node)
-    labelled = []
+    labelled: Labelled = []
     for name in ("query", "key", "value", "attn_mask"):
         # Queries are apart too, unless the op masks them by their position.
         apart = range(rank - 1 if name in ("query", "attn_mask") and not named["is_causal"] else rank - 2)

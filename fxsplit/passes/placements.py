@@ -24,7 +24,7 @@ from fxsplit.capture.program import Size, info
 PART, START = sympy.symbols("part start", integer=True, nonnegative=True)
 
 
-class Span(NamedTuple):
+class Extent(NamedTuple):
     """One part: the units from ``start`` up to ``stop``, out of ``total``."""
 
     start: int
@@ -36,7 +36,7 @@ class Span(NamedTuple):
 class Placement:
     """What each part has of a tensor."""
 
-    def shape(self, whole: Sequence[int], span: Span) -> list[int]:
+    def shape(self, whole: Sequence[int], extent: Extent) -> list[int]:
         """The shape that one part has, of a tensor whose shape is ``whole``."""
         return list(whole)
 
@@ -59,8 +59,8 @@ class Share(Placement):
     outer: Size = 1
     inner: Size = 1
 
-    def shape(self, whole: Sequence[int], span: Span) -> list[int]:
-        return _scaled(whole, self.dim, span.stop - span.start, span.total)
+    def shape(self, whole: Sequence[int], extent: Extent) -> list[int]:
+        return _scaled(whole, self.dim, extent.stop - extent.start, extent.total)
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,8 @@ class Prefix(Placement):
     padded: bool = False
     repeats: int = 1
 
-    def shape(self, whole: Sequence[int], span: Span) -> list[int]:
-        return _scaled(whole, self.dim, span.total if self.padded else span.stop, span.total)
+    def shape(self, whole: Sequence[int], extent: Extent) -> list[int]:
+        return _scaled(whole, self.dim, extent.total if self.padded else extent.stop, extent.total)
 
 
 WHOLE, PARTIAL = Whole(), Partial()

@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from fxsplit.capture.program import Program, TensorInfo, copied, info, infos, op_name, origin
 from fxsplit.errors import FxsplitError
 from fxsplit.passes.division import call_of
-from fxsplit.passes.placements import Share, Span
+from fxsplit.passes.placements import Extent, Share
 from fxsplit.ranks.tensor_groups import Group, Linear, find_groups, sharded_dims
 
 aten = torch.ops.aten
@@ -43,7 +43,7 @@ class _Sharder:
 
     def __init__(self, graph: Graph, mesh: DeviceMesh) -> None:
         self._graph, rank = graph, mesh.get_local_rank()
-        self._span = Span(rank, rank + 1, mesh.size())
+        self._extent = Extent(rank, rank + 1, mesh.size())
 
         def sum_over_ranks(partial: torch.Tensor) -> torch.Tensor:
             return DTensor.from_local(partial.contiguous(), mesh, [Partial()]).full_tensor()
@@ -56,7 +56,7 @@ class _Sharder:
     def rewrite(self, groups: Sequence[Group]) -> None:
         # Rules go by whole shapes, and a weight may serve several groups, so tensors are narrowed last, and once.
         narrowed = {node: Share(dim) for group in groups for chain, dim in group.sharded() for node in chain}
-        for divisions in [group.divide(self._span.total) or {} for group in groups]:
+        for divisions in [group.divide(self._extent.total) or {} for group in groups]:
             entered: dict[Node, Node] = {}
             for node, division in divisions.items():
                 if isinstance(division.result, Share):
@@ -78,7 +78,7 @@ class _Sharder:
                 own = entered[operand] = entered.get(operand) or self._add(self._sum_gradient, (own,), info(own), node)
                 own.meta["alias_of"] = operand
             if share is not None:
-                cut = (own, share.dim, self._span.start * share.inner, share.inner)
+                cut = (own, share.dim, self._extent.start * share.inner, share.inner)
                 own = self._add(aten.narrow.default, cut, self._narrowed(info(operand), share), node)
                 own.meta["alias_of"] = cut[0]
         node.replace_input_with(operand, own)
@@ -102,7 +102,7 @@ class _Sharder:
         return node
 
     def _narrowed(self, tensor: TensorInfo, share: Share) -> TensorInfo:
-        example, shape = share.shape(tensor.example, self._span), list(tensor.shape)
+        example, shape = share.shape(tensor.example, self._extent), list(tensor.shape)
         size = shape[share.dim]
-        shape[share.dim] = example[share.dim] if isinstance(size, int) else size / self._span.total
+        shape[share.dim] = example[share.dim] if isinstance(size, int) else size / self._extent.total
         return replace(tensor, shape=tuple(shape), example=tuple(example))

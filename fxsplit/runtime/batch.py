@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from fxsplit.capture.program import info
 from fxsplit.capture.sizes import evaluate, source_of
-from fxsplit.passes.placements import PART, START, Placement, Share, Span
+from fxsplit.passes.placements import PART, START, Extent, Placement, Share
 
 _source_of = functools.lru_cache(maxsize=4096)(source_of)
 
@@ -61,8 +61,8 @@ class Batch:
     def shape(self, node: Node, placement: Placement | None = None, microbatch: int = 0) -> list[int]:
         """The shape of a node's tensor: the whole, or what one micro-batch has of it in ``placement``."""
         whole, start = [int(self.size(size)) for size in info(node).shape], sum(self.rows[:microbatch])
-        span = Span(start, start + self.rows[microbatch], sum(self.rows))
-        return placement.shape(whole, span) if placement else whole
+        extent = Extent(start, start + self.rows[microbatch], sum(self.rows))
+        return placement.shape(whole, extent) if placement else whole
 
     def split(self, tensor: torch.Tensor, share: Share) -> list[torch.Tensor]:
         dim, outer = share.dim, self.size(share.outer)

@@ -7,6 +7,9 @@ import transformers as T
 from torch import nn
 
 import fxsplit
+from fxsplit.capture.inputs import Inputs
+from fxsplit.capture.program import arguments
+from fxsplit.capture.tracing import capture
 from tests import simdev, zoo
 from tests.support import TWO, assert_close, assert_same_step, report, split
 
@@ -111,3 +114,9 @@ def test_positions_that_are_changed_in_place_may_pack_sequences(change):
     ids = zoo.tokens(1, 9)
     assert_close(model(ids), reference(ids))
     assert report(model)["mode"] == "graph"
+
+
+def test_positions_that_count_up_need_no_mask():
+    model = T.LlamaModel(T.LlamaConfig(**zoo.SMALL | {"num_hidden_layers": 1}, use_cache=False))
+    program = capture(model, model.forward, Inputs.of((zoo.tokens(2, 9),), {}), torch.device(HOME)).program
+    assert [arguments(node)["is_causal"] for node in program.ops if "attention" in node.name] == [True]
