@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Collection, Sequence
 from types import FrameType
 from typing import Any, TypeVar
@@ -174,6 +175,7 @@ class Colocate(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
+        func = private.really_called(func, sys._getframe(1))
         name, kwargs = _name(func), kwargs or {}
         if self.loader is not None:
             args, kwargs = with_unloaded(self.loader, func, args, kwargs)
