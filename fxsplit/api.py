@@ -200,7 +200,7 @@ def graph_module(model: nn.Module, /) -> GraphModule:
     if split.last_graph is None:
         why = split.last_call and split.last_call.reason
         raise FxsplitError(f"The model has no graph: {why or 'call it once, or pass example_args to fxsplit.compile'}.")
-    return standalone(*split.last_graph, split.forward, functools.partial(integrations.prepare_call, model))
+    return standalone(*split.last_graph, split.forward)
 
 
 @functools.singledispatch
@@ -272,7 +272,7 @@ def example_inputs(model: nn.Module, args: Any, kwargs: Any) -> Inputs | None:
     if not isinstance(kwargs, Mapping | None):
         raise FxsplitError(f"example_kwargs must be a dict; got {type(kwargs).__name__}.")
     args = () if args is None else tuple(args) if isinstance(args, tuple | list) else (args,)
-    return Inputs.of(*integrations.prepare_call(model, args, dict(kwargs or {})), with_counters=True)
+    return Inputs.of(args, dict(kwargs or {}), with_counters=True)
 
 
 def planner_for(model: nn.Module, inputs: Inputs, options: Options, lengths: Lengths | None = None) -> CallPlanner:

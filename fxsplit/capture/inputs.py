@@ -11,8 +11,8 @@ import torch
 
 from fxsplit import devices, integrations
 from fxsplit._compat.torch_private import FakeTensor, autocast_state
-from fxsplit.capture.carriers import Packing, unpack
 from fxsplit.capture.guards import VALUES, is_value
+from fxsplit.capture.packing import Packing, unpack
 from fxsplit.capture.sizes import Shapes
 from fxsplit.trees import flatten, reachable_tensors
 
@@ -24,7 +24,7 @@ _FEW_TOKENS = 16
 class Inputs:
     """``(args, kwargs)``, flattened. A tensor that is passed twice is in ``tensors`` once.
 
-    The contents of ``carriers``, such as a KV cache, and any counters come after the arguments' own leaves and tensors.
+    The contents of the KV ``caches`` and any counters come after the arguments' own leaves and tensors.
     """
 
     args: tuple[Any, ...]
@@ -32,13 +32,13 @@ class Inputs:
     leaves: list[Any]
     packing: Packing
     tensors: list[torch.Tensor]
-    carriers: list[Any]
+    caches: list[Any]
 
     @classmethod
     def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any], *, with_counters: bool = False) -> Inputs:
-        leaves, packing, carriers = unpack((args, kwargs), with_counters=with_counters)
+        leaves, packing, caches = unpack((args, kwargs), with_counters=with_counters)
         tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, torch.Tensor)}
-        return cls(args, kwargs, leaves, packing, list(tensors.values()), carriers)
+        return cls(args, kwargs, leaves, packing, list(tensors.values()), caches)
 
     @property
     def device(self) -> torch.device | None:
@@ -54,13 +54,13 @@ class Inputs:
 
     @cached_property
     def own_tensors(self) -> list[torch.Tensor]:
-        """Those that do not only come in a carrier."""
+        """Those that do not only come in a cache."""
         own = {id(leaf) for leaf in self.leaves[: self.packing.own_leaves] if isinstance(leaf, torch.Tensor)}
         return self.tensors[: len(own)]
 
     @property
     def cached_tensors(self) -> list[torch.Tensor]:
-        """Those that only come in a carrier, and hold more than a size or a setting."""
+        """Those that only come in a cache, and hold more than a size or a setting."""
         return [tensor for tensor in self.tensors[len(self.own_tensors) :] if tensor.dim() > 2]
 
     @property
@@ -76,12 +76,12 @@ class Inputs:
         return next((type(leaf).__name__ for leaf in self.leaves if not is_transparent(leaf)), None)
 
     def replace_tensors(self, tensors: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return self.replace_tensors_and_carriers(tensors)[0]
+        return self.replace_tensors_and_caches(tensors)[0]
 
-    def replace_tensors_and_carriers(self, tensors: list[Any]) -> tuple[Any, list[Any]]:
-        """``(args, kwargs)`` with other tensors, and the copies of the carriers that are in them."""
+    def replace_tensors_and_caches(self, tensors: list[Any]) -> tuple[Any, list[Any]]:
+        """``(args, kwargs)`` with other tensors, and the copies of the caches that are in them."""
         by_id = dict(zip(map(id, self.tensors), tensors, strict=True))
-        return self.packing.build_with_carriers([by_id.get(id(leaf), leaf) for leaf in self.leaves])
+        return self.packing.build_with_caches([by_id.get(id(leaf), leaf) for leaf in self.leaves])
 
     def names(self) -> list[str]:
         """For each tensor, the keyword or position that it came in."""

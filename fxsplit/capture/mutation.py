@@ -29,7 +29,7 @@ def functionalize(
     """Rewrite each write that no other tensor can see, and with ``prune``, drop the nodes that nobody would miss.
 
     A residual stream updated with ``+=`` would otherwise glue a whole model into one stage. A write to one of
-    the ``carried`` inputs goes to a copy, which takes its place in its carrier.
+    the ``carried`` inputs goes to a copy, which takes its place in its cache.
     """
     doubts: list[Doubt] = []
     shared = overlapping(tensors.values())

@@ -20,11 +20,11 @@ from torch.fx.node import map_aggregate
 
 from fxsplit._compat import torch_private as private
 from fxsplit.capture import ops
-from fxsplit.capture.carriers import Packing
 from fxsplit.capture.graph_builder import GraphBuilder
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.libraries import callers, model_frame
 from fxsplit.capture.mutation import functionalize
+from fxsplit.capture.packing import Packing
 from fxsplit.capture.program import Call, Origin, Program, TensorInfo, alias_of, info, infos
 from fxsplit.capture.tracing import named_tensors
 from fxsplit.interrupts import with_cleanup

@@ -13,7 +13,7 @@ from torch.fx import Graph, Node, map_arg
 
 from fxsplit._compat.dynamo import Compiler
 from fxsplit._compat.torch_private import OpOverload, schema
-from fxsplit.capture.carriers import Packing
+from fxsplit.capture.packing import Packing
 
 #: A size, or a formula for it in the sizes of the inputs.
 Size: TypeAlias = int | sympy.Expr
@@ -118,7 +118,7 @@ class Program:
         tensors: The real parameters, buffers and other tensors that the graph reads, by name.
         constants: The names among them that the call made from Python numbers.
         symbols: For each symbolic size, the placeholder and the dimension that give it.
-        results: How the output node's values make up the call's result, and what its carriers then hold.
+        results: How the output node's values make up the call's result, and what its caches then hold.
         device_type: The kind of device that the call was traced for.
         cache_bytes: What the call leaves in a cache, by the node that made it.
         doubts: If there are any, the graph serves for planning only.
@@ -153,7 +153,7 @@ class Program:
 
     @property
     def returned(self) -> tuple[Any, ...]:
-        """The output node's values that go to the caller. The rest are carriers', and stay where they are made."""
+        """The output node's values that go to the caller. The rest are caches', and stay where they are made."""
         leaves: Any = self.output.args[0]
         return leaves[: self.results.own_leaves]
 

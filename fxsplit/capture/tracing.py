@@ -23,7 +23,6 @@ from fxsplit._compat import torch_private as private
 from fxsplit.capture.audit.doubts import Audit, DoubtError
 from fxsplit.capture.audit.frames import Listener
 from fxsplit.capture.audit.writes import is_constant, is_repeatable, stand_ins_in
-from fxsplit.capture.carriers import Packing, unpack
 from fxsplit.capture.effects import Effects
 from fxsplit.capture.guards import Guard, same
 from fxsplit.capture.guesses import Guesser
@@ -31,6 +30,7 @@ from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.kv_caches import optimize_caches, return_written_inputs
 from fxsplit.capture.libraries import defined_in, is_framework, is_trusted
 from fxsplit.capture.mutation import functionalize
+from fxsplit.capture.packing import Packing, unpack
 from fxsplit.capture.patches import Patches
 from fxsplit.capture.program import Doubt, Program, descendants, info
 from fxsplit.capture.recorder import Recorder
@@ -145,7 +145,7 @@ class _Tracer:
         self._patches = Patches(self._audit, self.watch)
         self._results: list[Any] = []
         self._packing = Packing()
-        self._carriers: list[Any] = []
+        self._caches: list[Any] = []
         self._carried_in: list[Node] = []
         self._carried_out: list[Any] = []
         self._kept: list[Any] = []
@@ -201,7 +201,7 @@ class _Tracer:
         audit, recorder, listener = self._audit, self._recorder, self._listener
         named = zip(inputs.names(), inputs.tensors, self._sizes.traced, strict=True)
         fakes = [recorder.add_input(*each) for each in named]
-        (args, kwargs), self._carriers = inputs.replace_tensors_and_carriers(fakes)
+        (args, kwargs), self._caches = inputs.replace_tensors_and_caches(fakes)
         self._carried_in = list(map(recorder.node_of, fakes[len(inputs.own_tensors) :]))
         context, attributes = _thread_context(), {id(fake): private.attributes_of(fake) for fake in fakes}
         try:
@@ -232,15 +232,15 @@ class _Tracer:
         if inputs.opaque:
             self._audit.doubt(f"takes an object of type {inputs.opaque}")
         self.watch.value(function, "the model")
-        for carrier in self._carriers:
-            self.watch.disregard(carrier)
+        for cache in self._caches:
+            self.watch.disregard(cache)
         for held in (*inputs.leaves[inputs.packing.own_leaves :], *(kind for _, kind in inputs.packing.classes)):
             self.watch.value(None if isinstance(held, torch.Tensor) else held, f"{_ARGUMENT}'s cache")
         for name, arg in [*enumerate(args), *kwargs.items()]:
             self.watch.value(arg, f"{_ARGUMENT} {name}")
 
     def _take(self, result: Any, fakes: list[torch.Tensor], attributes: dict[int, dict[str, Any]]) -> None:
-        leaves, self._packing, _ = unpack(result, self._carriers)
+        leaves, self._packing, _ = unpack(result, self._caches)
         self._carried_out = leaves[self._packing.own_leaves :]
         for leaf in (*leaves, *fakes):
             if isinstance(leaf, torch.Tensor):
@@ -277,7 +277,7 @@ class _Tracer:
             with audit.calling(module):
                 override = vars(module).get(private.CALL_OVERRIDE)
                 audit.note_compiled(sys._getframe(), audit.aside(dynamo.compiler_of, override))
-                args, kwargs = integrations.prepare_call(module, args, kwargs)
+                integrations.drop_repeated_hooks(module)
                 if isinstance(module, torch.jit.ScriptModule):
                     audit.doubt("calls a TorchScript module")
                 hooks = private.hooks_of(module)
@@ -297,7 +297,7 @@ class _Tracer:
         watch, journal, listener = self.watch, self.journal, self._listener
         # A new object is never the same as the last one, so the guard of a stale trace never holds.
         guard = Guard(readers=[object]) if journal.is_stale else watch.guard()
-        is_wanted = not self._model.training or inputs.carriers or integrations.asks_for_cache(inputs.kwargs)
+        is_wanted = not self._model.training or inputs.caches or integrations.asks_for_cache(inputs.kwargs)
         program = optimize_caches(self._program(), may_defer=not is_wanted)
         changes = [
             *(self._write_doubt(each.label, True) for each in journal.undone if each.place.is_read),

@@ -17,7 +17,7 @@ from fxsplit import api
 from fxsplit.cli.example_inputs import InputSpec, arguments
 from fxsplit.cli.failures import failing_as
 from fxsplit.errors import FxsplitError
-from fxsplit.integrations import Lengths, is_carrier
+from fxsplit.integrations import Lengths, is_library_cache
 from fxsplit.options import load_catalogue, parse_options
 from fxsplit.plans import Plan
 from fxsplit.solve import evaluate
@@ -81,7 +81,7 @@ class Question:
         args, kwargs = self._arguments(tuple(inputs.values()), self._device)
         with failing_as("Running the prompt"), torch.no_grad():
             output = self.model(*args, **kwargs)
-        state = {name: value for name, value in output.items() if is_carrier(value)}
+        state = {name: value for name, value in output.items() if is_library_cache(value)}
         if not state:
             raise FxsplitError(f"{type(self.model).__name__} returns no cache, so --generate cannot be estimated.")
         if "encoder_last_hidden_state" in output:

@@ -12,7 +12,7 @@ from torch import Tensor
 from fxsplit import integrations
 from fxsplit._compat import torch_private as private
 from fxsplit._compat.features import find
-from fxsplit.capture.carriers import Packing
+from fxsplit.capture.packing import Packing
 from fxsplit.devices import CPU
 from fxsplit.errors import FxsplitError
 from fxsplit.runtime.draws import drawing_from, random_state
@@ -89,7 +89,7 @@ def _sample(leaves: Sequence[Any]) -> Tensor:
 
 def with_lazy_cache(packing: Packing, leaves: Sequence[Any], compute: Callable[[], Sequence[Any]]) -> Any:
     """The result for ``leaves``, which have ``...`` for the cache's tensors. Reading one calls ``compute``."""
-    result, caches = packing.build_with_carriers(leaves)
+    result, caches = packing.build_with_caches(leaves)
     lazy = {at: weakref.ref(each) for at, each in enumerate(caches) if _lacks_tensors(each)}
 
     def fill() -> None:

@@ -107,7 +107,7 @@ class Executable:
     def __call__(self, batch: Batch, inputs: Inputs, loader: Loader | None) -> Any:
         with self._effects(inputs):
             if self.program.with_cache is None:
-                return self.program.results.build(self._run(batch, inputs, loader), inputs.carriers)
+                return self.program.results.build(self._run(batch, inputs, loader), inputs.caches)
             repetition = Repetition(lambda: self._run_with_cache(inputs, loader), [*inputs.tensors, *self._tensors])
             leaves = self._run(batch, inputs, loader)
         repetition.expect(leaves)

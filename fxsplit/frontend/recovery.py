@@ -52,7 +52,7 @@ class Attempt:
             return False
         if isinstance(route, Fallback):
             # The model's Python updates a cache layer by layer. A graph does so at its end.
-            if request.is_train_step or request.inputs.carriers or request.inputs.opaque:
+            if request.is_train_step or request.inputs.caches or request.inputs.opaque:
                 return False
             planner = CallPlanner(account.model, account.options, request)
             if planner.program is None or planner.traced is None:

@@ -104,7 +104,8 @@ class Split(Saved, part="split"):
         if self.plan is None and any(map(nn.parameter.is_lazy, self.model.parameters())):
             # Lazy layers learn their sizes from a first call, and there is nothing to place before it.
             return function(*args, **kwargs)
-        inputs = Inputs.of(*integrations.prepare_call(module, args, kwargs), with_counters=True)
+        integrations.drop_repeated_hooks(module)
+        inputs = Inputs.of(args, kwargs, with_counters=True)
         return self.with_ticket(partial(self.serve, Request(module, function, inputs), None))
 
     def with_ticket(self, action: Callable[[Ticket], T]) -> T:

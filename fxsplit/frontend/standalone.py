@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 import torch
 from torch.fx import Graph, GraphModule
 
-from fxsplit.capture.carriers import Packing
 from fxsplit.capture.inputs import Inputs
+from fxsplit.capture.packing import Packing
 from fxsplit.capture.program import Program
 from fxsplit.capture.program_cache import Entry
 from fxsplit.capture.sizes import read_sizes
@@ -26,10 +26,8 @@ from fxsplit.runtime.streaming.loader import Loader, Streamed
 from fxsplit.runtime.transfers import transfer
 
 
-def standalone(
-    executable: Executable, entry: Entry, forward: Callable[..., Any], prepare: Callable[..., Any]
-) -> GraphModule:
-    """It refuses arguments that the graph was not traced for. ``prepare`` adjusts them as a call of the model does."""
+def standalone(executable: Executable, entry: Entry, forward: Callable[..., Any]) -> GraphModule:
+    """It refuses arguments that the graph was not traced for."""
     program, signature = executable.program, inspect.signature(forward)
     packing, leaves, *_ = entry.signature
     assert isinstance(packing, Packing)
@@ -43,7 +41,6 @@ def standalone(
     )
 
     def bind_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        args, kwargs = prepare(args, kwargs)
         named = dict(zip(signature.parameters, args, strict=False)) | kwargs
         if len(args) != len(traced_args) and len(named) == len(args) + len(kwargs):
             args = tuple(named.pop(name) for name in list(signature.parameters)[: len(traced_args)] if name in named)

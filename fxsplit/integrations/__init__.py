@@ -4,7 +4,7 @@
 from __future__ import annotations
 
 from fxsplit.integrations.adapters import is_adapted_layer, methods_across_layers
-from fxsplit.integrations.caches import asks_for_cache, fill_on_use, is_cache, is_carrier
+from fxsplit.integrations.caches import asks_for_cache, fill_on_use, is_cache, is_library_cache
 from fxsplit.integrations.diffusers_pipelines import (
     check_pipeline,
     denoiser_of,
@@ -16,8 +16,8 @@ from fxsplit.integrations.diffusers_pipelines import (
 from fxsplit.integrations.generation import Lengths, can_generate, generation_patches, lengths_of, prompt_device
 from fxsplit.integrations.huggingface import (
     announce,
+    drop_repeated_hooks,
     is_collecting,
-    prepare_call,
     remove_hooks,
     take_over,
     tracing,

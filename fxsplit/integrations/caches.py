@@ -1,4 +1,4 @@
-"""Transformers' KV caches, which its models build unless told not to."""
+"""Transformers' KV caches: how to recognize them, and what they need on a model that spans devices."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _FILL = "_fxsplit_fill"
 _PATCHED = "_fxsplit_takes_any_device"
 
 
-def is_carrier(value: Any) -> bool:
+def is_library_cache(value: Any) -> bool:
     """Whether ``value`` is one of the library's own caches, or a layer of one, whose attributes are all its state."""
     kind: type = type(value)
     return _is_cache_class(kind)

@@ -85,10 +85,8 @@ def _hooked(model: nn.Module) -> list[tuple[str, Any]]:
     return [(path, each) for path, each in model.named_modules() if {"_hf_hook", "_old_forward"} <= vars(each).keys()]
 
 
-def prepare_call(
-    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Remove the redundant hooks that would keep ``module``'s graph from being reused. The arguments stay.
+def drop_repeated_hooks(module: nn.Module) -> None:
+    """Remove the redundant hooks that would keep ``module``'s graph from being reused.
 
     Each ``gradient_checkpointing_enable`` adds one more hook that makes the embeddings require gradients, and DPO and
     GRPO call it at every step. A copy does nothing if it directly follows one whose handle has been dropped.
@@ -106,7 +104,6 @@ def prepare_call(
                     del hooks[key]
                 else:
                     is_repeat = key not in removable
-    return args, kwargs
 
 
 def is_collecting() -> bool:

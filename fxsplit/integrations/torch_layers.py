@@ -1,4 +1,4 @@
-"""The one layer of torch's whose result depends on whether a function mode is on, as one is while fxsplit runs it."""
+"""Keeps ``nn.TransformerEncoder``'s result, which would change under the function mode that fxsplit runs it in."""
 
 from __future__ import annotations
 

@@ -12,7 +12,6 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.fx import Node
 
-from fxsplit import integrations
 from fxsplit._compat import torch_private as private
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.program import info
@@ -61,7 +60,7 @@ class MeshModel(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The model's results for this replica's batch, on each of its ranks. They have no gradient."""
-        inputs = Inputs.of(*integrations.prepare_call(self._model, args, kwargs))
+        inputs = Inputs.of(args, kwargs)
         # Buffers that last from call to call must not be made in inference mode.
         with self._world.current(), torch.inference_mode(False), torch.no_grad():
             compiled, context, run = self._begin(self._forward, inputs)

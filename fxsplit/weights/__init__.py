@@ -79,7 +79,7 @@ class Weights:
         return torch.empty_like(_tensor(self.model, name), device=device).copy_(values)
 
     def origins(self) -> dict[Tensor, FileOrigin]:
-        """For each tensor that a file holds just as the model needs it."""
+        """The origin of each tensor that a file holds in the very dtype and layout that the model needs."""
         found = {}
         for name, (checkpoint, recipe) in self.stored.items():
             tensor = _tensor(self.model, name)
@@ -133,7 +133,7 @@ def _sources(model: nn.Module, source: Source) -> list[tuple[str, Location]]:
 def _take_form(
     model: nn.Module, before: Mapping[str, Tensor], outcomes: Mapping[str, Loaded], undo: contextlib.ExitStack
 ) -> None:
-    """Put the model's own tensors back, with their stand-ins' ties, shapes and dtypes. One that is untied is new."""
+    """Put the model's tensors back after the dry run, with the ties, shapes and dtypes that it gave their stand-ins."""
     chosen: dict[Tensor, Tensor] = {}
     unclaimed = set(before.values())
     with torch.inference_mode(False), torch.no_grad():
@@ -154,7 +154,7 @@ def _take_form(
 
 
 def _swap(tensor: Tensor, contents: Tensor, undo: contextlib.ExitStack) -> None:
-    """The Python object stays, so ties, hooks and optimizers hold."""
+    """Give ``tensor`` other contents. The Python object stays, so ties, hooks and optimizers hold."""
     kind = type(tensor)
     contents.requires_grad_(tensor.requires_grad)
     private.swap_contents(tensor, contents, getattr(kind, "cls_to_become", kind))

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from fxsplit import integrations
 from fxsplit._compat import torch_private as private
+from fxsplit.weights.dry_run import assign
 from fxsplit.weights.origins import FileOrigin
 
 
 def take_back_weights(model: nn.Module) -> dict[Tensor, FileOrigin]:
-    """Returns the origins of those that are in safetensors files. Nothing changes unless all can be read."""
+    """Return the origins of the weights that are in safetensors files. Nothing changes unless all can be read."""
     origins: dict[Tensor, FileOrigin] = {}
     found: dict[Hashable, tuple[Tensor, Tensor]] = {}
     offloaded = list(integrations.offloaded_tensors(model))
@@ -42,5 +43,4 @@ def _tie_again(model: nn.Module) -> None:
     for target, source in integrations.declared_ties(model):
         ours, theirs = parameters.get(target), parameters.get(source)
         if ours is not None and theirs is not None and torch.equal(ours.cpu(), theirs.cpu()):
-            owner, _, name = target.rpartition(".")
-            setattr(model.get_submodule(owner), name, theirs)
+            assign(model, target, theirs)

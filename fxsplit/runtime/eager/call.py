@@ -143,7 +143,7 @@ class EagerCall:
         self, module: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Run a submodule that the model's Python has called: as a graph if it spans devices and has one."""
-        args, kwargs = integrations.prepare_call(module, args, kwargs)
+        integrations.drop_repeated_hooks(module)
         where = self._map.whereabouts.get(module)
         if where is not None and (where.spans or where.remote) and self._try_graph is not None:
             result = self._without_mode(functools.partial(self._try_graph, module, function, args, kwargs))

@@ -1,7 +1,8 @@
-"""Carriers are objects that take state from one call to the next, as a KV cache does.
+"""Flattens a call's arguments or results together with the KV caches among them, and puts them together again.
 
-A graph knows only tensors and sizes. So a carrier's contents become further inputs, the trace works on a copy of it,
-and what that copy holds at the end becomes further results, which are put back into the caller's object.
+A graph knows only tensors and sizes. So a cache's contents become further inputs, the trace works on a copy of the
+cache, and what that copy holds at the end becomes further results, which are put back into the caller's object. Each
+layer of a cache counts as a cache of its own.
 
 An int that changes from call to call, such as a cache's length, would need a graph for each value. So it comes in as a
 *counter*: an empty tensor with that many columns, whose size can be symbolic like any other.
@@ -25,15 +26,15 @@ _MAX_COUNTERS = 8
 
 @dataclass(frozen=True)
 class Packing:
-    """How leaves make up a tree, and the attributes of each carrier in it. The tree's own leaves come first.
+    """How leaves make up a tree, and the attributes of each cache in it. The tree's own leaves come first.
 
     Attributes:
-        kinds: The class of each carrier.
+        kinds: The class of each cache.
         own_leaves: How many of the leaves are the tree's own.
-        references: The leaves that stand for carriers, by position. Each is its carrier's index.
-        classes: The classes that carriers hold, by position. Their leaves are None.
+        references: The leaves that stand for caches, by position. Each is its cache's index.
+        classes: The classes that caches hold, by position. Their leaves are None.
         counters: The positions of ints, whose leaves are None. Their counters are the last leaves, in this order.
-        devices: For each leaf that says where a carrier's tensors are, its position and that of one of them.
+        devices: For each leaf that says where a cache's tensors are, its position and that of one of them.
     """
 
     structure: Structure = Structure()
@@ -45,15 +46,15 @@ class Packing:
     devices: tuple[tuple[int, int], ...] = ()
 
     def build(self, leaves: Sequence[Any], given: Sequence[Any] = ()) -> Any:
-        """The tree. Its first carriers are the ``given`` ones, which are brought up to date."""
-        return self.build_with_carriers(leaves, given)[0]
+        """The tree. Its first caches are the ``given`` ones, which are brought up to date."""
+        return self.build_with_caches(leaves, given)[0]
 
-    def build_with_carriers(self, leaves: Sequence[Any], given: Sequence[Any] = ()) -> tuple[Any, list[Any]]:
+    def build_with_caches(self, leaves: Sequence[Any], given: Sequence[Any] = ()) -> tuple[Any, list[Any]]:
         if not self.kinds and not self.counters:
             return self.structure.build(leaves), []
-        carriers, leaves = [*given, *map(object.__new__, self.kinds[len(given) :])], list(leaves)
+        caches, leaves = [*given, *map(object.__new__, self.kinds[len(given) :])], list(leaves)
         for position in self.references:
-            leaves[position] = carriers[leaves[position]]
+            leaves[position] = caches[leaves[position]]
         for position, kind in self.classes:
             leaves[position] = kind
         for position, counter in zip(reversed(self.counters), reversed(leaves), strict=False):
@@ -61,42 +62,42 @@ class Packing:
         for position, tensor in self.devices:
             leaves[position] = getattr(leaves[tensor], "device", None)
         tree, *states = self.structure.build(leaves)
-        for carrier, state in zip(carriers, states, strict=True):
-            _refill(vars(carrier), state)
-        return tree, carriers
+        for cache, state in zip(caches, states, strict=True):
+            _refill(vars(cache), state)
+        return tree, caches
 
 
 def unpack(
     tree: Any, given: Sequence[Any] = (), *, with_counters: bool = False
 ) -> tuple[list[Any], Packing, list[Any]]:
-    """The leaves of ``tree`` and of its carriers, how to put them together again, and the carriers.
+    """The leaves of ``tree`` and of its caches, how to put them together again, and the caches.
 
     Args:
-        given: Carriers that count even if ``tree`` does not lead to them.
-        with_counters: Whether the tree's and the carriers' ints become counters.
+        given: Caches that count even if ``tree`` does not lead to them.
+        with_counters: Whether the tree's and the caches' ints become counters.
     """
     leaves, structure = flatten(tree)
     own_leaves = len(leaves)
     numbers = {at: str(at) for at, leaf in enumerate(leaves) if with_counters and _is_count(leaf)}
     numbers = numbers if len(numbers) <= _MAX_COUNTERS else {}
-    if not given and not numbers and not any(map(integrations.is_carrier, leaves)):
+    if not given and not numbers and not any(map(integrations.is_library_cache, leaves)):
         return leaves, Packing(structure, (), own_leaves), []
-    carriers, structures = list(given), [structure]
-    indices = {id(carrier): index for index, carrier in enumerate(carriers)}
+    caches, structures = list(given), [structure]
+    indices = {id(cache): index for index, cache in enumerate(caches)}
     references: list[int] = []
     classes: list[tuple[int, type]] = []
     devices: list[tuple[int, int]] = []
 
-    def find_carriers(start: int) -> None:
+    def find_caches(start: int) -> None:
         for position in range(start, len(leaves)):
-            if integrations.is_carrier(leaf := leaves[position]):
-                leaves[position] = indices.setdefault(id(leaf), len(carriers))
-                carriers.extend([leaf] if leaves[position] == len(carriers) else [])
+            if integrations.is_library_cache(leaf := leaves[position]):
+                leaves[position] = indices.setdefault(id(leaf), len(caches))
+                caches.extend([leaf] if leaves[position] == len(caches) else [])
                 references.append(position)
 
-    find_carriers(0)
-    for carrier in carriers:
-        state = vars(carrier)
+    find_caches(0)
+    for cache in caches:
+        state = vars(cache)
         named = {name: _Named(name, value) for name, value in state.items() if with_counters and _is_count(value)}
         start, (members, structure) = len(leaves), flatten(state | named)
         leaves += [None if isinstance(member, type) else member for member in members]
@@ -108,17 +109,17 @@ def unpack(
                 numbers[at], leaves[at] = member.name, member.value
         held = [at for at, member in placed if isinstance(member, torch.Tensor) and member.dim() > 2]
         devices += [(at, held[0]) for at, member in placed if held and isinstance(member, torch.device)]
-        find_carriers(start)
+        find_caches(start)
     for at, name in numbers.items():
         leaves.append(_counter(name, leaves[at]))
         leaves[at] = None
-    whole, kinds = Structure(tuple, None, tuple(structures)), tuple(map(type, carriers))
+    whole, kinds = Structure(tuple, None, tuple(structures)), tuple(map(type, caches))
     packing = Packing(whole, kinds, own_leaves, tuple(references), tuple(classes), tuple(numbers), tuple(devices))
-    return leaves, packing, carriers
+    return leaves, packing, caches
 
 
 class _Named:
-    """A carrier's int, as a leaf that remembers its attribute's name."""
+    """A cache's int, as a leaf that remembers its attribute's name."""
 
     def __init__(self, name: str, value: int) -> None:
         self.name, self.value = name, value
@@ -135,7 +136,7 @@ def _counter(name: str, value: int) -> torch.Tensor:
 
 
 def _refill(state: dict[str, Any], new: dict[str, Any]) -> None:
-    """Whoever holds one of a carrier's lists or dicts sees it change, as they would without a graph."""
+    """Whoever holds one of a cache's lists or dicts sees it change, as they would without a graph."""
     for name, value in new.items():
         if type(value) is list and type(old := state.get(name)) is list:
             old[:], new[name] = value, old
