@@ -58,7 +58,7 @@ class Compiler:
         return torch.compile(function, backend=self.settings, dynamic=self.settings.dynamic)
 
 
-#: Is given the frame of a compiled function that is being called, and its compiler.
+#: Says whether a compiled function should run its own Python, given the frame of its call and its compiler.
 Bypass = Callable[[FrameType, Compiler | None], bool]
 
 
@@ -97,7 +97,7 @@ _AROUND = _Around()
 
 
 def compiler_around() -> Compiler | None:
-    """The compiler that this thread's present call into fxsplit was made under."""
+    """The ``torch.compile`` that was active when this thread called into fxsplit, if any."""
     return _AROUND.compiler
 
 

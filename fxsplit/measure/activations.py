@@ -20,10 +20,13 @@ from fxsplit.passes.regions import snapshots
 
 @dataclass(frozen=True)
 class Activations:
-    """Bytes by node, for the whole batch. A pipelined node needs ``divided`` for one micro-batch at a time.
+    """Each node's memory in bytes, for the whole batch.
 
     Attributes:
-        carried: What the parts of a sequence pass on besides, until the last has run.
+        kept: What autograd saves for backward.
+        divided: What it needs while it runs, of which one micro-batch needs only its share.
+        undivided: What it needs while it runs, however small the micro-batch.
+        carried: The keys and values that earlier parts of a sequence keep for later ones.
         shared: What is made before the pipeline for all its micro-batches, such as a cast of a weight, if not ``kept``.
     """
 
@@ -45,9 +48,9 @@ def account(
     regions: Mapping[Node, int],
     in_python: Collection[Node],
 ) -> Activations:
-    """Nodes in a region keep only the region's inputs, and rebuild the rest all at once in backward.
+    """Work out each node's memory. A recomputed region keeps only its inputs, and rebuilds the rest in backward.
 
-    ``in_python`` are the nodes that the model's own code runs, and no graph.
+    ``in_python`` are the nodes that run eagerly, in the model's own code.
     """
     saved = _Saved(batching)
     for node, work in footprints.items() if program.training else ():

@@ -1,4 +1,4 @@
-"""An op with the shapes of its operands: the thing that is measured, once, however many nodes are like it."""
+"""A case is an op with the shapes of its operands. Each is measured once, however many nodes share it."""
 
 from __future__ import annotations
 

@@ -48,7 +48,7 @@ class Clock:
         self._asynchronous = device.is_accelerator
         # A probe keeps three such tensors, and must fit in what is free.
         self._max_side = max(16, min(_MAX_SIDE, math.isqrt(device.free_bytes() // 64)))
-        # Work that keeps the device busy for `_lead_s` longer than the host takes to issue it.
+        # Queued before a measurement, this gives the device a backlog: each call takes it `_lead_s` more than the host.
         self._occupy: Callable[[], object] = lambda: None
         self._lead_s = 0.0
 
@@ -85,14 +85,14 @@ class Clock:
             began = time.perf_counter()
             again = self._run(steps, best.host_s)
             best = Reading(tuple(map(min, best.device_s, again.device_s)), min(best.host_s, again.host_s))
-            # Events behind a backlog are exact at once. The host's clock is not.
+            # With a backlog, one reading is exact. The host's clock is noisy, and needs several.
             is_long = time.perf_counter() - began > 10 * _ENOUGH_S
             if (is_long or run > 0) if self.is_exact else (is_long and run > 0):
                 break
         return Reading(tuple(max(each, 1e-9) for each in best.device_s), best.host_s)
 
     def issue_time(self, steps: Steps, reading: Reading) -> float:
-        """The host's time for ``steps`` amid other work. Just after a wait, as in ``reading``, it is slow."""
+        """The host's time to issue ``steps`` in a steady loop. In ``reading`` it had just waited, and was slower."""
         if not self._asynchronous:
             return 0.0
         repeats = min(_MAX_REPEATS, math.ceil(10 * _ENOUGH_S / sum(reading.device_s)))

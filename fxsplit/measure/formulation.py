@@ -32,7 +32,7 @@ from fxsplit.passes.weight_work import is_weight_cast, trained_weight
 #: What the runtime's Python takes to start a task, and a copy on side streams.
 _TASK_S = 1e-4
 _TRANSFER_S = 5e-5
-#: For each site, what it takes before a call's first op: to check the guards, and to pass the weights in.
+#: The host's time for each site before a call's first op, to check the guards and to pass the weights in.
 _CHECKS_S = 2e-5
 
 
@@ -53,8 +53,8 @@ class Step:
         allowed: The devices that each site may use.
         schedule: The kind of schedule that it runs if it trains.
         cache_growth: How many times larger the cache will get.
-        tokens: Decides where sequences are cut.
-        in_python: The nodes that the model's own code runs, and no graph.
+        tokens: What a part of a sequence costs, which decides where sequences are cut.
+        in_python: The nodes that run eagerly, in the model's own code.
         copies: How many copies of the model keep their weights beside its own.
     """
 
@@ -150,7 +150,7 @@ def _times(step: Step, site: Site, timings: Mapping[Node, Timing], count: int) -
             if step.batching.is_main(node) and node in linears:
                 put_off_s += timing.backward_s / (1 + info(node.all_input_nodes[0]).requires_grad)
         elif is_weight_cast(step.program, node, divisions):
-            # Its stage does it once, while the others work.
+            # A stage casts its weights once for all micro-batches, while the other stages work.
             forward_s, backward_s = forward_s + timing.forward_s / count, backward_s + timing.backward_s / count
             host_s += timing.host_s / count
         else:
@@ -195,8 +195,9 @@ def _gradient_bytes(weight: torch.Tensor) -> int:
 
 
 def _lasting(step: Step, index: int) -> Memory:
+    """A site's memory that outlives a call: weights, gradients, optimizer state and KV cache."""
     program, site = step.program, step.sites[index]
-    # A layer that a faithful trace did not reach gets no gradient.
+    # A layer that the trace did not reach gets no gradient, unless the trace guessed values or stopped early.
     trained = program.training and bool(site.nodes or program.doubts)
     cache = 0 if program.training else step.cache_growth * sum(program.cache_bytes.get(node, 0) for node in site.nodes)
     own = weights_memory(step.weights[index].values(), step.optimizer, trained=trained)
@@ -219,6 +220,7 @@ def _largest_share(step: Step, count: int) -> float:
 
 
 def _passing(step: Step, site: Site, activations: Activations, count: int) -> Memory:
+    """A site's memory that is freed by the end of a step."""
     share = _largest_share(step, count)
     carried = sum(activations.carried[node] + (share < 1) * activations.shared[node] for node in site.nodes)
     kept = sum(activations.kept[node] for node in site.nodes)

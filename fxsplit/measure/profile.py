@@ -205,5 +205,5 @@ def _sums(program: Program, batching: Batching, node: Node, count: int) -> Itera
         if node is not next(iter(operand.users)):
             yield 1.0, 3 * size_bytes
         if shared and division is not None:
-            # A product that goes straight into the sum only reads that besides.
+            # A weight's gradient that is multiplied straight into its sum costs only one more read of that sum.
             yield (count - 1) / count, size_bytes * (1 if operand is trained_weight(node, batching.divisions) else 3)

@@ -34,7 +34,7 @@ def timers_for(devices: Sequence[Device]) -> list[Timer]:
     """A timer for each device. Devices of one kind share one, so that equal devices get equal times."""
     timers: list[Timer] = []
     for index, device in enumerate(devices):
-        # CPU workers are the same cores, and cards are the same figures.
+        # CPU workers share the same cores, and equal cards of the catalogue have the same figures.
         twins = (timer for other, timer in zip(devices[:index], timers, strict=True) if _same_hardware(device, other))
         timers.append(next(twins, None) or device.backend.timer(device, timers))
     return timers
@@ -108,7 +108,7 @@ class _Stopwatch:
         return probing(self.device, time_case, case, self.clock, self.device)
 
     def _with_dropout_estimated(self, case: Case) -> Timing | None:
-        """An accelerator's fused kernels take no generator, so only what the op does besides drawing is measured."""
+        """Time the op without dropout, and add an estimate for that. Real dropout would use the user's generator."""
         if (plain := without_dropout(case)) is None or (timing := self._measure(plain)) in (None, NO_KERNEL):
             return None
         assert timing is not None
@@ -118,7 +118,7 @@ class _Stopwatch:
     def _is_affordable(self, case: Case) -> bool:
         operand_bytes = sum(operand.size_bytes for operand in case.operands)
         free_bytes = self.device.free_bytes()
-        # Even the outer product of such operands is small.
+        # No op on such small operands is expensive, so skip the run on fake tensors.
         if 0 < operand_bytes < min(1 << 16, math.isqrt(free_bytes)):
             return True
         work = footprint(case, self.device)

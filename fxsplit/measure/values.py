@@ -43,7 +43,7 @@ _INDEX_BOUNDS: dict[Any, Callable[[dict[str, Any]], int]] = {
     **dict.fromkeys([aten.index_select, aten.index_add, aten.index_copy, aten.gather, aten.take_along_dim], _along),
     **dict.fromkeys([aten.scatter, aten.scatter_add, aten.scatter_reduce], _along),
 }
-#: Besides pointwise ops and views, those that take any mask or number.
+#: Ops that are safe on any integer or boolean values, as pointwise ops and views are.
 _UNCHECKED = {aten.scaled_dot_product_attention, aten.masked_fill, aten.where, aten.cat, aten._to_copy}
 
 

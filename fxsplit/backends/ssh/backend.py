@@ -42,10 +42,6 @@ class Ssh(Backend):
     relocate = staticmethod(relocation.relocate)
     open_weights = staticmethod(weights.open_weights)
 
-    @property
-    def address(self) -> str:
-        return str(self.stream.address)
-
     def free_bytes(self) -> int:
         return self.stream.ask("free_bytes")
 

@@ -1,4 +1,4 @@
-"""What a client and a worker say to each other. Both ends trust each other, as they must to use Dask at all."""
+"""The messages between a client and a worker. They are pickles, as all of Dask's are, so each trusts the other."""
 
 from __future__ import annotations
 

@@ -120,7 +120,7 @@ class Connection:
         )
 
     def _watch(self) -> None:
-        """Left alone, Dask would keep trying to reconnect, and the other ssh would go on."""
+        """Close everything once either ssh session ends. Dask would otherwise keep trying to reconnect."""
         while self.is_alive:
             time.sleep(_POLL_S)
         self._lost("ssh ended")

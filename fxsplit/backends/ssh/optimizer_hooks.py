@@ -1,9 +1,8 @@
-"""Hooks around every optimizer's step, for what queuing its ops on the host does not take care of."""
+"""Hooks around every optimizer's step. Ops on a host fail later than they are queued, so these wait and report it."""
 
 from __future__ import annotations
 
 import weakref
-from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -16,7 +15,7 @@ _HOOKED: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def watch_optimizers() -> None:
-    at_every_step(Moment.HAS_GRADIENTS, _prepare)
+    at_every_step(Moment.HAS_GRADIENTS, _before_step)
     at_every_step(Moment.END, _after_step)
 
 
@@ -24,7 +23,7 @@ def _remote_parameters(optimizer: Optimizer) -> list[RemoteTensor]:
     return [each for group in optimizer.param_groups for each in group["params"] if isinstance(each, RemoteTensor)]
 
 
-def _prepare(optimizer: Optimizer) -> None:
+def _before_step(optimizer: Optimizer) -> None:
     if not (parameters := _remote_parameters(optimizer)):
         return
     if isinstance(optimizer, torch.optim.LBFGS):
@@ -37,7 +36,7 @@ def _prepare(optimizer: Optimizer) -> None:
     except FxsplitError as error:
         raise FxsplitError(f"The optimizer's step was not applied to any parameter. {error}") from None
     if optimizer not in _HOOKED:
-        optimizer.register_state_dict_post_hook(_fetch_state)
+        optimizer.register_state_dict_post_hook(lambda _, saved: with_snapshots(saved))
         _HOOKED.add(optimizer)
 
 
@@ -49,7 +48,3 @@ def _after_step(optimizer: Optimizer) -> None:
             "The optimizer's step is half applied: some parameters were updated, and others may not be. "
             f"Load the model and the optimizer from a checkpoint. {error}"
         ) from None
-
-
-def _fetch_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-    return with_snapshots(saved)

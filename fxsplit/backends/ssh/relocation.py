@@ -33,7 +33,7 @@ def relocate(model: nn.Module, targets: Mapping[Tensor, torch.device], states: S
         raise FxsplitError(f"A {odd.__name__} cannot be sent to another machine. Pin its layer to a device here.")
 
     # Nothing of the model changes until every copy has arrived.
-    held = {each: _belongings(each, states) for each in (*returning, *leaving)}
+    held = {each: _with_gradient_and_state(each, states) for each in (*returning, *leaving)}
     remote = [each for tensor in returning for each in held[tensor] if isinstance(each, RemoteTensor)]
     fetched = download_all(remote)
     copies: dict[Tensor, Tensor] = {each: fetched[each.handle] for each in remote}
@@ -58,6 +58,7 @@ def relocate(model: nn.Module, targets: Mapping[Tensor, torch.device], states: S
 def become(tensor: Tensor, values: Tensor) -> None:
     """Turn ``tensor`` into ``values``. It keeps its identity, attributes and hooks. Safe to repeat after Ctrl-C."""
     is_parameter, requires_grad = isinstance(tensor, nn.Parameter), tensor.requires_grad and tensor.is_leaf
+    alias: Tensor
     kind: type[Tensor]
     if isinstance(values, RemoteTensor):
         vars(tensor)["handle"] = values.handle
@@ -92,13 +93,13 @@ def with_progress(sizes_bytes: Mapping[T, int], activity: str, least_bytes: int 
                 logged = time.monotonic()
 
 
-def _belongings(tensor: Tensor, states: States) -> list[Tensor]:
+def _with_gradient_and_state(tensor: Tensor, states: States) -> list[Tensor]:
     state: Iterable[Any] = (each for own, _ in states.get(tensor, ()) for name, each in own.items() if name != "step")
     return [each for each in (tensor, tensor.grad if tensor.is_leaf else None, *state) if isinstance(each, Tensor)]
 
 
 def _fetch_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    """Checkpoint formats read a tensor's memory. With ``keep_vars``, the caller gets the model's own tensors."""
+    """Fetch the values, since safetensors and the like read memory. ``keep_vars`` still gives the model's own."""
     state.update(with_snapshots(dict(state), kept={*module.parameters(), *module.buffers()}))
 
 

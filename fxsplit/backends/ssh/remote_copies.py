@@ -14,7 +14,7 @@ from fxsplit.backends.ssh.tensor import RemoteTensor, download, upload
 
 @dataclass
 class Delivery:
-    """A tensor that may still be on its way. Unlike its sender, whoever opens it can afford to wait."""
+    """A tensor that may still be on its way. The wait for it is left to ``open``, so that the sender can go on."""
 
     wait: Callable[[], torch.Tensor]
     tensor: torch.Tensor | None = None

@@ -26,10 +26,11 @@ class RemoteStage:
     """Called like ``StageGraph.run``.
 
     Attributes:
-        sources: For each output, the inputs that its gradient reaches. Any other's gradient must stay None, or weight
-            decay would act on it.
-        leaving: For each output, whether it is wanted off the host, and so worth sending without being asked.
-        returning: The inputs whose gradients are wanted off the host. Those of a shared input are first added up there.
+        sources: For each output, the inputs that it depends on differentiably. Other inputs must get None for a
+            gradient, and not zeros, or weight decay would act on them.
+        leaving: For each output, whether another machine uses it. If so, it is sent back without waiting to be asked.
+        returning: Likewise, the inputs whose gradients are sent back. That leaves out any that all micro-batches share,
+            since their gradients are first added up on the host.
     """
 
     def __init__(self, stage: StageGraph, places: Mapping[Node, Place], stream: Stream) -> None:

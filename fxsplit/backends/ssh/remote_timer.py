@@ -20,7 +20,7 @@ from fxsplit.measure.timing import timers_for
 from fxsplit.measure.timing_cache import Timing
 
 _CASES_PER_CALL = 64
-#: The first is all that a slow link is asked to carry. The last is repeated, once TCP has opened its window.
+#: A slow link carries only the first probe. The large one is sent twice, since TCP starts slowly.
 _PROBE_BYTES = (128 << 10, 2 << 20, 2 << 20)
 _ENOUGH_S = 0.5
 #: Each call that is in flight needs a connection, and opening one takes several round trips.
@@ -101,7 +101,7 @@ def _time(device: Device, timer: Any, cases: Sequence[Case]) -> list[Timing | No
 
 
 def _with_launches(timing: Timing) -> Timing:
-    """It is the host's thread that launches the kernels, so they hold up its device and not the client."""
+    """Count the time to launch the kernels as the device's, since it is spent on the host and not here."""
     stretch = max(1.0, timing.host_s / max(timing.forward_s + timing.backward_s, 1e-9))
     return Timing(stretch * timing.forward_s, stretch * timing.backward_s)
 

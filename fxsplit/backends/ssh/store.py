@@ -49,5 +49,5 @@ def make(device: Device, checkpoint: Checkpoint, recipe: Recipe, dtype: torch.dt
 
 
 def kept_bytes(location: torch.device) -> int:
-    """What a client need not find room for, if it loads the same weights."""
+    """The memory of the kept weights. It counts as free, since a client that loads the same ones shares it."""
     return sum(kept.tensor.nbytes for name, kept in _KEPT.copy().items() if name[-1] == location)

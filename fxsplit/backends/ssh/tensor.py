@@ -26,7 +26,7 @@ _OVERWRITES = {aten.copy_.default, aten.zero_.default, aten.fill_.Scalar}
 
 
 class Form(NamedTuple):
-    """All that is known here about a tensor. Without ``stride`` it is contiguous."""
+    """A tensor's metadata, which is all that this machine knows of it. Without ``stride`` it is contiguous."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -118,11 +118,13 @@ def download_all(tensors: Iterable[RemoteTensor], chunk_bytes: int = 16 << 20) -
 
 def with_snapshots(tree: T, kept: Container[Tensor] = ()) -> T:
     """``tree`` with a plain copy for each remote tensor that is not ``kept``. A write to a copy reaches its tensor."""
+    remote = [each for each in tensors_in(tree) if isinstance(each, RemoteTensor) and each not in kept]
     with torch.inference_mode(False):
-        copies = download_all(each for each in tensors_in(tree) if isinstance(each, RemoteTensor) and each not in kept)
+        copies = download_all(remote)
     for handle, copy in copies.items():
         handle.snapshots += (Snapshot(weakref.ref(copy), copy.detach(), private.version(copy)),)
-    return map_tensors(lambda each: each if each in kept else copies.get(getattr(each, "handle", None), each), tree)
+    by_tensor: dict[Tensor, Tensor] = {each: copies[each.handle] for each in remote}
+    return map_tensors(lambda each: by_tensor.get(each, each), tree)
 
 
 def will_write(tensor: RemoteTensor) -> Handle:
@@ -183,7 +185,11 @@ def check(tensors: Iterable[Tensor | None]) -> None:
 
 
 def _dispatch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """An op runs where it writes; or else where all of its operands are, bar scalars and indices; or else here."""
+    """Choose where an op runs.
+
+    One that writes runs where its target is. Any other runs on a host if all of its operands are there, apart from
+    scalars and indices, and otherwise on this machine.
+    """
     if op is aten.detach.default or op is aten.alias.default:
         return RemoteTensor(args[0].handle, Form.of(args[0]))
     if torch.Tag.inplace_view in op.tags or op is aten.set_.source_Tensor or kwargs.get("generator") is not None:
