@@ -132,10 +132,6 @@ class Device:
         return self.threads > 0 and self.location == CPU
 
     @property
-    def remote(self) -> Any:
-        return None if self.backend.runs_python else self.backend
-
-    @property
     def is_accelerator(self) -> bool:
         return self.location.type != "cpu"
 
@@ -170,6 +166,3 @@ def trace_device(devices: Sequence[Device]) -> torch.device:
     if devices[0].card and torch.is_autocast_enabled("cuda"):
         return torch.device("cuda", 0)
     return next((device.location for device in devices if device.is_accelerator), CPU)
-
-
-REMOTES: dict[torch.device, Any] = _REGISTERED

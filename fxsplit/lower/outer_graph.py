@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Node
 from cost_models.schedule import StageCost
 from fxsplit.capture.program import Program, base_of, info, written_bases
 from fxsplit.capture.sizes import evaluate, source_of
-from fxsplit.devices import CPU, REMOTES, Device
+from fxsplit.devices import CPU, Device, backend_at
 from fxsplit.lower.builder import Builder, boundary, snapshots_of
 from fxsplit.lower.partition import Place
 from fxsplit.lower.phase import lower_pipeline
@@ -100,7 +100,7 @@ class _ProgramBuilder(Builder):
         self, program: Program, target: Target, batching: Batching, arguments: Mapping[Node, torch.device]
     ) -> None:
         # A view that is returned is made where its base is, by a plain op.
-        self._views = {node for node in returned_views(program) if not target.places[node].device.remote}
+        self._views = {node for node in returned_views(program) if target.places[node].device.backend.runs_python}
         plain = {node: replace(target.places[node], region=None, compiled=None) for node in self._views}
         super().__init__({**target.places, **plain}, {}, by_name if target.seeds_each_op else None)
         self._seed: Node | None = None
@@ -111,7 +111,7 @@ class _ProgramBuilder(Builder):
         self._written = written_bases(program.graph)
         self._sent: dict[tuple[Node, torch.device], Node] = {}
         casts = (node for node in program.ops if is_weight_cast(program, node, batching.divisions))
-        self._casts = {node for node in casts if not target.places[next(iter(node.users))].device.remote}
+        self._casts = {node for node in casts if target.places[next(iter(node.users))].device.backend.runs_python}
 
     def operand(self, node: Node, location: torch.device) -> Node:
         if self.locations[node] == location or "tensor" not in node.meta:
@@ -129,7 +129,7 @@ class _ProgramBuilder(Builder):
         return self._seed
 
     def location(self, node: Node) -> torch.device:
-        if node in self._views and (of_base := self.locations[base_of(node)]) not in REMOTES:
+        if node in self._views and backend_at(of_base := self.locations[base_of(node)]).runs_python:
             self.locations[node] = of_base
         return self.locations[node]
 
@@ -199,7 +199,7 @@ class _ProgramBuilder(Builder):
 
     def _add_whole(self, nodes: Sequence[Node], device: Device) -> None:
         """Add ops of the whole batch. Inline, each tensor arrives at its first use and is freed at its last."""
-        if not device.remote:
+        if device.backend.runs_python:
             add_ops(self, nodes)
             return
         for piece in pieces(nodes, self.places):
@@ -218,7 +218,7 @@ class _ProgramBuilder(Builder):
         if info(result).is_on_cpu:
             return CPU
         base = base_of(result)
-        is_state = base.op == "get_attr" and base in self._written and self.locations[result] not in REMOTES
+        is_state = base.op == "get_attr" and base in self._written and backend_at(self.locations[result]).runs_python
         return _on_this_machine((not is_state and self._target.output_device) or self.locations[result])
 
     def _joined_on(self, node: Node) -> torch.device:

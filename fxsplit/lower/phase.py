@@ -104,7 +104,7 @@ def _watched_layers(
         place, weight = places[node], trained_weight(node, divisions)
         # Two CPU workers could add to one gradient at the same moment.
         is_own = weight and all(places[user].device == place.device for user in weight.users if user in divisions)
-        if weight and is_own and place.region is None and not place.compiled and not place.device.remote:
+        if weight and is_own and place.region is None and not place.compiled and place.device.backend.runs_python:
             found[node] = weight
     return found
 

@@ -80,7 +80,7 @@ def pieces(nodes: Sequence[Node], places: Mapping[Node, Place]) -> list[list[Nod
     cut: list[list[Node]] = [[]]
     returned: set[Node] = set()
     for node in nodes:
-        if places[node].device.remote and not returned.isdisjoint(node.all_input_nodes):
+        if not places[node].device.backend.runs_python and not returned.isdisjoint(node.all_input_nodes):
             cut.append([])
             returned.clear()
         cut[-1].append(node)

@@ -22,7 +22,6 @@ WARNS_OF_OTHER_DEVICES_STREAMS = torch.__version__ < "2.13"
 
 #: Keeping a graph that is not needed again only costs memory, until the results are dropped.
 backward_retains_graph = find("torch._C:_autograd._get_current_graph_task_keep_graph", otherwise=lambda: True)
-running_backward_node = CALLS.needs("torch._C:_current_autograd_node")
 _top_saved_tensor_hooks = CALLS.needs("torch._C:_autograd._top_saved_tensors_default_hooks")
 _will_run = find("torch._C:_will_engine_execute_node", otherwise=None)
 #: A number for the running backward pass; -1 outside any.
