@@ -238,7 +238,9 @@ class Split(Saved, part="split"):
         """Place the model if it has not been, or if its layers or parameters have changed since."""
         account = self.account
         if account.members is None or not account.members.holds():
-            self._dispatcher, account.plan = Dispatcher(account), account.plan or account.options.plan
+            # Graphs hold the weights that have been replaced, whose room the new ones may need.
+            self._dispatcher, self.last_graph = Dispatcher(account), None
+            account.plan = account.plan or account.options.plan
             if account.plan is not None or place_unplanned:
                 place(account, account.plan)
 

@@ -156,6 +156,11 @@ def stored_bytes(tensor: Any) -> int:
     return streamed_bytes(tensor) + scales_bytes
 
 
+def unpacked_bytes(tensor: torch.Tensor) -> int:
+    """The scratch memory that an op on a quantized wrapper may need: the values in full precision, cast and scaled."""
+    return 2 * tensor.nbytes if hasattr(tensor, "__tensor_flatten__") and streamed_bytes(tensor) < tensor.nbytes else 0
+
+
 def can_be_streamed(tensor: torch.Tensor) -> bool:
     """Whether its class allows that. The 8-bit layers keep their own references to the weight's memory."""
     is_4_bit = has_4_bits(tensor) or _awaited_bits(tensor) == 4

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -18,6 +19,7 @@ from fxsplit import solve
 from fxsplit.capture.program import Program, base_of, info, op_name, origin, writes
 from fxsplit.devices import Device
 from fxsplit.integrations import stored_bytes
+from fxsplit.integrations.quantized import unpacked_bytes
 from fxsplit.measure.activations import Activations, account
 from fxsplit.measure.cases import case_of
 from fxsplit.measure.footprint import footprint
@@ -28,6 +30,7 @@ from fxsplit.passes.batching import Batching
 from fxsplit.passes.regions import checkpoint_regions, recompute_regions
 from fxsplit.passes.sites import Site
 from fxsplit.passes.weight_work import is_weight_cast, trained_weight
+from fxsplit.weights.sharing import overlapping
 
 #: What the runtime's Python takes to start a task, and a copy on side streams.
 _TASK_S = 1e-4
@@ -229,6 +232,8 @@ def _passing(step: Step, site: Site, activations: Activations, count: int) -> Me
         # The micro-batches that a stage holds at once may all be of the largest size.
         kept = undivided + round((kept - undivided) * share * count)
     transient = max((activations.transient_bytes(node, share) for node in site.nodes), default=0)
+    operands = (each for node in site.nodes for each in node.all_input_nodes if each.op == "get_attr")
+    transient += max((unpacked_bytes(step.program.tensors[str(each.target)]) for each in operands), default=0)
     # Each step copies a layer's keys and values, and attention may repeat them for every head.
     cached = (_largest_copy(node) for node in site.nodes if node in step.program.cache_bytes and step.cache_growth > 1)
     transient += int(2 * step.cache_growth * max(cached, default=0))
@@ -281,10 +286,14 @@ def _values(step: Step) -> Iterator[solve.Value]:
 
 
 def _ties(step: Step) -> tuple[tuple[int, ...], ...]:
-    """Sites that share a parameter, or a buffer that changes. Other buffers are cheap to send."""
+    """Sites that share the memory of a parameter, or of a buffer that changes. Other buffers are cheap to send."""
     program = step.program
     index_of = {node: index for index, site in enumerate(step.sites) for node in site.nodes}
     changed = {base_of(target) for node in program.ops for target in writes(node)}
-    shared = (node for node in program.graph.find_nodes(op="get_attr") if program.is_parameter(node) or node in changed)
-    groups = (sorted({index_of[user] for user in node.users if user in index_of}) for node in shared)
+    sharers, users = overlapping(program.tensors.values()), defaultdict[torch.Tensor, set[int]](set)
+    for node in program.graph.find_nodes(op="get_attr"):
+        if program.is_parameter(node) or node in changed:
+            tensor = program.tensors[str(node.target)]
+            users[sharers.get(tensor, [tensor])[0]] |= {index_of[user] for user in node.users if user in index_of}
+    groups = map(sorted, users.values())
     return tuple(dict.fromkeys(tuple(group) for group in groups if len(group) > 1))

@@ -15,7 +15,7 @@ from tests.runtime.streaming.conftest import streaming_everything  # noqa: F401
 from tests.runtime.streaming.support import ONE, chain, on_host, size_of
 from tests.support import TWO, assert_close, devices_of, report
 
-pytestmark = [pytest.mark.usefixtures("streaming_everything"), pytest.mark.filterwarnings("ignore:.*was not moved")]
+pytestmark = [pytest.mark.usefixtures("streaming_everything")]
 SPLIT = {"devices": TWO, "split_at": [2]}
 STREAMED = {"devices": ONE, "offload": True}
 EITHER_WAY = pytest.mark.parametrize("options", [SPLIT, STREAMED], ids=["split", "streamed"])
@@ -56,6 +56,14 @@ def test_weights_that_overlap_stay_tied(options, view):
         return train(place(model))
 
     assert_same(program, options)
+
+
+def test_the_planner_keeps_the_users_of_overlapping_weights_together():
+    model = chain(8, 4)
+    model[6].weight = nn.Parameter(model[0].weight.t())
+    plan = fxsplit.plan(model, devices=TWO, objective="memory", example_args=(batch(),))
+    device_of = {site: stage.device for stage in plan.solution.stages for site in stage.sites}
+    assert device_of[0] == device_of[6] and set(device_of.values()) == {0, 1}
 
 
 class Counter(nn.Linear):
@@ -194,6 +202,17 @@ def test_bitsandbytes_quantizes_at_the_first_placement(bits, options):
         return results
 
     assert_same(program, options)
+
+
+@torch.no_grad()
+def test_assigned_weights_take_the_room_of_the_old_ones():
+    model, checkpoint, x = chain(), chain(), batch(256)
+    cap(ONE, 1.5 * size_of(model))
+    fxsplit.compile(model, devices=ONE)(x)
+    model.load_state_dict(checkpoint.state_dict(), assign=True)
+    with pytest.warns(UserWarning, match="was not moved"):
+        model.to("sim:0")
+    assert_close(model(x), checkpoint(x.cpu()))
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -202,4 +202,5 @@ class _Weight:
 
 
 def _on_meta(weight: Tensor) -> Tensor:
-    return torch.empty_like(weight.data, device="meta")
+    with private.without_python_dispatch():
+        return torch.empty_like(weight.data, device="meta")

@@ -11,6 +11,7 @@ from itertools import chain, islice
 import torch
 from torch import Tensor
 
+from fxsplit._compat import torch_private as private
 from fxsplit.devices import made_current
 from fxsplit.runtime.streaming.loads import Load, side_stream
 
@@ -59,7 +60,8 @@ class Window:
 
     def fill(self) -> None:
         """Hold what is in use, and then as many of the weights that come next as there is room for."""
-        with self._lock:
+        # Loads are no ops of the model, so a dispatch mode that records those must not see them.
+        with self._lock, private.without_python_dispatch():
             wanted = dict(self._in_use)
             room_bytes = self._size_bytes - sum(weight.nbytes for weight in wanted)
             for weight in chain(self._strays, islice(self._expected, self._next, None)):
