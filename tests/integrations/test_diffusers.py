@@ -91,3 +91,22 @@ def test_max_memory_is_for_all_the_models_and_pins_name_them():
     for device in TWO:
         weights = (each for name in MODELS for each in getattr(pipe, name).parameters())
         assert 0 < sum(each.nbytes for each in weights if str(each.device) == device) < limit
+
+
+@pytest.mark.filterwarnings("ignore:fxsplit runs the model eagerly")
+@torch.no_grad()
+def test_a_step_cache_that_is_enabled_later_skips_the_same_blocks():
+    def denoise(wrap):
+        torch.manual_seed(0)
+        widths = {"joint_attention_dim": 4, "pooled_projection_dim": 4, "axes_dims_rope": (2, 2, 4)}
+        model = wrap(diffusers.FluxTransformer2DModel(1, 4, None, 1, 1, 8, 1, **widths).eval())
+        x, text, ids = torch.randn(1, 3, 4), torch.randn(1, 3, 4), torch.zeros(3, 3)
+        for step in range(4):
+            if step == 1:
+                model.enable_cache(diffusers.FirstBlockCacheConfig(threshold=0.5))
+            with model.cache_context("cond"):
+                x = x - 0.05 * model(x, text, text[:, 0], torch.ones(1), ids, ids).sample
+        return x
+
+    split = denoise(lambda model: fxsplit.compile(model, devices=TWO, split_at=["single_transformer_blocks.0"]))
+    assert_close(split, denoise(lambda model: model), tolerance=1e-5)

@@ -48,7 +48,8 @@ class Journal:
         changes = list(self._changes())
         self.undone = [write for write in changes if not self._is_other_threads(write)]
         self.is_stale = len(self.undone) < len(changes)
-        self.uncertain = [each for each in self.undone if each.name is None and self._may_be_other_threads(each)]
+        unnamed = (each for each in self.undone if each.label.rpartition(".")[2] not in self._watch.assigned)
+        self.uncertain = [each for each in unnamed if each.name is None and self._may_be_other_threads(each)]
         for write in reversed(self.undone):
             write.store(write.before)
         # The only way to get a fake tensor out of a `functools.cache` is to empty it.

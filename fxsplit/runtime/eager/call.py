@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import types
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -63,7 +64,8 @@ class Map:
         self._filled_here: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._survey(model)
         tables = [vars(module)[table] for module in self.whereabouts for table in private.HOOK_TABLES]
-        self.guard = Guard([*private.GLOBAL_HOOK_TABLES, *tables])
+        forwards = [(vars(module), "forward") for module in self.whereabouts]
+        self.guard = Guard([*private.GLOBAL_HOOK_TABLES, *tables], entries=forwards)
 
     def owns(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._homes
@@ -92,6 +94,8 @@ class Map:
         is_library = all(is_trusted(defined_in(each)) for each in (type(module), module.forward, *hooks))
         sealed = isinstance(module, torch.jit.ScriptModule) or (
             is_library
+            # A library that hooks `forward`, as diffusers' step caches do, may bring in other layers' tensors.
+            and not isinstance(module.forward, functools.partial | types.FunctionType)
             and not any(tensor in self._streamed.devices for tensor in tensors)
             and all(self.whereabouts[child].sealed for child in module.children())
             and not any(isinstance(value, torch.Tensor) for value in vars(module).values())
