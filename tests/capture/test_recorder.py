@@ -78,11 +78,7 @@ def sending(_, y):
 @pytest.mark.parametrize("devices", [TWO, [HOME, "cpu"]], ids=",".join)
 @pytest.mark.parametrize("mode", ["graph", "eager"])
 def test_what_forward_sends_to_the_cpu_comes_back_there(mode, devices):
-    def end(self, y):
-        # Eagerly, a tensor that the plan has on the CPU is not copied on its way there.
-        return sending(self, y.to(HOME))
-
-    model, reference = split(Ending(end), devices, split_at=["last"], mode=mode)
+    model, reference = split(Ending(sending), devices, split_at=["last"], mode=mode)
     x = torch.randn(4, 8, device=HOME)
     for got, want in zip(model(x), reference.to(HOME)(x), strict=True):
         assert got.device == want.device

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fxsplit._compat import torch_private as private
 from fxsplit.interrupts import with_cleanup
+from fxsplit.runtime.cpu_results import is_kept_on_cpu
 from fxsplit.trees import map_tensors, tensors_in
 
 T = TypeVar("T")
@@ -64,6 +65,10 @@ class SharedAutocast:
 
     def call(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         """Run one op. If the model has changed either kind's setting, that change holds for both."""
+        if args and is_kept_on_cpu(args[0]) and not any(isinstance(each, torch.nn.Parameter) for each in args):
+            # The unsplit model runs this op on the CPU too, where only a setting that it has made itself applies.
+            own = None if _dtype("cpu") == self.dtype else _dtype("cpu")
+            return self.with_setting((_dtype(self.accelerator.type), own), functools.partial(func, *args, **kwargs))
         dtype = next((each for each in self.setting() if each != self.dtype), self.dtype)
         return self.with_setting((dtype, dtype), functools.partial(self._call, dtype, func, args, kwargs))
 

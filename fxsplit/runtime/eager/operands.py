@@ -17,6 +17,7 @@ from fxsplit._compat import dynamo
 from fxsplit._compat import torch_private as private
 from fxsplit.devices import backend_at
 from fxsplit.interrupts import with_cleanup
+from fxsplit.runtime.cpu_results import follow_to_cpu, is_kept_on_cpu
 from fxsplit.runtime.eager.autocast import SharedAutocast
 from fxsplit.runtime.eager.copies import Copies, overwrite, storage_of
 from fxsplit.runtime.streaming.eager_weights import with_unloaded
@@ -62,6 +63,7 @@ class Colocate(TorchFunctionMode):
         self._copies = Copies()
         #: The tensors whose addresses have been taken, and which a kernel may write to unseen.
         self._addressed: list[Tensor] = []
+        self._is_cpu_shared = len({device.type == "cpu" for device in devices}) == 2
         self._accelerator = next((device for device in devices if device.type != "cpu"), None)
 
     def run(self, action: Callable[[], T]) -> T:
@@ -180,7 +182,12 @@ class Colocate(TorchFunctionMode):
         if self.loader is not None:
             args, kwargs = with_unloaded(self.loader, func, args, kwargs)
         if name == "__get__" and func != _GET_DATA:
-            return func(*args)
+            result = func(*args)
+        else:
+            result = self._call_colocated(func, name, args, kwargs)
+        return follow_to_cpu(func, args, kwargs, result, is_shared=self._is_cpu_shared)
+
+    def _call_colocated(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensors = _tensors((*args, *kwargs.values()) if kwargs else args)
         if not tensors:
             return func(*args, **kwargs)
@@ -236,7 +243,8 @@ class Colocate(TorchFunctionMode):
             return result
         others = [*args[1:], *kwargs.values()]
         # Whoever names "cpu" wants a snapshot on the host.
-        wants_copy = kwargs.get("copy") or any(isinstance(each, str) and each == "cpu" for each in others)
+        wants_copy = is_kept_on_cpu(source) or kwargs.get("copy")
+        wants_copy = wants_copy or any(isinstance(each, str) and each == "cpu" for each in others)
         wants_copy = wants_copy or [each for each in args[1:] if isinstance(each, bool)][1:] == [True]
         is_rearranged = "memory_format" in kwargs and result.stride() != source.stride()
         if not (wants_copy or is_rearranged) and source.device in self.devices and result.device in self.devices:
