@@ -65,7 +65,8 @@ def optimize_caches(program: Program, *, may_defer: bool) -> Program:
     if may_defer and program.training and program.results.kinds and all(at.op == "call_function" for at in written):
         with_cache, own = dataclasses.replace(copied(program), cache_bytes={}), program.results.own_leaves
         unused += [leaf for leaf in leaves[own:] if isinstance(leaf, Node)]
-        program.output.args = ((*leaves[:own], *(... if isinstance(leaf, Node) else leaf for leaf in leaves[own:])),)
+        gaps: list[Any] = [... if isinstance(leaf, Node) else leaf for leaf in leaves[own:]]
+        program.output.args = ((*leaves[:own], *gaps),)
         _erase_unused(program.graph, unused)
     for node in program.graph.find_nodes(op="call_function", target=aten.cat.default):
         # A dynamic cache begins by concatenating its keys to nothing.

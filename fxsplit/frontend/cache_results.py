@@ -84,7 +84,7 @@ def _sample(leaves: Sequence[Any]) -> Tensor:
     """The last values of the first result that has a gradient. Every layer has had a part in them."""
     results = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad and leaf.numel()]
     result = min(results, key=lambda each: not each.dim(), default=torch.zeros(())).detach()
-    return result[(*[-1] * (result.dim() - 1), slice(-256, None))] if result.dim() else result
+    return result[(-1,) * (result.dim() - 1)][-256:] if result.dim() else result
 
 
 def with_lazy_cache(packing: Packing, leaves: Sequence[Any], compute: Callable[[], Sequence[Any]]) -> Any:

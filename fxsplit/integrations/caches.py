@@ -113,9 +113,9 @@ class _OnFirstDevice(TorchFunctionMode):
     """Runs each op on the device of its first operand, which in a cache's methods is the cache's own tensor."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        first, *others = _tensors(args) or [None]
-        if first is not None and any(each.device != first.device for each in others):
-            args = map_tensors(lambda each: each.to(first.device), args)
+        devices = [each.device for each in _tensors(args)]
+        if len(set(devices)) > 1:
+            args = map_tensors(lambda each: each.to(devices[0]), args)
         return func(*args, **(kwargs or {}))
 
 
