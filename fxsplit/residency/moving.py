@@ -118,9 +118,11 @@ def _check_groups(
 
 def _shelve(model: nn.Module, weights: Sequence[torch.Tensor], groups: Groups, shelves: Shelves) -> None:
     def put() -> None:
-        for weight in weights:
-            for inner in quantized.inner_tensors(weight):
-                rebind(groups.get(inner, [inner]), functools.partial(shelves.shelved, weight))
+        with signals_deferred() as deliver:
+            for weight in weights:
+                deliver()
+                for inner in quantized.inner_tensors(weight):
+                    rebind(groups.get(inner, [inner]), functools.partial(shelves.shelved, weight))
 
     with_cleanup(put, lambda: guard_state_dicts(model))
 

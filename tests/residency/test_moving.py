@@ -63,7 +63,8 @@ def test_the_planner_keeps_the_users_of_overlapping_weights_together():
     model[6].weight = nn.Parameter(model[0].weight.t())
     plan = fxsplit.plan(model, devices=TWO, objective="memory", example_args=(batch(),))
     device_of = {site: stage.device for stage in plan.solution.stages for site in stage.sites}
-    assert device_of[0] == device_of[6] and set(device_of.values()) == {0, 1}
+    assert device_of[0] == device_of[6]
+    assert set(device_of.values()) == {0, 1}
 
 
 class Counter(nn.Linear):
