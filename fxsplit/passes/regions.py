@@ -9,7 +9,7 @@ from itertools import accumulate
 from torch.fx import Node
 
 from fxsplit.capture.mutation import write_groups
-from fxsplit.capture.program import Program, base_of, info, infos, origin, writes
+from fxsplit.capture.program import Program, base_of, descendants, info, infos, origin, writes
 from fxsplit.integrations import OpaqueLayer
 from fxsplit.passes.sites import Site
 
@@ -21,6 +21,7 @@ def recompute_regions(program: Program, sites: Sequence[Site]) -> dict[Node, int
     # Running a write again would apply it twice, unless it is to a buffer that nothing else reads.
     groups = write_groups(program.graph)
     unrepeatable = {node for group, readers in groups if len(group) > 1 or readers for node in group}
+    unrepeatable |= _frozen_layers(program)
     added = {node: -1 - run for node, run in _runs(sites).items() if node not in unrepeatable}
     return added | checkpoint_regions(program)
 
@@ -50,6 +51,16 @@ def snapshots(program: Program, node: Node, regions: Mapping[Node, int]) -> froz
 
     from_outside = (each for each in node.all_input_nodes if regions.get(each) != regions[node])
     return frozenset(filter(is_state, from_outside)).difference(writes(node))
+
+
+def _frozen_layers(program: Program) -> set[Node]:
+    """The layers that no gradient passes. They save nothing, and a teacher's weights may change before backward."""
+    from_inputs, frozen = descendants(program.graph, program.inputs), set()
+    for node in program.ops:
+        is_layer = any(each in frozen or program.is_parameter(base_of(each)) for each in node.all_input_nodes)
+        if is_layer and node in from_inputs and not any(each.requires_grad for each in infos(node)):
+            frozen.add(node)
+    return frozen
 
 
 def _runs(sites: Sequence[Site]) -> dict[Node, int]:

@@ -63,7 +63,6 @@ class PipelineBackward:
         self._forward: tuple[Interpreter, Sequence[Tensor]] | None = interpreter, inputs
         self._versions = list(map(private.version, inputs))
         self._unspent = {result.component for result in self._wiring.results if result.requires_grad}
-        self._parameters: list[int] = []
         self._nodes: dict[int, weakref.ref[Any]] = {}
         self._observers: dict[Observer, int] = {}
         self._passes: dict[int, _Pass] = {}
@@ -77,9 +76,10 @@ class PipelineBackward:
         # Autograd visits all that a gate has edges to. A hook or an earlier op would notice a visit without a gradient,
         # so those inputs get a gate that only their own results lead to. The other parameters share one.
         groups: defaultdict[frozenset[int], list[int]] = defaultdict(list)
+        plain: list[int] = []
         for value, dependents in wiring.dependents.items():
-            is_plain = inputs[value].is_leaf and not private.tensor_hooks(inputs[value])
-            (self._parameters if is_plain else groups[dependents]).append(value)
+            is_plain = inputs[value].is_leaf and not private.has_gradient_hooks(inputs[value])
+            (plain if is_plain else groups[dependents]).append(value)
         device = wiring.results[0].device
 
         def gate(values: Sequence[int], outputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -87,7 +87,7 @@ class PipelineBackward:
 
         token = [torch.empty(0, device="cpu" if device.type == "cpu" else device)] if groups else []
         tokens = {dependents: gate(values, token)[0] for dependents, values in groups.items()}
-        gated = gate(self._parameters, [tensors[index] for index in differentiable])
+        gated = gate(plain, [tensors[index] for index in differentiable])
         for index, tensor in zip(differentiable, gated, strict=True):
             earlier = [tensors[each] for each in wiring.results[index].earlier]
             own_gates = [token for dependents, token in tokens.items() if index in dependents]
@@ -139,8 +139,8 @@ class PipelineBackward:
             if torch.is_grad_enabled() or any(map(private.is_vmapped, given.values())):
                 gradients = self._unpipelined(interpreter, inputs, given, stops)
             else:
-                reached = (value for value in self._parameters if not self._wiring.dependents[value].isdisjoint(given))
-                parameters = {} if state.awaited else {value: inputs[value] for value in reached}
+                reached = (value for value, each in self._wiring.dependents.items() if not each.isdisjoint(given))
+                parameters = {value: inputs[value] for value in reached if inputs[value].is_leaf and not state.awaited}
                 with accumulating_in_place(interpreter.shared, parameters), contextlib.ExitStack() as stack:
                     for index in stops:
                         stops[index] = stack.enter_context(intercepting(interpreter.edges(results[index].value)))

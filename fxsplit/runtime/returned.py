@@ -43,6 +43,7 @@ def results_to(device: torch.device | None, results: Any, staying: Collection[in
     bases = _common_bases(brought)
     tensors = list(dict.fromkeys([*bases.values(), *brought]))
     sources, detours = _sources(tensors, device), _Detours()
+    observers: dict[Tensor, Observer] = {}
     consumed = {source for each in sources.values() for source in each}
     for tensor in (*(each for each in tensors if each not in sources), *sources):
         # The model may have turned gradients on for itself.
@@ -51,17 +52,15 @@ def results_to(device: torch.device | None, results: Any, staying: Collection[in
                 copy = tensor if brought[base] is base else _same_view(tensor, brought[base])
             else:
                 copy = tensor if tensor.device == device else transfer(tensor, device)
-                if earlier := [each for each in sources.get(tensor, ()) if each in detours.observers]:
-                    observers = [detours.observers[each] for each in earlier]
-                    copy = _AfterCopies.apply(detours, observers, copy, *map(brought.get, earlier))
+                if earlier := {observers[each]: brought[each] for each in sources.get(tensor, ()) if each in observers}:
+                    copy = _AfterCopies.apply(detours, list(earlier), copy, *earlier.values())
         if copy is not tensor:
             vars(copy).update(vars(tensor) if type(tensor) is Tensor else {})
             if tensor.retains_grad:
                 copy.retain_grad()
             if tensor in consumed:
-                detours.add(tensor, copy)
+                observers[tensor] = detours.add(tensor, copy)
         brought[tensor] = copy
-    detours.observers.clear()
     return map_tensors(lambda tensor: brought.get(tensor, tensor), results)
 
 
@@ -126,7 +125,7 @@ def _sources(tensors: Sequence[Tensor], device: torch.device) -> dict[Tensor, Co
 class _Detoured:
     """One backward pass's gradients for the copies that are ``observed``: those still to be sent, and those sent."""
 
-    observed: list[Observer]
+    observed: set[Observer]
     due: dict[Observer, Tensor] = field(default_factory=dict)
     sent: dict[Observer, Tensor] = field(default_factory=dict)
 
@@ -135,24 +134,27 @@ class _Detours:
     """Shows one call's copies the gradients that go past them."""
 
     def __init__(self) -> None:
-        #: By original tensor. Emptied at the end of the call, so that the originals can be freed.
-        self.observers: dict[Tensor, Observer] = {}
         self._originals: dict[Observer, GradientEdge] = {}
         self._passes: dict[int, _Detoured] = {}
 
-    def add(self, original: Tensor, copy: Tensor) -> None:
-        observer = self.observers[original] = Observer(copy)
-        self._originals[observer] = get_gradient_edge(original)
-        get_gradient_edge(copy).node.register_prehook(functools.partial(self._take_out, observer))
+    def __len__(self) -> int:
+        return len(self._originals)
 
-    def send(self, result: GradientEdge, gradient: Tensor | None, copies: Sequence[Observer]) -> Gradients:
-        """Follow a result's gradient to the originals of the observed copies. Return what is due to ``copies``."""
+    def add(self, original: Tensor, copy: Tensor) -> Observer:
+        self._originals[observer := Observer(copy)] = get_gradient_edge(original)
+        get_gradient_edge(copy).node.register_prehook(functools.partial(self._take_out, observer))
+        return observer
+
+    def send(self, result: GradientEdge, gradient: Tensor | None, count: int, copies: Sequence[Observer]) -> Gradients:
+        """Follow a result's gradient to the observed ones among the first ``count`` copies. Return that of ``copies``.
+
+        What is due to the others waits for a result that has an edge to them.
+        """
         if (state := self._passes.get(key := private.backward_pass_id())) is None:
-            state = self._passes[key] = _Detoured(observed(self._originals))
+            state = self._passes[key] = _Detoured(set(observed(self._originals)))
             private.after_backward(functools.partial(self._passes.pop, key))
-        # Copies are numbered in the order that they were made, so none after the last of ``copies`` leads to it.
-        earlier = list(self._originals)[: max(map(list(self._originals).index, copies)) + 1] if state.observed else []
-        if gradient is not None and (wanted := [each for each in earlier if each in state.observed]):
+        wanted = [each for each in list(self._originals)[:count] if each in state.observed] if state.observed else []
+        if gradient is not None and wanted:
             edges, keeps_history = [self._originals[each] for each in wanted], torch.is_grad_enabled()
             found = torch.autograd.grad(
                 [result], edges, [gradient], retain_graph=True, create_graph=keeps_history, allow_unused=True
@@ -177,9 +179,9 @@ class _AfterCopies(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, detours: _Detours, observers: Sequence[Observer], result: Tensor, *copies: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.detours, ctx.observers, ctx.result = detours, observers, get_gradient_edge(result)
+        ctx.detours, ctx.count, ctx.observers, ctx.result = detours, len(detours), observers, get_gradient_edge(result)
         return result.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
-        return None, None, gradient, *ctx.detours.send(ctx.result, gradient, ctx.observers)
+        return None, None, gradient, *ctx.detours.send(ctx.result, gradient, ctx.count, ctx.observers)

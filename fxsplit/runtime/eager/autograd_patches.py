@@ -17,7 +17,7 @@ import torch
 
 from fxsplit._compat import torch_private as private
 from fxsplit.capture.libraries import is_framework
-from fxsplit.runtime.draws import drawing_from, random_state
+from fxsplit.runtime.draws import drawing_from, replayable_state
 
 #: Runs a function as if it were at a certain point of an eager call.
 Resume = Callable[[Callable[[], Any]], Any]
@@ -51,7 +51,7 @@ def _resumer(*, repeats_forward: bool) -> Resume | None:
 def _random_states() -> dict[torch.device, torch.Tensor]:
     """A checkpoint restores the generators of its arguments' devices only, and its dropout may be elsewhere."""
     assert RUNNING.call is not None
-    return {device: random_state(device) for device in RUNNING.call.accelerators}
+    return {device: replayable_state(device) for device in RUNNING.call.accelerators}
 
 
 _plain_checkpoint_init = private.CheckpointFrame.__init__

@@ -20,6 +20,7 @@ from fxsplit.capture.inputs import is_transparent
 from fxsplit.capture.libraries import defined_in, is_trusted
 from fxsplit.devices import backend_at
 from fxsplit.interrupts import with_cleanup, with_patches
+from fxsplit.runtime.draws import following
 from fxsplit.runtime.eager.autocast import Setting, SharedAutocast
 from fxsplit.runtime.eager.autograd_patches import PATCHES, RUNNING, Resume
 from fxsplit.runtime.eager.operands import Colocate
@@ -60,6 +61,8 @@ class Map:
         self.whereabouts: dict[nn.Module, Whereabouts] = {}
         self.devices = list(dict.fromkeys(map(streamed.device_of, (*model.parameters(), *model.buffers()))))
         self.own_modules = [module for module in model.modules() if not is_trusted(type(module).__module__)]
+        #: The modules in which a call may keep tensors.
+        self.holders = {*self.own_modules, *(each for each in model.modules() if list(each.buffers(recurse=False)))}
         self._homes, self._streamed = homes, streamed
         self._filled_here: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._survey(model)
@@ -139,7 +142,8 @@ class EagerCall:
         setting = (autocast.dtype, autocast.dtype) if autocast else None
         python = functools.partial(self._run_python, module, function, args, kwargs)
         call = functools.partial(self._as_current, setting, python)
-        result = with_results_on(self._home, self._map.devices, module, (args, kwargs), call)
+        with following(self._home, self.accelerators):
+            result = with_results_on(self._home, self._map.devices, self._map.holders, module, (args, kwargs), call)
         self._gather_scalars(earlier)
         return result
 
