@@ -1,4 +1,4 @@
-"""In-place ops. Most become ordinary ops; the rest tie together the nodes that must see their writes."""
+"""In-place ops. Most become out-of-place ones. The rest keep together the nodes that must see their writes."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from torch.fx.node import map_aggregate
 
 from fxsplit._compat.torch_private import OpOverload, schema, without_autocast
 from fxsplit.capture.ops import may_raise
-from fxsplit.capture.program import Doubt, alias_of, base_of, info, infos, origin, writes
+from fxsplit.capture.program import Doubt, alias_of, base_of, info, infos, origin, views_to_base, writes
 from fxsplit.weights.sharing import overlapping
 
 aten = torch.ops.aten
@@ -148,7 +148,7 @@ def copy_in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
 
 
 def _write_to_copy(graph: Graph, base: Node) -> None:
-    """Then the layer that made the tensor need not join those that write to it."""
+    """Redirect all uses to a copy, so that the layer that made the tensor need not run with its writers."""
     if base.op == "placeholder":
         first = min(base.users)
         place, where = graph.inserting_before(first), origin(first)
@@ -168,7 +168,9 @@ def _doubt(
     writer: Node, base: Node, tensors: Mapping[str, torch.Tensor], shared: Collection[torch.Tensor]
 ) -> Doubt | None:
     where = origin(writer)
-    if base.op == "call_function" and any(map(_is_behind_autograd, writes(writer))):
+    # A write through `.data` also changes what earlier ops saved for backward.
+    views = (view for target in writes(writer) for view in views_to_base(target))
+    if base.op == "call_function" and any(view.meta.get("is_data") for view in views):
         return Doubt("changes an activation through .data", where.source, where.calls)
     if base.meta.get("is_borrowed"):
         return Doubt("changes a NumPy array through a tensor", where.source, where.calls)
@@ -183,13 +185,6 @@ def _doubt(
     if base.op == "get_attr" and alias_of(writer) is not None and info(writer).requires_grad:
         return Doubt(f"gives {base.target} a gradient history", where.source, where.calls)
     return None
-
-
-def _is_behind_autograd(node: Node | None) -> bool:
-    """A write to ``.data`` also changes what earlier ops saved for backward."""
-    while node is not None and not node.meta.get("is_data", False):
-        node = alias_of(node)
-    return node is not None
 
 
 def _has_effect(node: Node) -> bool:

@@ -93,11 +93,8 @@ class _Finder:
     def fused(self, node: Node) -> Iterator[tuple[Node, Causal]]:
         named, dim = arguments(node), rank_of(node) - 2
         query, key, value, mask = (named[name] for name in ("query", "key", "value", "attn_mask"))
-        if any(
-            rank_of(each) != rank_of(node) or info(each).shape[dim] != info(node).shape[dim] for each in (key, value)
-        ):
-            return
-        if rank_of(query) != rank_of(node) or named["is_causal"] == (mask is not None):
+        lengths = {(rank_of(each), info(each).shape[-2]) for each in (query, key, value, node)}
+        if len(lengths) > 1 or named["is_causal"] == (mask is not None):
             return
         operands = dict.fromkeys([query, key, value], Share(dim))
         masks: tuple[Mask, ...] = ()

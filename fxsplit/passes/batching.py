@@ -19,13 +19,12 @@ from torch.fx import Node
 from fxsplit.capture.program import (
     Program,
     Size,
-    alias_of,
     arguments,
-    base_of,
     descendants,
     info,
     infos,
     op_name,
+    views_to_base,
     writes,
     written_bases,
 )
@@ -40,12 +39,13 @@ _LEAST_TOKEN_SHARE = 0.3
 
 @dataclass(frozen=True)
 class Batching:
-    """
+    """One way to divide a program into micro-batches.
+
     Attributes:
-        size: The number of samples, or of each sample's tokens; ``example`` is that of the traced call.
+        size: The number of samples, or of each sample's tokens, as a formula. ``example`` is its traced value.
         divisions: The nodes that run on micro-batches.
         main: The pipelined phase with the most work, and ``share`` its part of all the work.
-        mixing: The first node that needs the whole batch from a pipelined phase, with more such work to come.
+        mixing: The first node that empties the pipeline, by needing the whole batch before the last layer has run.
         causal: The divided ops that read earlier micro-batches.
         tokens: How to make more micro-batches than there are samples, if ``with_tokens`` has found a way.
     """
@@ -61,7 +61,7 @@ class Batching:
     tokens: Batching | None = None
 
     def into(self, count: int) -> Batching:
-        """What makes ``count`` micro-batches of the traced call."""
+        """The batching that divides the traced call into ``count`` micro-batches."""
         return self.tokens if self.tokens and count > self.example else self
 
     def phase(self, node: Node) -> int:
@@ -85,8 +85,8 @@ def find_batching(program: Program, whole: Collection[Node] = ()) -> Batching:
     best = None
     for size, example, dim in _candidates(program):
         found = _Search(program, blocks, whole, size, dim).run(example)
-        # Any proven division is exact. A later dimension is less likely the batch, so if it too empties the pipeline,
-        # it must be much better.
+        # Every candidate is exact. A later one is less likely to be the batch, so if it empties the pipeline too,
+        # it is taken only if it pipelines twice as much.
         if best is None or found.share > max(best.share * (2 if found.mixing else 1), 0.5):
             best = found
         if best.share > 0.5 and not best.mixing:
@@ -110,11 +110,8 @@ def returned_views(program: Program) -> set[Node]:
     """
     chains: dict[Node, dict[Node, set[Node]]] = {}
     for result in (each for each in program.returned if isinstance(each, Node)):
-        view, chain_to_base = result, set()
-        while (parent := alias_of(view)) is not None:
-            chain_to_base.add(view)
-            view = parent
-        chains.setdefault(base_of(result), {})[result] = chain_to_base
+        *between, base = views_to_base(result)
+        chains.setdefault(base, {})[result] = set(between)
     views: set[Node] = set()
     for base, results in chains.items():
         is_nested = base in results or any(each in results[other] - {other} for each in results for other in results)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from torch.fx import Node, map_arg
 
@@ -43,14 +42,15 @@ def _loop_before(cat: Node) -> ChunkLoop | None:
     steps = _steps_to(pieces)
     lengths = [info(each).shape[arguments(cat)["dim"]] for each in pieces] if steps else []
     for step in steps:
+        share: Placement | None
         if _is_chunks(step):
             split = step[0].all_input_nodes[0]
-            share: Any = Share(arguments(split)["dim"] % len(info(step[0]).shape))
+            share = Share(arguments(split)["dim"] % len(info(step[0]).shape))
             if len(split.all_input_nodes) > 1 or rows.setdefault(split.all_input_nodes[0], share) != share:
                 return None
             rows[split] = share
         else:
-            share = (division := follow(step[0], rows)) and division.result
+            share = division.result if (division := follow(step[0], rows)) else None
         if not isinstance(share, Share) or share != Share(share.dim):
             return None
         before, after = info(step[0]).shape[: share.dim], info(step[0]).shape[share.dim + 1 :]
