@@ -236,13 +236,20 @@ EDITS = [
     lambda mask, at, value: mask.index_put_((torch.tensor([0, at]), torch.tensor([at, 7])), torch.tensor(value)),
     lambda mask, at, value: mask.scatter_(1, torch.full((N, 1), at), value),
 ]
-STARTS = [ones, lambda q: ones(q).tril(), lambda q: torch.zeros(N, N, dtype=torch.bool), lambda q: back(q) >= 0]
+STARTS = [
+    lambda q: torch.zeros(N, N, dtype=torch.bool),
+    lambda q: torch.full((N, N), False).mT.mT,
+    lambda q: q.new_zeros(N * N, dtype=torch.bool).view(N, N),
+    lambda q: ones(q).tril(),
+    lambda q: back(q) >= 0,
+    ones,
+]
 USES = [
     lambda q, k, v, sees: sdpa(q, k, v, sees),
     lambda q, k, v, sees: sdpa(q, k, v, torch.zeros_like(sees.mT, dtype=q.dtype).masked_fill_(~sees, LOWEST)),
     lambda q, k, v, sees: scores(q, k).masked_fill(~sees, LOWEST).softmax(-1) @ v,
 ]
-edits = st.tuples(st.sampled_from(EDITS), st.integers(1, N - 1), st.booleans())
+edits = st.tuples(st.sampled_from(EDITS), st.integers(1, N - 1), st.sampled_from([True, True, False]))
 
 
 @settings(max_examples=40)
