@@ -13,6 +13,7 @@ from cost_models.link import SHARED_MEMORY, Link
 from fxsplit.devices import Device, backend_among, made_current
 from fxsplit.errors import FxsplitError
 from fxsplit.interrupts import signals_deferred
+from fxsplit.measure.probes import or_latest
 from fxsplit.runtime.transfers import send
 
 _SMALL_BYTES = 256
@@ -51,6 +52,10 @@ def _link(source: Device, target: Device, catalogue: Catalogue | None, name: str
 
 def probe_link(source: Device, target: Device, *, pinned: bool = False) -> Link:
     """Time copies between two devices of this process. With ``pinned``, they start in the host's pinned memory."""
+    return or_latest((source, target, pinned), lambda: _probe_link(source, target, pinned))
+
+
+def _probe_link(source: Device, target: Device, pinned: bool) -> Link:
     limit_bytes = min(_MAX_BYTES, source.free_bytes() // 4, target.free_bytes() // 4)
     small = large = _SMALL_BYTES, _copy_s(source, target, _SMALL_BYTES, pinned)
     while large is small or (large[1] - small[1] < _ENOUGH_S and 8 * large[0] <= limit_bytes):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -25,6 +25,17 @@ T = TypeVar("T")
 
 #: The timing of an op for which a device has no kernel, forward or backward.
 NO_KERNEL = Timing(math.inf)
+_LATEST: dict[Hashable, Any] = {}
+
+
+def or_latest(key: Hashable, probe: Callable[[], T]) -> T:
+    """The result of ``probe``, or its latest one if the device is too full now, as when a model must move away."""
+    try:
+        _LATEST[key] = probe()
+    except torch.OutOfMemoryError:
+        if key not in _LATEST:
+            raise
+    return _LATEST[key]
 
 
 def probing(device: Device, function: Callable[..., T], *args: Any) -> T:

@@ -11,7 +11,7 @@ from fxsplit.devices import Device
 from fxsplit.measure.cases import Case
 from fxsplit.measure.clock import Clock
 from fxsplit.measure.footprint import Footprint, footprint
-from fxsplit.measure.probes import NO_KERNEL, probing, time_case
+from fxsplit.measure.probes import NO_KERNEL, or_latest, probing, time_case
 from fxsplit.measure.random_ops import draws, without_dropout
 from fxsplit.measure.timing_cache import Kind, Timing, load_kind, save_kind
 from fxsplit.measure.values import can_make_up
@@ -52,7 +52,7 @@ def _same_hardware(a: Device, b: Device) -> bool:
 def calibrated(device: Device, earlier: Sequence[Timer]) -> Timer:
     """A timer that measures on a device of this machine."""
     clock = Clock(device)
-    kind = Kind(device.label, probing(device, clock.calibrate), clock.is_exact)
+    kind = Kind(device.label, *or_latest(device, lambda: (probing(device, clock.calibrate), clock.is_exact)))
     for timer in earlier:
         if isinstance(timer, _Stopwatch) and timer.kind.matches(kind):
             if device.free_bytes() > timer.device.free_bytes():
