@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
+import torch
 from torch.fx import Node
 
 from fxsplit.capture.mutation import write_groups
@@ -35,19 +36,22 @@ def checkpoint_regions(program: Program) -> dict[Node, int]:
 def snapshots(program: Program, node: Node, regions: Mapping[Node, int]) -> frozenset[Node]:
     """The operands that a recomputed node reads from a copy, because they may change before backward runs it again.
 
-    Those are the model's state, such as a moving average or spectral norm's vectors. Weights are too large to copy.
+    Those are the model's state, such as a moving average or spectral norm's vectors, and a vector that it adds or
+    multiplies by. The weights of layers are too large to copy, and so are integer matrices, which are packed weights.
     The model's own checkpoints make no copies, as in the unsplit model.
     """
     if regions.get(node, 0) >= 0 or isinstance(node.target, OpaqueLayer):
         return frozenset()
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
 
     def is_state(operand: Node) -> bool:
         base = base_of(operand)
         if base.op != "get_attr" or base.target in program.constants or "tensor" not in operand.meta:
             return False
         is_matrix = sum(size > 1 for size in info(base).example) > 1
-        is_frozen_weight = is_matrix and (program.is_parameter(base) or not info(base).dtype.is_floating_point)
-        return not (info(base).requires_grad or is_frozen_weight)
+        if info(base).requires_grad:
+            return is_pointwise and not is_matrix
+        return not is_matrix or (info(base).dtype.is_floating_point and not program.is_parameter(base))
 
     from_outside = (each for each in node.all_input_nodes if regions.get(each) != regions[node])
     return frozenset(filter(is_state, from_outside)).difference(writes(node))

@@ -123,13 +123,15 @@ def test_a_dropped_result_frees_its_graph_without_the_garbage_collector(options)
 
 @pytest.mark.parametrize("microbatches", [1, 2])
 def test_recomputation_uses_the_state_that_forward_read(microbatches):
-    reference = Net(lambda self, x, h: (self.c(h) - self.d(x) - self.c.centre).tanh())
+    reference = Net(lambda self, x, h: (self.c(h) - self.d(x) - self.c.centre - self.c.shift).tanh())
     reference.c.register_buffer("centre", torch.randn(8))
+    reference.c.shift = nn.Parameter(torch.randn(8))
     spectral_norm(reference.a), spectral_norm(reference.b), reference.d.requires_grad_(False)
     options = {"devices": TWO, "split_at": ["b"], "microbatches": microbatches, "recompute": True, "mode": "graph"}
     model = fxsplit.compile(copy.deepcopy(reference), **options)
     for each in (model, reference.to("sim:0")):
         loss = each(batch()).sum() - each(2 * batch()).square().sum()
-        each.c.centre.data.mul_(0.5), each.d.weight.data.mul_(0.5)
+        for tensor in (each.c.centre, each.c.shift, each.d.weight):
+            tensor.data.mul_(0.5)
         loss.backward()
     assert_same_state(model, reference)
