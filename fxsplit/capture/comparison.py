@@ -9,6 +9,7 @@ import sympy
 import torch
 from torch.fx.node import Node, map_aggregate
 
+from fxsplit.capture.effects import values_of
 from fxsplit.capture.guards import same
 from fxsplit.capture.program import Program, alias_of, describe, info, op_name, origin
 from fxsplit.capture.tracing import Capture
@@ -31,7 +32,7 @@ def first_difference(first: Capture, second: Capture) -> str | None:
 
 
 def does_the_same(symbolic: Program, other: Program) -> bool:
-    """Whether the ops and their constants are equal. Reshapes are left out: a fixed size can make one needless."""
+    """Whether the ops and their constants are equal, apart from reshapes, which a fixed size can make needless."""
     if symbolic.doubts:
         return False
     ours, theirs = _work(symbolic), _work(other)
@@ -53,7 +54,7 @@ def _effects_of(capture: Capture) -> tuple[Any, ...]:
     if (effects := capture.redo) is None:
         return ()
     # Any sizes will do for comparing formulas.
-    return effects.values(dict.fromkeys(capture.program.symbols, 1009)), len(effects.warnings)
+    return values_of(effects.writes, dict.fromkeys(capture.program.symbols, 1009)), len(effects.warnings)
 
 
 def _work(program: Program) -> list[Any]:

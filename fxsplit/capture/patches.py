@@ -71,7 +71,7 @@ class Patches:
                 with self._audit.suspended():
                     if self._audit.aside(self._on_read, module, name, reader):
                         known[id(module), name] = module
-            # What ``module.compile()`` made would go round the tracer, which sees to that in its own way.
+            # Hide what ``module.compile()`` made, which would bypass the tracer. The tracer notes it instead.
             is_hidden = name == private.CALL_OVERRIDE and self._audit.is_mine()
             return None if is_hidden else object.__getattribute__(module, name)
 
@@ -110,13 +110,13 @@ class Patches:
         original = warnings.warn
 
         def warn(message: Any, category: Any = None, stacklevel: int = 1, *args: Any, **kwargs: Any) -> None:
-            # A library may warn only once, so it does so now. The tracer's own warnings are nobody's concern.
+            # A library may warn only once, so it does so now. The tracer's own warnings are dropped.
             if not self._audit.is_tracing_thread() or (self._audit.is_mine() and not self._audit.is_users_doing()):
                 original(message, category, max(stacklevel, 1) + 1, *args, **kwargs)
             elif self._audit.is_mine():
                 frames = [*callers(sys._getframe(1), self._audit.base)]
                 frame = frames[min(max(stacklevel, 1), len(frames)) - 1]
-                self.warnings.append(_Warning(message, category or UserWarning, frame))
+                self.warnings.append(_repeater(message, category or UserWarning, frame))
 
         return warn
 
@@ -136,13 +136,9 @@ class Patches:
         for kind, module in _GENERATORS.items():
             generator = module.random.__self__
             twin = functools.cache(functools.partial(copy.deepcopy, generator))
-            for name in module.__all__:
-                if hasattr(generator, name):
-                    yield (
-                        module,
-                        name,
-                        self._diverted(getattr(module, name), functools.partial(self._draw, kind, twin, name)),
-                    )
+            for name in (each for each in module.__all__ if hasattr(generator, each)):
+                draw = functools.partial(self._draw, kind, twin, name)
+                yield module, name, self._diverted(getattr(module, name), draw)
 
     def _draw(self, kind: str, generator: Callable[[], Any], name: str, /, *args: Any, **kwargs: Any) -> Any:
         self._audit.doubt(f"draws {kind} random numbers")
@@ -150,11 +146,8 @@ class Patches:
             return getattr(generator(), name)(*args, **kwargs)
 
 
-class _Warning:
-    def __init__(self, message: Any, category: type[Warning], frame: FrameType) -> None:
-        self._arguments = message, category, frame.f_code.co_filename, frame.f_lineno
-        self._globals = frame.f_globals
-
-    def __call__(self) -> None:
-        registry = self._globals.setdefault("__warningregistry__", {})
-        warnings.warn_explicit(*self._arguments, module=self._globals.get("__name__", "<string>"), registry=registry)
+def _repeater(message: Any, category: type[Warning], frame: FrameType) -> Callable[[], None]:
+    """A function that gives the warning as if from the line that ``frame`` is on."""
+    module, registry = frame.f_globals.get("__name__", "<string>"), frame.f_globals.setdefault("__warningregistry__", {})
+    where = frame.f_code.co_filename, frame.f_lineno, module, registry
+    return functools.partial(warnings.warn_explicit, message, category, *where)

@@ -1,4 +1,4 @@
-"""Finds the program that is true for a call, and captures one when none is."""
+"""Finds a program whose guards hold for a call, and captures one if there is none."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ Trace = Callable[[Inputs, Sequence[Shapes]], Capture]
 
 @dataclass(eq=False)
 class Entry:
-    """A program, or the reason why there is none, and when that holds.
+    """A program, or the reason why there is none, with the conditions under which it applies.
 
     Attributes:
         built: What has been made from the program.
@@ -53,7 +53,7 @@ class Entry:
 
 
 class _Allowance:
-    """How many traces may be made now. Each one takes from it, and time that passes adds to it."""
+    """A token bucket that limits the time spent on tracing."""
 
     def __init__(self) -> None:
         self._traces, self._counted_at_s, self._trace_s = float(_BURST), time.monotonic(), math.inf
@@ -105,7 +105,7 @@ class ProgramCache:
             entry.program, entry.redo, entry.captured = program, capture.redo, capture
         elif not program.rejected and any(other.reason == entry.reason for other in similar):
             entry.fits = lambda _: True
-        # A refusal for a write that does not recur would outlast its cause.
+        # A write that happens once, such as filling a cache, must not keep later calls eager.
         if recurs or doubt is None or change is None:
             self._remember(entry)
         self._postpone_recheck(capture)
@@ -129,7 +129,7 @@ class ProgramCache:
         return similar[0] if similar and similar[0].reason else Entry(None, KEEPS_CHANGING)
 
     def _recheck(self, entry: Entry, first: Capture, inputs: Inputs, trace: Trace) -> Entry:
-        """The net under the audit. If a second trace differs although every guard holds, the graph is dropped."""
+        """Trace again, in case the audit missed something. If that differs although all guards hold, drop the graph."""
         second = trace(inputs, [*first.earlier, entry.shapes] if first.program.symbols else ())
         entry.calls_unchecked = 0
         self._postpone_recheck(second)
@@ -138,19 +138,19 @@ class ProgramCache:
             if (difference := first_difference(first, second)) is None or not entry.guard.holds():
                 return entry
         reason = f"depends on something that fxsplit cannot watch: traced again, it {difference}"
-        refusal = Entry(None, reason, entry.signature, entry.shapes, guard=entry.guard)
-        self._entries = [refusal, *(other for other in self._entries if other.signature != entry.signature)]
+        eager = Entry(None, reason, entry.signature, entry.shapes, guard=entry.guard)
+        self._entries = [eager, *(other for other in self._entries if other.signature != entry.signature)]
         warn(
             f"The model {reason}. Its latest calls may have differed from the unsplit model's, and it runs eagerly "
             "from now on. Pass what changed as an argument, or keep it in an attribute of the model."
         )
-        return refusal
+        return eager
 
     def _postpone_recheck(self, capture: Capture) -> None:
         self._recheck_at_s = time.monotonic() + RECHECK_PATIENCE * capture.cost_s
 
     def _remember(self, entry: Entry) -> None:
-        """Keep the latest first, but any program before any refusal."""
+        """Keep the most recently used entry first, but those with a program before those without."""
         if not self._entries or self._entries[0] is not entry:
             latest = [entry, *(other for other in self._entries if other is not entry)][:MAX_ENTRIES]
             self._entries = sorted(latest, key=lambda each: each.program is None)

@@ -78,6 +78,7 @@ def formula_of(size: Any) -> Any:
     return size.node.expr if size.node.expr.free_symbols else size.node.hint
 
 
+@functools.lru_cache(maxsize=4096, typed=True)
 def source_of(formula: sympy.Basic) -> str:
     return PythonPrinter().doprint(formula)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import gc
 import sys
 import threading
@@ -39,22 +40,23 @@ from fxsplit.interrupts import signals_deferred, with_patches
 
 #: Tracing patches ``nn.Module`` for the whole process, so traces take turns. No guard holds in the meantime.
 TRACE_LOCK = threading.RLock()
-_LOCAL = threading.local()
+_TRACING = contextvars.ContextVar("tracing", default=False)
 _ARGUMENT = "the argument"
 
 
 def is_tracing() -> bool:
-    return getattr(_LOCAL, "tracing", False)
+    """Whether this thread is in a trace."""
+    return _TRACING.get()
 
 
 @dataclass(frozen=True)
 class Capture:
-    """A program, and the means to tell whether it still stands for the model.
+    """A program, and the checks of whether it still does what the model would.
 
     Attributes:
         guard: Whether the Python state that the call can see is as it was.
-        lasting_guard: The same, less what the call itself changes.
-        tensors: Those of that state. Their metadata is guarded once they are on their devices.
+        lasting_guard: The same, leaving out the state that the call itself changes.
+        tensors: The tensors in that state. Their metadata is guarded once they are on their devices.
         earlier: The shapes that made some sizes symbolic.
         fits: Whether inputs of other shapes would take the same path.
         redo: The call's effects outside the graph, if it has any.
@@ -148,7 +150,7 @@ class _Tracer:
         self._caches: list[Any] = []
         self._carried_in: list[Node] = []
         self._carried_out: list[Any] = []
-        self._kept: list[Any] = []
+        self._returned_objects: list[Any] = []
         self._error: Exception | None = None
         self._rejected = False
 
@@ -172,24 +174,16 @@ class _Tracer:
     def _isolated(self) -> Iterator[None]:
         """Keep the trace from changing this thread's grad mode and autocast, and from the caller's autograd hooks."""
         grad_enabled, cache_enabled = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
-        collects = gc.isenabled()
-        with (
-            torch.inference_mode(False),
-            torch.set_grad_enabled(grad_enabled),
-            private.autocast_restored(),
-            torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)),
-        ):
+        with contextlib.ExitStack() as stack, torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
+            stack.enter_context(private.autocast_restored())
+            stack.callback(torch.set_autocast_cache_enabled, cache_enabled)
             torch.set_autocast_cache_enabled(False)
-            _LOCAL.tracing = True
+            stack.callback(_TRACING.reset, _TRACING.set(True))
             # A collection runs other people's callbacks and finalizers, which would be taken for the model's doing.
+            stack.callback(gc.enable if gc.isenabled() else gc.disable)
             gc.disable()
-            try:
+            with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)):
                 yield
-            finally:
-                _LOCAL.tracing = False
-                torch.set_autocast_cache_enabled(cache_enabled)
-                if collects:
-                    gc.enable()
 
     @contextlib.contextmanager
     def _outside(self) -> Iterator[None]:
@@ -212,7 +206,7 @@ class _Tracer:
                 audit.doubt("leaves gradients or autocast turned on or off")
             if recorder.has_raised:
                 audit.doubt("catches an error that an op raises when traced")
-            self._take(result, fakes, attributes)
+            self._take_result(result, fakes, attributes)
         except DoubtError:
             self._error = RuntimeError(str(audit.doubts[-1]))
         except Exception as error:
@@ -222,13 +216,7 @@ class _Tracer:
             traceback.clear_frames(self._error.__traceback__)
             self._error.__traceback__ = None
 
-    def _watch_arguments(
-        self,
-        function: Callable[..., Any],
-        inputs: Inputs,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> None:
+    def _watch_arguments(self, function: Any, inputs: Inputs, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if inputs.opaque:
             self._audit.doubt(f"takes an object of type {inputs.opaque}")
         self.watch.value(function, "the model")
@@ -239,7 +227,7 @@ class _Tracer:
         for name, arg in [*enumerate(args), *kwargs.items()]:
             self.watch.value(arg, f"{_ARGUMENT} {name}")
 
-    def _take(self, result: Any, fakes: list[torch.Tensor], attributes: dict[int, dict[str, Any]]) -> None:
+    def _take_result(self, result: Any, fakes: list[torch.Tensor], attributes: dict[int, dict[str, Any]]) -> None:
         leaves, self._packing, _ = unpack(result, self._caches)
         self._carried_out = leaves[self._packing.own_leaves :]
         for leaf in (*leaves, *fakes):
@@ -250,16 +238,16 @@ class _Tracer:
                 ):
                     self._audit.doubt("sets an attribute of an input or of a result")
             elif not (is_constant(leaf, self.watch) or isinstance(leaf, torch.SymInt | torch.SymFloat)):
-                self._kept.append(leaf)
+                self._returned_objects.append(leaf)
                 self._audit.doubt(f"returns an object of type {type(leaf).__name__}")
         self._results = [
             self._recorder.result_node(leaf) if isinstance(leaf, torch.Tensor) else leaf
             for leaf in leaves
-            if not any(leaf is kept for kept in self._kept)
+            if not any(leaf is each for each in self._returned_objects)
         ]
 
     def _fail(self, error: Exception) -> None:
-        frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+        frames = list(traceback.walk_tb(error.__traceback__))
         in_model = [(frame, line) for frame, line in frames if not is_framework(frame.f_globals.get("__name__"))]
         source = f"{in_model[-1][0].f_code.co_filename}:{in_model[-1][1]}" if in_model else ""
         bad_call = isinstance(error, TypeError) and len(frames) == 1
@@ -294,11 +282,11 @@ class _Tracer:
         return traced_call
 
     def results(self, inputs: Inputs, earlier: Sequence[Shapes], began_s: float) -> Capture:
-        watch, journal, listener = self.watch, self.journal, self._listener
+        watch, journal = self.watch, self.journal
         # A new object is never the same as the last one, so the guard of a stale trace never holds.
         guard = Guard(readers=[object]) if journal.is_stale else watch.guard()
-        is_wanted = not self._model.training or inputs.caches or integrations.asks_for_cache(inputs.kwargs)
-        program = optimize_caches(self._program(), may_defer=not is_wanted)
+        needs_cache = not self._model.training or inputs.caches or integrations.asks_for_cache(inputs.kwargs)
+        program = optimize_caches(self._program(), may_defer=not needs_cache)
         changes = [
             *(self._write_doubt(each.label, True) for each in journal.undone if each.place.is_read),
             *(self._write_doubt(label, True) for label in journal.cleared),
@@ -307,8 +295,8 @@ class _Tracer:
         lasting_guard = watch.guard({write.place for write in journal.undone}) if changes else guard
         effects, warnings = None, self._patches.warnings
         if not program.doubts and (journal.undone or warnings):
-            early = [each for each in listener.early_writes if is_repeatable(each, watch)]
-            effects = Effects(journal.undone, early, warnings, program.symbols, listener.fallible_ops)
+            early = [each for each in journal.early_writes if is_repeatable(each, watch)]
+            effects = Effects(journal.undone, early, journal.fallible_ops, warnings, program.symbols)
         fits, change, cost_s = self._sizes.guard(), next(iter(changes), None), time.perf_counter() - began_s
         return Capture(program, guard, lasting_guard, watch.tensors, earlier, fits, effects, change, cost_s)
 
@@ -317,7 +305,7 @@ class _Tracer:
         graph.output(tuple(self._results))
         _resolve_sizes(graph)
         from_inputs = descendants(graph, graph.find_nodes(op="placeholder"))
-        left_behind = stand_ins_in([*(each.added for each in writes), *self._kept], watch)
+        left_behind = stand_ins_in([*(each.added for each in writes), *self._returned_objects], watch)
         stored = [node for node in map(recorder.find, left_behind) if node in from_inputs]
         cached = [*stored, *(node for node in map(recorder.find, self._carried_out) if node in from_inputs)]
         lost = [each for each in writes if each.label.startswith(_ARGUMENT) or not is_repeatable(each, watch)]
@@ -357,7 +345,7 @@ def _thread_context() -> tuple[Any, ...]:
 
 
 def _is_pure(hook: Callable[..., Any]) -> bool:
-    """Libraries' forward hooks are traced like any code. Torch's own wrap the user's, as profilers do."""
+    """Whether the hook can be traced like any code. Most of torch's own serve a profiler, or call one of the user's."""
     home = defined_in(hook)
     return is_trusted(home) and (not is_framework(home) or str(home).startswith("torch.nn.utils"))
 

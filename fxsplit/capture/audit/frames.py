@@ -32,15 +32,9 @@ from fxsplit.capture.guards import MISSING, SYMBOLIC, VALUES, same
 from fxsplit.capture.libraries import Owner, callers, frame_owner
 from fxsplit.plans.paths import is_within
 
-#: The ways into the import system, whose finders and modules are anybody's code.
-_IMPORTING = [
-    each.__code__
-    for each in (
-        vars(importlib)["_bootstrap"]._find_and_load,
-        importlib.util.find_spec,
-        importlib.metadata.distribution,
-    )
-]
+#: The entry points of the import system. What they run is not the model's doing, and is not audited.
+_IMPORTERS = (vars(importlib)["_bootstrap"]._find_and_load, importlib.util.find_spec, importlib.metadata.distribution)
+_IMPORTING = [each.__code__ for each in _IMPORTERS]
 _SUPPRESS = (contextlib.suppress.__enter__.__code__, contextlib.suppress.__exit__.__code__)
 #: What these return for a symbolic size is not what they would for an int.
 _SYMBOL_AS_TEXT = {
@@ -70,15 +64,14 @@ class Listener:
         *,
         is_symbolic: bool,
     ) -> None:
-        self.watch = Watch(paths, audit.doubt, self._judge_reached)
+        self.watch = Watch(paths, audit.doubt, self._judge)
         self.journal = Journal(self.watch)
-        #: How many ops may raise on their values, and the writes that came before the first of them.
-        self.fallible_ops, self.early_writes = 0, list[Write]()
         self._audit, self._outside, self._is_symbolic = audit, outside, is_symbolic
         self._deliver_signals = partial(deliver_signals, outside)
         self._lines: dict[int, tuple[CodeType, dict[int | None, bytecode.Line]]] = {}
         self._lines_run: set[tuple[int, int, int]] = set()
-        self._settings: dict[Any, Any] = {}
+        self._getters: set[Any] = set()
+        self._seen_by_user: dict[Any, Any] = {}
         # The context managers that could now swallow an op's error: generators' frames, and `suppress` objects.
         self._swallowing: set[int] = set()
         # Set while an import or a logger runs, which is not the model's doing.
@@ -94,13 +87,12 @@ class Listener:
         )
         if is_caught:
             self._audit.doubt("runs an op inside try or suppress, where it may fail on its values")
-        if may_raise and not self.fallible_ops:
-            self.early_writes = self.journal.so_far()
-        self.fallible_ops += may_raise
+        if may_raise:
+            self.journal.before_fallible_op()
 
     def settings_that_differ(self) -> list[str]:
         """After the trace: those of torch's settings that the user's code saw otherwise than a real call would."""
-        return [natives.name_of(getter) for getter, seen in self._settings.items() if not _is_still(getter, seen)]
+        return [natives.name_of(getter) for getter, seen in self._seen_by_user.items() if not same(getter(), seen)]
 
     # ---- Python code -----------------------------------------------------------------------------
 
@@ -207,16 +199,14 @@ class Listener:
             self._audit.doubt(f"writes the cache of {code.co_name}", fatal=True, passing=True)
 
     def _watch_modules_whole(self, frame: FrameType) -> None:
-        """``object.__setattr__`` writes to a module without its knowledge."""
+        """Watch all attributes of the frame's modules, since ``object.__setattr__`` bypasses ``Module.__setattr__``."""
         if frame.f_code.co_name not in _CONSTRUCTORS:
             for module in (each for each in frame.f_locals.values() if issubclass(type(each), nn.Module)):
                 self.watch.attribute(module, vars(module), "__dict__")
 
     def _check_symbol_as_text(self, frame: FrameType) -> None:
-        caller = next(
-            (each for each in callers(frame.f_back, None) if frame_owner(each) is not Owner.PURE_STANDARD), None
-        )
-        if caller and frame_owner(caller) is Owner.USER and not self._line_of(caller).asserts:
+        outer = (each for each in callers(frame.f_back, None) if frame_owner(each) is not Owner.PURE_STANDARD)
+        if (caller := next(outer, None)) and frame_owner(caller) is Owner.USER and not self._line_of(caller).asserts:
             self._audit.doubt("turns a size into text, or uses it as a key")
 
     def _check_symbols_passed(self, frame: FrameType) -> None:
@@ -253,12 +243,11 @@ class Listener:
         if frame_owner(frame) not in (Owner.TRACER, Owner.PURE_STANDARD):
             self._audit.aside(self._judge, function, frame)
 
-    def _judge_reached(self, native: Any) -> None:
-        """The interpreter reports neither a call that C code makes, as ``map`` does, nor most of NumPy's."""
-        self._judge(native, None)
+    def _judge(self, native: Any, frame: FrameType | None = None) -> None:
+        """``frame`` is about to call ``native``. Without a frame, the user's code has only got hold of it.
 
-    def _judge(self, native: Any, frame: FrameType | None) -> None:
-        """``frame`` is about to call ``native``. Without one, the user's code has got hold of it."""
+        That counts too, since the interpreter reports neither calls from C code, such as ``map``, nor most of NumPy's.
+        """
         if (effect := natives.effect_of(native)) is Effect.NONE:
             return
         is_users = frame is None or self._responsible(frame) is Owner.USER
@@ -270,10 +259,8 @@ class Listener:
                     self._audit.doubt(reason)
             case Effect.SETS_SETTING:
                 # A context manager puts back what it changes.
-                frames = callers(frame, self._audit.base)
-                self._audit.doubt(
-                    reason, fatal=not any(each.f_code.co_name in ("__enter__", "__exit__") for each in frames)
-                )
+                names = {each.f_code.co_name for each in callers(frame, self._audit.base)}
+                self._audit.doubt(reason, fatal=names.isdisjoint(("__enter__", "__exit__")))
             case Effect.DRAWS | Effect.SEEDS if frame is None or self._responsible(frame) is not Owner.TRACER:
                 self._audit.doubt(reason, fatal=True)
             case Effect.READS_CLOCK if is_users:
@@ -291,22 +278,18 @@ class Listener:
             return False
         if not isinstance(value, (*VALUES, tuple)):
             return False
-        if getter not in self._settings:
+        if getter not in self._getters:
+            self._getters.add(getter)
             self.watch.setting(getter)
-        if compare or getter not in self._settings:
-            self._settings[getter] = value if compare else MISSING
+        if compare:
+            self._seen_by_user[getter] = value
         return True
 
     def _responsible(self, frame: FrameType, through: tuple[Owner, ...] = (Owner.FRAMEWORK,)) -> Owner:
-        """On whose behalf ``frame`` runs. torch's layers run on the tracer's, which calls them."""
+        """On whose behalf ``frame`` runs: the nearest caller outside torch and the standard library."""
         owners = map(frame_owner, callers(frame, self._audit.base))
-        return next(
-            (each for each in owners if each not in (*through, Owner.STANDARD, Owner.PURE_STANDARD)), Owner.TRACER
-        )
-
-
-def _is_still(getter: Callable[[], Any], seen: Any) -> bool:
-    return seen is MISSING or same(getter(), seen)
+        skipped = (*through, Owner.STANDARD, Owner.PURE_STANDARD)
+        return next((each for each in owners if each not in skipped), Owner.TRACER)
 
 
 def _is_catching(frame: FrameType) -> bool:
@@ -329,8 +312,6 @@ def _value_of(path: tuple[str, ...], frame: FrameType) -> Any:
     for name in path[1:]:
         if isinstance(value, nn.Module) and any(name in vars(value)[table] for table in private.MEMBER_TABLES):
             value = nn.Module.__getattr__(value, name)
-        elif isinstance(value, torch.Tensor) or hasattr(
-            value := inspect.getattr_static(value, name, MISSING), "__set__"
-        ):
+        elif torch.is_tensor(value) or hasattr(value := inspect.getattr_static(value, name, MISSING), "__set__"):
             return MISSING
     return value

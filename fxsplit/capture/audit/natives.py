@@ -39,14 +39,14 @@ _PURE_CLASSES: tuple[Any, ...] = (
     *(functools.partial, weakref.ref, contextvars.ContextVar, np.ndarray, np.generic, np.dtype, np.ufunc),
     *(torch.Tensor, torch.finfo, torch.iinfo, torch.memory_format, torch.qscheme, *private.PURE_CLASSES),
 )
-#: The flag of every class that is not compiled into its module, as all that Python code defines.
+#: The flag of a class that is created at run time, as every class written in Python is.
 _HEAP_TYPE = 1 << 9
 _GETTER = re.compile(r"_?(\w+_)?(get|is|are|has)[_A-Z]")
 _SETTER = re.compile(r"_?(\w+_)?set[_A-Z]")
 
 
 class Effect(enum.Enum):
-    """What a call of C code does besides computing a result from its arguments. The values end fallback reasons."""
+    """What a call of C code does besides computing a result from its arguments. Each value is a fallback reason."""
 
     NONE = ""
     GETS_SETTING = "reads one of torch's settings with {}()"
@@ -82,13 +82,8 @@ def effect_of(native: Any) -> Effect:
     if (kind is not None and issubclass(kind, _PURE_CLASSES)) or private.is_recorded(native):
         return Effect.NONE
     if module.partition(".")[0] == "torch":
-        return (
-            Effect.GETS_SETTING
-            if _GETTER.match(name)
-            else Effect.SETS_SETTING
-            if _SETTER.match(name)
-            else Effect.UNKNOWN
-        )
+        other = Effect.SETS_SETTING if _SETTER.match(name) else Effect.UNKNOWN
+        return Effect.GETS_SETTING if _GETTER.match(name) else other
     # Classes of extension modules that do not say where they are from claim to be built in.
     is_foreign = module == "builtins" and kind is not None and kind.__flags__ & _HEAP_TYPE
     return Effect.NONE if module.partition(".")[0] in _PURE_MODULES and not is_foreign else Effect.UNKNOWN

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -85,7 +86,7 @@ class Member(StatePlace):
 
     def writes(self) -> Iterator[Write]:
         if not (same(after := self.read(), self.before) and self.is_read):
-            yield self._write(self.label, partial(_put, self.namespace, self.name), self.before, after, self.name)
+            yield self._write(self.label, _item_store(self.namespace, self.name), self.before, after, self.name)
 
 
 @dataclass(eq=False)
@@ -122,9 +123,8 @@ class Contents(StatePlace):
             old, new = before.get(key, MISSING), after.get(key, MISSING)
             # Python itself caches a few facts in a class.
             if not same(old, new) and not (self.of_class and key in _CACHED_IN_CLASSES):
-                store = (
-                    partial(_put_member, self.of_class, key) if self.of_class else partial(_put, self.container, key)
-                )
+                in_class = self.of_class and store_with(setattr, delattr, self.of_class, key)
+                store = in_class or _item_store(self.container, key)
                 label = f"{self.label}.{key}" if isinstance(key, str) else self.label
                 write = self._write(label, store, old, new, key if self.are_attributes else None)
                 yield write if key in before else replace(write, added=(key, new))
@@ -139,24 +139,19 @@ class Contents(StatePlace):
         return Write(self, self.label, partial(_refill, self.container), self._before, after, added, only_adds)
 
 
-def _put(mapping: Any, key: Any, value: Any) -> None:
-    if value is MISSING:
-        mapping.pop(key, None)
-    else:
-        mapping[key] = value
+def store_with(put: Callable[..., object], delete: Callable[..., object], *where: Any) -> Callable[[Any], object]:
+    """A function that stores a value in a place, or empties the place if it is given ``MISSING``."""
+    return lambda value: delete(*where) if value is MISSING else put(*where, value)
 
 
-def _put_member(kind: type, name: str, value: Any) -> None:
-    if value is MISSING:
-        delattr(kind, name)
-    else:
-        setattr(kind, name, value)
+def _item_store(mapping: Any, key: Any) -> Callable[[Any], object]:
+    return store_with(operator.setitem, lambda *_: mapping.pop(key, None), mapping, key)
 
 
 def _refill(container: Any, items: tuple[Any, ...]) -> None:
     container.clear()
     if isinstance(container, Mapping):
         for key, value in items:
-            _put(container, key, value)
+            container[key] = value
     else:
         (container.update if isinstance(container, set) else container.extend)(items)

@@ -38,7 +38,7 @@ from torch import nn
 from fxsplit._compat import torch_private as private
 from fxsplit.capture.audit import natives
 from fxsplit.capture.audit.bytecode import SETTERS, Line
-from fxsplit.capture.audit.places import Contents, Member, SingleValue, StatePlace
+from fxsplit.capture.audit.places import Contents, Member, SingleValue, StatePlace, store_with
 from fxsplit.capture.guards import MISSING, SYMBOLIC, VALUES, Guard, is_value_type
 from fxsplit.capture.libraries import Owner, defined_in, owner_of
 
@@ -193,7 +193,7 @@ class Watch:
         """A guard that holds while all watched state is as it is now."""
         places = [each for each in self.places if each.is_read and each not in except_for]
         # A hit in a `functools.cache` runs no code, so its results are state. More may be added, but none dropped.
-        caches = [partial(_still_holds, each, memoized_by(each)) for same in self.memoizers.values() for each in same]
+        caches = [partial(_still_holds, each, memoized_by(each)) for group in self.memoizers.values() for each in group]
         return Guard(
             [each.container for each in places if isinstance(each, Contents)],
             [*(each.read for each in places if isinstance(each, SingleValue)), *self._settings, *caches],
@@ -269,8 +269,8 @@ class Watch:
             self.setting(partial(getattr, value, "shape"))
             return ()
         if kind is contextvars.ContextVar:
-            self.places.append(SingleValue(label, owner, partial(_context_value, value), value.set))
-            return (_context_value(value),)
+            self.places.append(SingleValue(label, owner, partial(_or_missing, value.get), value.set))
+            return (_or_missing(value.get),)
         if kind is types.CellType:
             return (self._slot(vars(kind)["cell_contents"], value, label, owner),)
         if kind is types.MappingProxyType:
@@ -430,10 +430,9 @@ class Watch:
         return member.before if member.is_read and member.read() is member.before else MISSING
 
     def _slot(self, slot: Any, holder: Any, label: str, owner: Owner) -> Any:
-        self.places.append(
-            SingleValue(label, owner, partial(_slot_value, slot, holder), partial(_set_slot, slot, holder))
-        )
-        return _slot_value(slot, holder)
+        read = partial(_or_missing, slot.__get__, holder)
+        self.places.append(SingleValue(label, owner, read, store_with(slot.__set__, slot.__delete__, holder)))
+        return read()
 
     def _container(self, container: Any, label: str, owner: Owner, *, are_attributes: bool = False) -> None:
         if (contents := self._contents.get(id(container))) is None:
@@ -489,23 +488,10 @@ def _is_native_function(value: Any) -> bool:
     return isinstance(value, natives.FUNCTIONS) or (is_made and hasattr(value, "__name__"))
 
 
-def _context_value(variable: contextvars.ContextVar[Any]) -> Any:
-    with contextlib.suppress(LookupError):
-        return variable.get()
+def _or_missing(read: Callable[..., Any], *args: Any) -> Any:
+    with contextlib.suppress(LookupError, AttributeError, ValueError):
+        return read(*args)
     return MISSING
-
-
-def _slot_value(slot: Any, holder: Any) -> Any:
-    with contextlib.suppress(AttributeError, ValueError):
-        return slot.__get__(holder)
-    return MISSING
-
-
-def _set_slot(slot: Any, holder: Any, value: Any) -> None:
-    if value is MISSING:
-        slot.__delete__(holder)
-    else:
-        slot.__set__(holder, value)
 
 
 def _refill_array(array: np.ndarray, contents: bytes) -> None:

@@ -29,6 +29,8 @@ class Journal:
         undone: The call's writes.
         uncertain: Those among them that another thread may have made instead.
         cleared: The ``functools.cache`` objects in which the call had left a fake tensor, by label.
+        fallible_ops: How many ops have run that may raise an error because of their operands' values.
+        early_writes: The call's writes before the first of them.
         is_stale: Whether another thread has changed what the call read.
     """
 
@@ -36,12 +38,14 @@ class Journal:
         self.undone: list[Write] = []
         self.uncertain: list[Write] = []
         self.cleared: list[str] = []
-        self.is_stale = False
+        self.early_writes: list[Write] = []
+        self.fallible_ops, self.is_stale = 0, False
         self._watch, self._module_count, self._thread_count = watch, len(sys.modules), threading.active_count()
 
-    def so_far(self) -> list[Write]:
-        """The writes that the call has made by now."""
-        return [write for write in self._changes() if not self._is_other_threads(write)]
+    def before_fallible_op(self) -> None:
+        if not self.fallible_ops:
+            self.early_writes = [write for write in self._changes() if not self._is_other_threads(write)]
+        self.fallible_ops += 1
 
     def undo(self) -> None:
         """Put back what the call has changed."""
@@ -53,7 +57,7 @@ class Journal:
         for write in reversed(self.undone):
             write.store(write.before)
         # The only way to get a fake tensor out of a `functools.cache` is to empty it.
-        for memoizer in (each for same in self._watch.memoizers.values() for each in same):
+        for memoizer in (each for group in self._watch.memoizers.values() for each in group):
             if stand_ins_in(gc.get_referents(memoizer), self._watch):
                 memoizer.cache_clear()
                 self.cleared.append(f"the cache of {memoizer.__name__}")
