@@ -175,8 +175,8 @@ def plan(
     planner = planner_for(model, inputs, parsed)
     if (program := planner.program) is not None and program.error:
         warn(
-            f"The model {program.doubts[-1]}, so the plan balances its weights, and its times and activations are "
-            "guesses. For real figures, compile the model, call it once, and explain it."
+            f"The model {program.fallback_reasons[-1]}, so the plan balances its weights, and its times and "
+            "activations are guesses. For real figures, compile the model, call it once, and explain it."
         )
     return planner.plan()
 
@@ -282,6 +282,6 @@ def planner_for(model: nn.Module, inputs: Inputs, options: Options, lengths: Len
     if (program := planner.program) is not None and program.rejected:
         shapes = ", ".join(f"{name} {list(shape)}" for name, shape in zip(inputs.names(), inputs.shapes, strict=True))
         raise FxsplitError(
-            f"The model rejects the example inputs ({shapes}): it {program.doubts[0]}"
+            f"The model rejects the example inputs ({shapes}): it {program.fallback_reasons[0]}"
         ) from program.error
     return planner

@@ -9,16 +9,16 @@ import sympy
 import torch
 from torch.fx.node import Node, map_aggregate
 
+from fxsplit.capture.audit.guards import same
 from fxsplit.capture.effects import values_of
-from fxsplit.capture.guards import same
 from fxsplit.capture.program import Program, alias_of, describe, info, op_name, origin
 from fxsplit.capture.tracing import Capture
 
 
 def first_difference(first: Capture, second: Capture) -> str | None:
     """What the second of two traces with the same symbols did otherwise, as the end of a sentence."""
-    if second.program.doubts:
-        return str(second.program.doubts[0])
+    if second.program.fallback_reasons:
+        return str(second.program.fallback_reasons[0])
     for before, now in zip_longest(first.program.graph.nodes, second.program.graph.nodes):
         if before is None or now is None or _call_of(before) != _call_of(now):
             return f"differs at {describe(now or before)}"
@@ -33,7 +33,7 @@ def first_difference(first: Capture, second: Capture) -> str | None:
 
 def does_the_same(symbolic: Program, other: Program) -> bool:
     """Whether the ops and their constants are equal, apart from reshapes, which a fixed size can make needless."""
-    if symbolic.doubts:
+    if symbolic.fallback_reasons:
         return False
     ours, theirs = _work(symbolic), _work(other)
     return len(ours) == len(theirs) and all(
@@ -51,7 +51,7 @@ def _are_equal(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def _effects_of(capture: Capture) -> tuple[Any, ...]:
-    if (effects := capture.redo) is None:
+    if (effects := capture.effects) is None:
         return ()
     # Any sizes will do for comparing formulas.
     return values_of(effects.writes, dict.fromkeys(capture.program.symbols, 1009)), len(effects.warnings)

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from fxsplit.capture.audit.guards import SYMBOLIC, same
 from fxsplit.capture.audit.places import Member, Write
-from fxsplit.capture.guards import SYMBOLIC, same
 from fxsplit.capture.sizes import evaluate, formula_of, read_sizes, source_of
 
 
@@ -45,7 +45,8 @@ class Effects:
             yield
         except Exception as error:
             sizes = read_sizes(self.symbols, *inputs)
-            for write, value in (*reversed(old), *((each, _with_sizes(each.after, sizes)) for each in self.early_writes)):
+            early = [(each, _with_sizes(each.after, sizes)) for each in self.early_writes]
+            for write, value in (*reversed(old), *early):
                 write.store(value)
             if self.fallible_ops > 1 and not same(values_of(self.writes, sizes), values_of(self.early_writes, sizes)):
                 labels = ", ".join(dict.fromkeys(write.label for write in self.writes))

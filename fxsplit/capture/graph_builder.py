@@ -13,7 +13,8 @@ from torch.fx import Graph, Node, map_arg
 from fxsplit._compat import torch_private as private
 from fxsplit._compat.torch_private import OpOverload
 from fxsplit.capture import ops
-from fxsplit.capture.program import Origin, TensorInfo, bind
+from fxsplit.capture.audit.origins import Origin
+from fxsplit.capture.program import TensorInfo, bind
 from fxsplit.capture.sizes import example_of
 
 #: A graph this long is a loop that does not end on guessed values, or is too big to plan.

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from fxsplit._compat.torch_private import GROUPED_MM, OpOverload, unset_fake_temporarily
+from fxsplit.capture.audit.origins import FallbackReason
 from fxsplit.capture.ops import tensors_of
-from fxsplit.capture.program import Doubt, bind
+from fxsplit.capture.program import bind
 from fxsplit.capture.sizes import example_of
 from fxsplit.trees import map_tensors
 
@@ -60,10 +61,10 @@ class Guesser:
     """
 
     def __init__(self, true_at: Collection[str] = ()) -> None:
-        self.conditions: list[Doubt] = []
+        self.conditions: list[FallbackReason] = []
         self._true_at, self._count = true_at, 0
 
-    def guess(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], where: Doubt | None = None) -> Any:
+    def guess(self, op: OpOverload, args: Any, kwargs: dict[str, Any], where: FallbackReason | None = None) -> Any:
         """Run ``op`` on small real stand-ins, and return fakes shaped like its results."""
         self._count += 1
         device = next(arg.device for arg in args if isinstance(arg, torch.Tensor))

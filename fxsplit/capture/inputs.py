@@ -11,7 +11,7 @@ import torch
 
 from fxsplit import devices, integrations
 from fxsplit._compat.torch_private import FakeTensor, autocast_state
-from fxsplit.capture.guards import VALUES, is_value
+from fxsplit.capture.audit.guards import VALUES, is_value
 from fxsplit.capture.packing import Packing, unpack
 from fxsplit.capture.sizes import Shapes
 from fxsplit.trees import flatten, reachable_tensors

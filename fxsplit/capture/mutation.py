@@ -16,8 +16,9 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from fxsplit._compat.torch_private import OpOverload, schema, without_autocast
+from fxsplit.capture.audit.origins import FallbackReason
 from fxsplit.capture.ops import may_raise
-from fxsplit.capture.program import Doubt, alias_of, base_of, info, infos, origin, views_to_base, writes
+from fxsplit.capture.program import alias_of, base_of, info, infos, origin, views_to_base, writes
 from fxsplit.weights.sharing import overlapping
 
 aten = torch.ops.aten
@@ -25,19 +26,19 @@ aten = torch.ops.aten
 
 def functionalize(
     graph: Graph, tensors: Mapping[str, torch.Tensor], carried: Collection[Node], *, prune: bool
-) -> list[Doubt]:
+) -> list[FallbackReason]:
     """Rewrite each write that no other tensor can see, and with ``prune``, drop the nodes that nobody would miss.
 
     A residual stream updated with ``+=`` would otherwise glue a whole model into one stage. A write to one of
     the ``carried`` inputs goes to a copy, which takes its place in its cache.
     """
-    doubts: list[Doubt] = []
+    reasons: list[FallbackReason] = []
     shared = overlapping(tensors.values())
     position = {node: index for index, node in enumerate(graph.nodes)}
     for base, family in _families(graph).items():
         is_own = base.op == "call_function" or base in carried
         for writer in family.writers if base not in carried else ():
-            doubts += filter(None, [_doubt(writer, base, tensors, shared)])
+            reasons += filter(None, [_fallback_reason(writer, base, tensors, shared)])
         reads = (max((position.get(user, -1) for user in alias.users), default=-1) for alias in family.aliases)
         last_reads = list(accumulate(reads, max, initial=-1))
         writers = [node for node in family.writers if not _is_private(node, family, position, last_reads)]
@@ -48,7 +49,7 @@ def functionalize(
             _write_to_copy(graph, base)
     if prune:
         graph.eliminate_dead_code(is_impure_node=_has_effect)
-    return doubts
+    return reasons
 
 
 def write_groups(graph: Graph) -> list[tuple[list[Node], list[Node]]]:
@@ -164,26 +165,28 @@ def _write_to_copy(graph: Graph, base: Node) -> None:
             user.meta["alias_of"] = fresh
 
 
-def _doubt(
+def _fallback_reason(
     writer: Node, base: Node, tensors: Mapping[str, torch.Tensor], shared: Collection[torch.Tensor]
-) -> Doubt | None:
+) -> FallbackReason | None:
     where = origin(writer)
     # A write through `.data` also changes what earlier ops saved for backward.
     views = (view for target in writes(writer) for view in views_to_base(target))
     if base.op == "call_function" and any(view.meta.get("is_data") for view in views):
-        return Doubt("changes an activation through .data", where.source, where.calls)
+        return FallbackReason("changes an activation through .data", where.source, where.calls)
     if base.meta.get("is_borrowed"):
-        return Doubt("changes a NumPy array through a tensor", where.source, where.calls)
+        return FallbackReason("changes a NumPy array through a tensor", where.source, where.calls)
     if base.op == "placeholder":
-        return Doubt(f"changes its input {base.target} in place", where.source, where.calls[:1])
+        return FallbackReason(f"changes its input {base.target} in place", where.source, where.calls[:1])
     if base.op == "get_attr" and isinstance(tensors[str(base.target)], torch.nn.Parameter):
-        return Doubt(f"changes the parameter {base.target} in place", where.source, where.calls)
+        return FallbackReason(f"changes the parameter {base.target} in place", where.source, where.calls)
     if base.op == "get_attr" and tensors[str(base.target)] in shared:
-        return Doubt(f"changes {base.target}, which shares its memory with another tensor", where.source, where.calls)
+        return FallbackReason(
+            f"changes {base.target}, which shares its memory with another tensor", where.source, where.calls
+        )
     if base.op == "get_attr" and where.checkpoint is not None:
-        return Doubt(f"changes {base.target} inside a checkpoint", where.source, where.calls[:1])
+        return FallbackReason(f"changes {base.target} inside a checkpoint", where.source, where.calls[:1])
     if base.op == "get_attr" and alias_of(writer) is not None and info(writer).requires_grad:
-        return Doubt(f"gives {base.target} a gradient history", where.source, where.calls)
+        return FallbackReason(f"gives {base.target} a gradient history", where.source, where.calls)
     return None
 
 

@@ -20,12 +20,13 @@ from torch.fx.node import map_aggregate
 
 from fxsplit._compat import torch_private as private
 from fxsplit.capture import ops
+from fxsplit.capture.audit.origins import Call, Origin
+from fxsplit.capture.audit.owners import callers, model_frame
 from fxsplit.capture.graph_builder import GraphBuilder
 from fxsplit.capture.inputs import Inputs
-from fxsplit.capture.libraries import callers, model_frame
 from fxsplit.capture.mutation import functionalize
 from fxsplit.capture.packing import Packing
-from fxsplit.capture.program import Call, Origin, Program, TensorInfo, alias_of, info, infos
+from fxsplit.capture.program import Program, TensorInfo, alias_of, info, infos
 from fxsplit.capture.tracing import named_tensors
 from fxsplit.interrupts import with_cleanup
 from fxsplit.trees import tensors_in
@@ -92,8 +93,8 @@ class Observer(GraphBuilder, private.TorchDispatchMode):
         self.graph.output(returned)
         functionalize(self.graph, self.tensors, (), prune=False)
         ops_run = (node for node in self.graph.nodes if node.args)
-        # No part of this program is known to have a graph, so the doubt is about every call in it.
-        doubt = dataclasses.replace(self._stopped.doubts[0], calls=tuple(self._calls), passing=False)
+        # No part of this program is known to have a graph, so the reason is about every call in it.
+        reason = dataclasses.replace(self._stopped.fallback_reasons[0], calls=tuple(self._calls), is_transient=False)
         return Program(
             graph=self.graph,
             tensors=self.tensors,
@@ -104,7 +105,7 @@ class Observer(GraphBuilder, private.TorchDispatchMode):
             device_type=self._stopped.device_type,
             training=self._is_training and any(each.requires_grad for node in ops_run for each in infos(node)),
             cache_bytes={},
-            doubts=(doubt,),
+            fallback_reasons=(reason,),
         )
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -11,8 +11,8 @@ import sympy
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from fxsplit._compat.dynamo import Compiler
 from fxsplit._compat.torch_private import OpOverload, schema
+from fxsplit.capture.audit.origins import Call, FallbackReason, Origin
 from fxsplit.capture.packing import Packing
 
 #: A size, or a formula for it in the sizes of the inputs.
@@ -55,58 +55,6 @@ class TensorInfo:
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.example)}"
 
 
-@dataclass(frozen=True, eq=False)
-class Call:
-    """One call of a submodule.
-
-    Attributes:
-        name: The module's path, followed by ``@1``, ``@2`` for its later calls.
-        position: How many nodes were recorded before it.
-        source: The user's line that made the call.
-    """
-
-    name: str
-    module: torch.nn.Module
-    position: int
-    source: str
-
-    @property
-    def path(self) -> str:
-        return self.name.partition("@")[0]
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where a node came from.
-
-    Attributes:
-        calls: The submodule calls around it, outermost first.
-        checkpoint: Which of the model's own checkpoints it is in.
-        autocast: Autocast's dtype, if autocast may act inside this op. Other casts are nodes.
-        compiler: That of the outermost ``torch.compile`` around it, inside the traced call.
-    """
-
-    position: int = -1
-    calls: tuple[Call, ...] = ()
-    source: str = ""
-    checkpoint: int | None = None
-    autocast: torch.dtype | None = None
-    compiler: Compiler | None = None
-
-
-@dataclass(frozen=True)
-class Doubt:
-    """Something that the model does and its graph would not. It may be ``passing``, like filling a cache."""
-
-    what: str
-    source: str = ""
-    calls: tuple[Call, ...] = ()
-    passing: bool = False
-
-    def __str__(self) -> str:
-        return f"{self.what} ({self.source})" if self.source else self.what
-
-
 @dataclass(frozen=True)
 class Program:
     """One call of a module, as a graph.
@@ -121,7 +69,7 @@ class Program:
         results: How the output node's values make up the call's result, and what its caches then hold.
         device_type: The kind of device that the call was traced for.
         cache_bytes: What the call leaves in a cache, by the node that made it.
-        doubts: If there are any, the graph serves for planning only.
+        fallback_reasons: If there are any, the graph serves for planning only.
         error: What ended the trace early, if anything did.
         rejected: Whether ``error`` would be raised on real tensors too.
         written: The indices of a cache's inputs that the call writes to. Their final values are the last results.
@@ -137,7 +85,7 @@ class Program:
     device_type: str
     training: bool
     cache_bytes: Mapping[Node, int]
-    doubts: tuple[Doubt, ...] = ()
+    fallback_reasons: tuple[FallbackReason, ...] = ()
     error: Exception | None = None
     rejected: bool = False
     written: tuple[int, ...] = ()

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from fxsplit.capture.audit.guards import Guard
 from fxsplit.capture.comparison import does_the_same, first_difference
 from fxsplit.capture.effects import Effects
-from fxsplit.capture.guards import Guard
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.program import Program
 from fxsplit.capture.sizes import Shapes
@@ -36,7 +36,7 @@ class Entry:
 
     Attributes:
         built: What has been made from the program.
-        redo: The call's effects outside the graph. Apply them whenever the program runs.
+        effects: The call's effects outside the graph. Apply them whenever the program runs.
         captured: The trace that the program is from.
     """
 
@@ -47,7 +47,7 @@ class Entry:
     fits: Callable[[Shapes], bool] = lambda _: True
     guard: Guard = field(default_factory=Guard)
     built: dict[Any, Any] = field(default_factory=dict)
-    redo: Effects | None = None
+    effects: Effects | None = None
     captured: Capture | None = None
     calls_unchecked: int = 0
 
@@ -98,15 +98,15 @@ class ProgramCache:
         program, change = capture.program, capture.change
         self._changes_in_a_row = self._changes_in_a_row + 1 if change else 0
         recurs = self._changes_in_a_row >= _RECURRING
-        doubt = program.doubts[0] if program.doubts else change if recurs else None
-        guard = (capture.lasting_guard if doubt else capture.guard).with_tensors(capture.tensors)
-        entry = Entry(None, str(doubt) if doubt else None, inputs.signature(), inputs.shapes, capture.fits, guard)
-        if doubt is None:
-            entry.program, entry.redo, entry.captured = program, capture.redo, capture
+        reason = program.fallback_reasons[0] if program.fallback_reasons else change if recurs else None
+        guard = (capture.lasting_guard if reason else capture.guard).with_tensors(capture.tensors)
+        entry = Entry(None, str(reason) if reason else None, inputs.signature(), inputs.shapes, capture.fits, guard)
+        if reason is None:
+            entry.program, entry.effects, entry.captured = program, capture.effects, capture
         elif not program.rejected and any(other.reason == entry.reason for other in similar):
             entry.fits = lambda _: True
         # A write that happens once, such as filling a cache, must not keep later calls eager.
-        if recurs or doubt is None or change is None:
+        if recurs or reason is None or change is None:
             self._remember(entry)
         self._postpone_recheck(capture)
         return _unless_aliased(entry, inputs)

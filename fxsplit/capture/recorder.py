@@ -18,11 +18,12 @@ from fxsplit import devices, integrations
 from fxsplit._compat import torch_private as private
 from fxsplit._compat.torch_private import FakeTensor, OpOverload
 from fxsplit.capture import guesses, losses, ops
-from fxsplit.capture.audit.doubts import Audit
+from fxsplit.capture.audit.auditor import Audit
 from fxsplit.capture.audit.frames import Listener
+from fxsplit.capture.audit.origins import Origin
+from fxsplit.capture.audit.owners import Owner, frame_owner
 from fxsplit.capture.graph_builder import GraphBuilder
-from fxsplit.capture.libraries import Owner, frame_owner
-from fxsplit.capture.program import Origin, base_of, bind, info, origin, written_bases
+from fxsplit.capture.program import base_of, bind, info, origin, written_bases
 
 aten = torch.ops.aten
 
@@ -125,13 +126,13 @@ class Recorder(GraphBuilder):
     def node_of(self, fake: torch.Tensor) -> Node:
         node = self.find(fake)
         if node is None:
-            self._audit.doubt("makes a tensor in a way that cannot be recorded")
+            self._audit.fall_back("makes a tensor in a way that cannot be recorded")
             return self._bind(fake, self._add(aten.empty.memory_format, (list(fake.shape),), {"dtype": fake.dtype}))
         if isinstance(fake.grad_fn, private.CustomFunctionNode) and fake.grad_fn not in self._registered_backwards:
-            self._audit.doubt(f"has a custom backward, {type(fake.grad_fn).__name__.removesuffix('Backward')}")
+            self._audit.fall_back(f"has a custom backward, {type(fake.grad_fn).__name__.removesuffix('Backward')}")
         elif fake.is_leaf and fake.requires_grad != info(node).requires_grad:
             if node.op != "call_function":
-                self._audit.doubt(f"changes requires_grad of {node.target}")
+                self._audit.fall_back(f"changes requires_grad of {node.target}")
             node = self._add(require_grad if fake.requires_grad else aten.detach.default, (node,), {}, alias_of=node)
             self._bind(fake, node)
         return node
@@ -150,11 +151,11 @@ class Recorder(GraphBuilder):
             if member in _DEVICE_QUESTIONS and self._is_sent(args):
                 return function(self._cpu_tensor)
             if name == "__set__" and member != "requires_grad":
-                self._audit.doubt(f"sets a tensor's .{member}")
+                self._audit.fall_back(f"sets a tensor's .{member}")
                 return None
             # Some versions of `checkpoint` look at autograd's graph.
             if member in _UNRECORDABLE and caller.f_globals is not vars(torch.utils.checkpoint):
-                self._audit.doubt(f"{_UNRECORDABLE[member]} with {member}")
+                self._audit.fall_back(f"{_UNRECORDABLE[member]} with {member}")
             ops_before = self._op_count
             try:
                 result = self._call(function, name, args, kwargs)
@@ -187,7 +188,7 @@ class Recorder(GraphBuilder):
     def _check_question(self, member: str) -> None:
         is_known = member in _QUESTIONS and not (member == "is_contiguous" and self._has_gaps)
         if not is_known and member not in _UNRECORDABLE:
-            self._audit.doubt(f"asks for a tensor's {member}, which a trace may not know")
+            self._audit.fall_back(f"asks for a tensor's {member}, which a trace may not know")
 
     def _note_autocast(self) -> None:
         kind = self.device.type
@@ -220,13 +221,13 @@ class Recorder(GraphBuilder):
 
     def _check(self, op: OpOverload, kwargs: dict[str, Any]) -> None:
         if op.overloadpacket in _LAYOUT_DEPENDENT:
-            self._audit.doubt(f"depends on a tensor's memory layout, in {op.overloadpacket}")
+            self._audit.fall_back(f"depends on a tensor's memory layout, in {op.overloadpacket}")
         if kwargs.get("generator") is not None:
-            self._audit.doubt("draws from its own torch.Generator")
+            self._audit.fall_back("draws from its own torch.Generator")
         if (torch.is_grad_enabled() and not self._grad_enabled) or torch.is_inference_mode_enabled():
-            self._audit.doubt("turns on gradients or inference mode")
+            self._audit.fall_back("turns on gradients or inference mode")
         if private.saved_tensor_hooks() != self._saved_tensor_hooks:
-            self._audit.doubt("sets hooks on saved tensors")
+            self._audit.fall_back("sets hooks on saved tensors")
 
     def _run(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], autocast: torch.dtype | None) -> Any:
         try:
@@ -237,15 +238,15 @@ class Recorder(GraphBuilder):
                     stack.enter_context(private.symbolic_kernels())
                 return guesses.run_fake(op, args, kwargs, autocast=autocast is not None)
         except private.NEEDS_VALUES:
-            self._audit.doubt(f"depends on a tensor's values, in {op.overloadpacket}")
-            return self._guesser.guess(op, args, kwargs, self._audit.doubts[-1])
+            self._audit.fall_back(f"depends on a tensor's values, in {op.overloadpacket}")
+            return self._guesser.guess(op, args, kwargs, self._audit.fallback_reasons[-1])
         except private.NEEDS_REAL_TENSORS:
             raise
         except Exception as error:
             # Torch's rule for an op's shapes can be stricter than its kernel.
             with contextlib.suppress(Exception):
                 result = self._guesser.guess(op, args, kwargs)
-                self._audit.doubt(f"uses {op.overloadpacket} in a way that torch cannot trace")
+                self._audit.fall_back(f"uses {op.overloadpacket} in a way that torch cannot trace")
                 return result
             self.failed_op = error
             raise
@@ -259,7 +260,7 @@ class Recorder(GraphBuilder):
         if not inputs and isinstance(result, torch.dtype | int):
             return False  # A question about dtypes.
         if isinstance(result, int | float) and op.overloadpacket.__name__ not in _QUESTIONS | {"item", "is_nonzero"}:
-            self._audit.doubt(f"depends on a tensor's values, in {op.overloadpacket}")
+            self._audit.fall_back(f"depends on a tensor's values, in {op.overloadpacket}")
         self._registered_backwards.update(each.grad_fn for each in ops.tensors_of(result) if op.namespace != "aten")
         return True
 
@@ -312,7 +313,7 @@ class Recorder(GraphBuilder):
         self._listener.watch.value(tensor, name)
         is_plain = devices.is_plain(tensor) or integrations.is_packed(tensor)
         if not is_plain or tensor.layout != torch.strided:
-            self._audit.doubt(f"uses {name}, a {type(tensor).__name__} with layout {tensor.layout}")
+            self._audit.fall_back(f"uses {name}, a {type(tensor).__name__} with layout {tensor.layout}")
         with self._plain_dispatch():
             strides = tensor.stride() if tensor.layout == torch.strided else torch.empty(tensor.shape).stride()
             fake = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=self.device)

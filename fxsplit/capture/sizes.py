@@ -10,7 +10,7 @@ import sympy
 import torch
 
 from fxsplit._compat.torch_private import SYMPY_INTERP, PythonPrinter, ShapeEnv, symbolic_size
-from fxsplit.capture.guards import SYMBOLIC
+from fxsplit.capture.audit.guards import SYMBOLIC
 
 Shapes = tuple[tuple[int, ...], ...]
 

@@ -11,7 +11,8 @@ from dataclasses import replace
 
 from torch.fx import Graph, Node
 
-from fxsplit.capture.program import Call, Program, copy_node, info, origin
+from fxsplit.capture.audit.origins import Call
+from fxsplit.capture.program import Program, copy_node, info, origin
 
 
 def spliced(stopped: Program, observed: Program) -> Program:
@@ -59,13 +60,15 @@ def spliced(stopped: Program, observed: Program) -> Program:
         tensors={str(node.target): tensors[str(node.target)] for node in graph.find_nodes(op="get_attr")},
         constants=stopped.constants,
         calls=tuple(calls.values()),
-        doubts=(replace(observed.doubts[0], calls=tuple(call for call in calls.values() if call not in inside)),),
+        fallback_reasons=(
+            replace(observed.fallback_reasons[0], calls=tuple(call for call in calls.values() if call not in inside)),
+        ),
     )
 
 
 def _main_call(stopped: Program) -> Call | None:
-    """The outermost call that was traced to its end without a doubt, and has most of the weights that were reached."""
-    unsure = {call for doubt in stopped.doubts for call in doubt.calls}
+    """The outermost call that was traced to its end with no fallback reason, and has most of the weights reached."""
+    unsure = {call for reason in stopped.fallback_reasons for call in reason.calls}
     unsure.update(call for node in stopped.ops[-1:] for call in origin(node).calls)
     half_bytes = sum(tensor.nbytes for tensor in stopped.tensors.values()) / 2
     sure = (call for call in stopped.calls if call not in unsure and next(call.module.children(), None) is not None)

@@ -21,19 +21,20 @@ from torch.fx.node import map_aggregate
 from fxsplit import integrations
 from fxsplit._compat import dynamo
 from fxsplit._compat import torch_private as private
-from fxsplit.capture.audit.doubts import Audit, DoubtError
+from fxsplit.capture.audit.auditor import Audit, TraceAborted
 from fxsplit.capture.audit.frames import Listener
-from fxsplit.capture.audit.writes import is_constant, is_repeatable, stand_ins_in
+from fxsplit.capture.audit.guards import Guard, same
+from fxsplit.capture.audit.origins import FallbackReason
+from fxsplit.capture.audit.owners import defined_in, is_framework, is_trusted
+from fxsplit.capture.audit.patches import Patches
+from fxsplit.capture.audit.writes import fakes_in, is_constant, is_repeatable
 from fxsplit.capture.effects import Effects
-from fxsplit.capture.guards import Guard, same
 from fxsplit.capture.guesses import Guesser
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.kv_caches import optimize_caches, return_written_inputs
-from fxsplit.capture.libraries import defined_in, is_framework, is_trusted
 from fxsplit.capture.mutation import functionalize
 from fxsplit.capture.packing import Packing, unpack
-from fxsplit.capture.patches import Patches
-from fxsplit.capture.program import Doubt, Program, descendants, info
+from fxsplit.capture.program import Program, descendants, info
 from fxsplit.capture.recorder import Recorder
 from fxsplit.capture.sizes import InputSizes, Shapes, formula_of
 from fxsplit.interrupts import signals_deferred, with_patches
@@ -59,7 +60,7 @@ class Capture:
         tensors: The tensors in that state. Their metadata is guarded once they are on their devices.
         earlier: The shapes that made some sizes symbolic.
         fits: Whether inputs of other shapes would take the same path.
-        redo: The call's effects outside the graph, if it has any.
+        effects: The call's effects outside the graph, if it has any.
         change: Set if the call changes state that it also reads: a counter, or else a flag or cache that is set once.
     """
 
@@ -69,8 +70,8 @@ class Capture:
     tensors: Sequence[torch.Tensor]
     earlier: Sequence[Shapes]
     fits: Callable[[Shapes], bool]
-    redo: Effects | None
-    change: Doubt | None
+    effects: Effects | None
+    change: FallbackReason | None
     cost_s: float
 
 
@@ -86,7 +87,7 @@ def capture(
 ) -> Capture:
     """Trace ``function``, which runs ``model`` or a part of it, as if everything were on ``device``.
 
-    Sizes that differ from ``earlier`` shapes become symbolic. A ``thorough`` trace goes on past doubts.
+    Sizes that differ from ``earlier`` shapes become symbolic. A ``thorough`` trace goes on past fallback reasons.
     """
     private.GRAPHS.check()
     with TRACE_LOCK, signals_deferred() as deliver_signals:
@@ -159,16 +160,16 @@ class _Tracer:
             fake_mode = private.FakeTensorMode(allow_non_fake_inputs=True, shape_env=self._sizes.shape_env)
             with self._isolated(), fake_mode:
                 self._recorder = Recorder(self._device, self._names, self._audit, self._listener, self._guesser)
-                with integrations.tracing(self._recorder.counts_up):
-                    try:
-                        dynamo.bypassing(self._audit.bypasses_compiler, lambda: self._call(function, inputs))
-                    finally:
-                        with self._outside():
-                            self.journal.undo()
+                try:
+                    dynamo.bypassing(self._audit.bypasses_compiler, lambda: self._call(function, inputs))
+                finally:
+                    with self._outside():
+                        self.journal.undo()
 
-        with_patches([*self._patches.all(), (nn.Module, private.CALL, self._module_caller())], patched)
+        of_libraries = integrations.tracing_patches(lambda positions: self._recorder.counts_up(positions))
+        with_patches([*self._patches.all(), *of_libraries, (nn.Module, private.CALL, self._module_caller())], patched)
         for name in self._listener.settings_that_differ():
-            self._audit.doubts.append(Doubt(f"asks {name}(), which a trace answers otherwise"))
+            self._audit.fallback_reasons.append(FallbackReason(f"asks {name}(), which a trace answers otherwise"))
 
     @contextlib.contextmanager
     def _isolated(self) -> Iterator[None]:
@@ -203,12 +204,12 @@ class _Tracer:
                 audit.aside(self._watch_arguments, function, inputs, args, kwargs)
                 result = function(*args, **kwargs)
             if _thread_context() != context:
-                audit.doubt("leaves gradients or autocast turned on or off")
+                audit.fall_back("leaves gradients or autocast turned on or off")
             if recorder.has_raised:
-                audit.doubt("catches an error that an op raises when traced")
+                audit.fall_back("catches an error that an op raises when traced")
             self._take_result(result, fakes, attributes)
-        except DoubtError:
-            self._error = RuntimeError(str(audit.doubts[-1]))
+        except TraceAborted:
+            self._error = RuntimeError(str(audit.fallback_reasons[-1]))
         except Exception as error:
             self._fail(error)
         # An error's traceback would keep the caller's frames, and so its tensors, alive.
@@ -218,7 +219,7 @@ class _Tracer:
 
     def _watch_arguments(self, function: Any, inputs: Inputs, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if inputs.opaque:
-            self._audit.doubt(f"takes an object of type {inputs.opaque}")
+            self._audit.fall_back(f"takes an object of type {inputs.opaque}")
         self.watch.value(function, "the model")
         for cache in self._caches:
             self.watch.disregard(cache)
@@ -236,10 +237,10 @@ class _Tracer:
                 if isinstance(leaf, private.FakeTensor) and not same(
                     *(tuple(each.items()) for each in (private.attributes_of(leaf), attributes.get(id(leaf), {})))
                 ):
-                    self._audit.doubt("sets an attribute of an input or of a result")
+                    self._audit.fall_back("sets an attribute of an input or of a result")
             elif not (is_constant(leaf, self.watch) or isinstance(leaf, torch.SymInt | torch.SymFloat)):
                 self._returned_objects.append(leaf)
-                self._audit.doubt(f"returns an object of type {type(leaf).__name__}")
+                self._audit.fall_back(f"returns an object of type {type(leaf).__name__}")
         self._results = [
             self._recorder.result_node(leaf) if isinstance(leaf, torch.Tensor) else leaf
             for leaf in leaves
@@ -251,9 +252,11 @@ class _Tracer:
         in_model = [(frame, line) for frame, line in frames if not is_framework(frame.f_globals.get("__name__"))]
         source = f"{in_model[-1][0].f_code.co_filename}:{in_model[-1][1]}" if in_model else ""
         bad_call = isinstance(error, TypeError) and len(frames) == 1
-        self._rejected = not self._audit.doubts and (error is self._recorder.failed_op or bad_call)
+        self._rejected = not self._audit.fallback_reasons and (error is self._recorder.failed_op or bad_call)
         summary = str(error).strip().partition("\n")[0][:200]
-        self._audit.doubts.append(Doubt(f"raises {type(error).__name__} when traced: {summary}", source))
+        self._audit.fallback_reasons.append(
+            FallbackReason(f"raises {type(error).__name__} when traced: {summary}", source)
+        )
         self._error = error
 
     def _module_caller(self) -> Callable[..., Any]:
@@ -267,11 +270,11 @@ class _Tracer:
                 audit.note_compiled(sys._getframe(), audit.aside(dynamo.compiler_of, override))
                 integrations.drop_repeated_hooks(module)
                 if isinstance(module, torch.jit.ScriptModule):
-                    audit.doubt("calls a TorchScript module")
+                    audit.fall_back("calls a TorchScript module")
                 hooks = private.hooks_of(module)
                 if unknown := [hook for hook in hooks if not _is_pure(hook)]:
                     # The user's hooks must fire on real data only, and once.
-                    audit.doubt(f"has a hook, {getattr(unknown[0], '__name__', type(unknown[0]).__name__)}")
+                    audit.fall_back(f"has a hook, {getattr(unknown[0], '__name__', type(unknown[0]).__name__)}")
                     return module.forward(*args, **kwargs)
                 for hook in hooks:
                     audit.aside(self.watch.value, hook, "a hook")
@@ -288,13 +291,13 @@ class _Tracer:
         needs_cache = not self._model.training or inputs.caches or integrations.asks_for_cache(inputs.kwargs)
         program = optimize_caches(self._program(), may_defer=not needs_cache)
         changes = [
-            *(self._write_doubt(each.label, True) for each in journal.undone if each.place.is_read),
-            *(self._write_doubt(label, True) for label in journal.cleared),
-            *(doubt for doubt in self._audit.doubts if doubt.passing),
+            *(self._write_reason(each.label, True) for each in journal.undone if each.place.is_read),
+            *(self._write_reason(label, True) for label in journal.cleared),
+            *(reason for reason in self._audit.fallback_reasons if reason.is_transient),
         ]
         lasting_guard = watch.guard({write.place for write in journal.undone}) if changes else guard
         effects, warnings = None, self._patches.warnings
-        if not program.doubts and (journal.undone or warnings):
+        if not program.fallback_reasons and (journal.undone or warnings):
             early = [each for each in journal.early_writes if is_repeatable(each, watch)]
             effects = Effects(journal.undone, early, journal.fallible_ops, warnings, program.symbols)
         fits, change, cost_s = self._sizes.guard(), next(iter(changes), None), time.perf_counter() - began_s
@@ -305,20 +308,21 @@ class _Tracer:
         graph.output(tuple(self._results))
         _resolve_sizes(graph)
         from_inputs = descendants(graph, graph.find_nodes(op="placeholder"))
-        left_behind = stand_ins_in([*(each.added for each in writes), *self._returned_objects], watch)
+        left_behind = fakes_in([*(each.added for each in writes), *self._returned_objects], watch)
         stored = [node for node in map(recorder.find, left_behind) if node in from_inputs]
         cached = [*stored, *(node for node in map(recorder.find, self._carried_out) if node in from_inputs)]
         lost = [each for each in writes if each.label.startswith(_ARGUMENT) or not is_repeatable(each, watch)]
-        doubts = [
-            *self._audit.doubts,
-            *(self._write_doubt(each.label, not (stored or each.label.startswith(_ARGUMENT))) for each in lost),
-            *(self._write_doubt(label, not stored) for label in self.journal.cleared),
+        reasons = [
+            *self._audit.fallback_reasons,
+            *(self._write_reason(each.label, not (stored or each.label.startswith(_ARGUMENT))) for each in lost),
+            *(self._write_reason(label, not stored) for label in self.journal.cleared),
         ]
         training = torch.is_grad_enabled() and any(
             info(node).requires_grad for node in graph.nodes if "tensor" in node.meta
         )
         written = return_written_inputs(graph, self._carried_in, training=training)
-        doubts += functionalize(graph, recorder.tensors, self._carried_in, prune=all(doubt.passing for doubt in doubts))
+        may_prune = all(reason.is_transient for reason in reasons)
+        reasons += functionalize(graph, recorder.tensors, self._carried_in, prune=may_prune)
         return Program(
             graph=graph,
             tensors={str(node.target): recorder.tensors[str(node.target)] for node in graph.find_nodes(op="get_attr")},
@@ -329,15 +333,17 @@ class _Tracer:
             device_type=self._device.type,
             training=training,
             cache_bytes={node: info(node).size_bytes for node in cached if node.op == "call_function"},
-            doubts=tuple(doubts),
+            fallback_reasons=tuple(reasons),
             error=self._error,
             rejected=self._rejected,
             written=written,
         )
 
-    def _write_doubt(self, label: str, passing: bool) -> Doubt:
+    def _write_reason(self, label: str, is_transient: bool) -> FallbackReason:
         calls = tuple(call for call in self._audit.calls if label.startswith(f"{call.path}."))
-        return Doubt(f"writes {label}", self._patches.lines.get(label.rpartition(".")[2], ""), calls, passing)
+        return FallbackReason(
+            f"writes {label}", self._patches.lines.get(label.rpartition(".")[2], ""), calls, is_transient
+        )
 
 
 def _thread_context() -> tuple[Any, ...]:

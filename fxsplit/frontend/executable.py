@@ -63,7 +63,7 @@ class Executable:
         streamed: Streamed,
     ) -> None:
         assert entry.program is not None
-        program, self._redo = simplified(entry.program), entry.redo
+        program, self._call_effects = simplified(entry.program), entry.effects
         outlines = {name: streamed.outline(tensor) for name, tensor in program.tensors.items()}
         outlined = dataclasses.replace(program, tensors=outlines)
         places = partition(outlined, plan, options.devices, options.keep_together)
@@ -144,7 +144,7 @@ class Executable:
             return loss.detach()
 
     def _effects(self, inputs: Inputs) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self._redo is None else self._redo.applied(inputs.tensors)
+        return contextlib.nullcontext() if self._call_effects is None else self._call_effects.applied(inputs.tensors)
 
     def _weights(self, batch: Batch, loader: Loader | None) -> Iterable[torch.Tensor]:
         if loader is None:

@@ -57,14 +57,14 @@ class Attempt:
             planner = CallPlanner(account.model, account.options, request)
             if planner.program is None or planner.traced is None:
                 return False
-            return planner.traced.redo is None and planner.traced.change is None and _is_pure(planner.program)
+            return planner.traced.effects is None and planner.traced.change is None and _is_pure(planner.program)
         program = route.entry.program
         assert program is not None
         if request.is_train_step:
             tensors = [each for each in (*program.tensors.values(), *request.inputs.tensors) if each.requires_grad]
             if len(tensors) > len(self._leaves) or any(map(private.has_gradient_hooks, tensors)):
                 return False
-        return route.entry.redo is None and _is_pure(program)
+        return route.entry.effects is None and _is_pure(program)
 
 
 def cause_of(error: torch.OutOfMemoryError) -> str:
@@ -90,4 +90,4 @@ def out_of_memory(ticket: Ticket, cause: str, advice: str = "") -> DoesNotFitErr
 
 def _is_pure(program: Program) -> bool:
     written = (base_of(target) for node in program.ops for target in writes(node))
-    return not (program.doubts or program.written) and all(base.op == "call_function" for base in written)
+    return not (program.fallback_reasons or program.written) and all(base.op == "call_function" for base in written)

@@ -20,7 +20,7 @@ from fxsplit.integrations.huggingface import (
     is_collecting,
     remove_hooks,
     take_over,
-    tracing,
+    tracing_patches,
     withdraw,
 )
 from fxsplit.integrations.offloaded import check_not_offloaded, declared_ties, offloaded_tensors, stop_offloading

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
 from fxsplit._compat.features import find
-from fxsplit._compat.torch_private import patched
 from fxsplit.integrations.caches import let_caches_take_any_device
 from fxsplit.integrations.diffusers_pipelines import release_device
 from fxsplit.integrations.hub_kernels import resume_kernels, suspend_kernels
 from fxsplit.integrations.offloaded import check_not_offloaded
 from fxsplit.integrations.pretrained import is_pretrained
 from fxsplit.integrations.private_names import optional
+from fxsplit.interrupts import Patch
 
 _MARK = "_fxsplit"
 _FIND_PACKED = "transformers.masking_utils:find_packed_sequence_indices"
@@ -116,19 +115,16 @@ def is_collecting() -> bool:
     return any(is_pretrained(frame.f_locals.get("self")) for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
-@contextlib.contextmanager
-def tracing(counts_up: Callable[[torch.Tensor], bool]) -> Iterator[None]:
+def tracing_patches(counts_up: Callable[[torch.Tensor], bool]) -> list[Patch]:
     """Spare a traced decoder its full attention mask, which would rule out flash attention.
 
     Unable to read positions, transformers assumes packed sequences. The graph shows when they just count up.
     """
     masking = sys.modules.get("transformers.masking_utils")
     if masking is None or (find_packed := find(_FIND_PACKED, otherwise=None)) is None:
-        yield
-        return
+        return []
 
     def find_unless_counting(positions: torch.Tensor) -> torch.Tensor | None:
         return None if counts_up(positions) else find_packed(positions)
 
-    with patched(masking, "find_packed_sequence_indices", find_unless_counting):
-        yield
+    return [(masking, "find_packed_sequence_indices", find_unless_counting)]

@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxsplit._compat.torch_private import patched, swap_contents, without_any_mode
+from fxsplit._compat.torch_private import swap_contents, without_any_mode
 from fxsplit.errors import FxsplitError, some_of, warn
 from fxsplit.integrations.private_names import required
+from fxsplit.interrupts import with_patches
 from fxsplit.plans.paths import is_within
 
 _PURPOSE = "load weights= as from_pretrained does"
@@ -78,8 +79,8 @@ def _load_into_transformers(model: Any, state: dict[str, Tensor], own: Container
         dtype_plan=model._get_dtype_plan(model.dtype),
         weight_mapping=mapping_of(model),
     )
-    with patched(loading, "tqdm", lambda items, **_: items) if hasattr(loading, "tqdm") else contextlib.nullcontext():
-        info, _ = load(model, state, config)
+    no_progress_bar = [(loading, "tqdm", lambda items, **_: items)] if hasattr(loading, "tqdm") else []
+    info, _ = with_patches(no_progress_bar, lambda: load(model, state, config))
     faults = [f"{name} is stored as {list(a)}, and needed as {list(b)}" for name, a, b in sorted(info.mismatched_keys)]
     faults += [f"The parts of {name} do not fit together" for name in info.conversion_errors]
     if faults:

@@ -12,8 +12,9 @@ from torch import nn
 from torch.fx import Node
 
 from fxsplit._compat.dynamo import Compiler
+from fxsplit.capture.audit.origins import Call
 from fxsplit.capture.mutation import write_groups
-from fxsplit.capture.program import Call, Program, base_of, writes
+from fxsplit.capture.program import Program, base_of, writes
 from fxsplit.devices import Device
 from fxsplit.integrations import OpaqueLayer
 from fxsplit.passes.regions import checkpoint_regions, recompute_regions, snapshots

@@ -201,7 +201,7 @@ def _lasting(step: Step, index: int) -> Memory:
     """A site's memory that outlives a call: weights, gradients, optimizer state and KV cache."""
     program, site = step.program, step.sites[index]
     # A layer that the trace did not reach gets no gradient, unless the trace guessed values or stopped early.
-    trained = program.training and bool(site.nodes or program.doubts)
+    trained = program.training and bool(site.nodes or program.fallback_reasons)
     cache = 0 if program.training else step.cache_growth * sum(program.cache_bytes.get(node, 0) for node in site.nodes)
     own = weights_memory(step.weights[index].values(), step.optimizer, trained=trained)
     return own + Memory(weights=step.copies * own.weights, cache=int(cache))

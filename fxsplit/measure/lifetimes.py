@@ -7,7 +7,8 @@ from itertools import pairwise
 
 from torch.fx import Node
 
-from fxsplit.capture.program import Call, Program, base_of, origin
+from fxsplit.capture.audit.origins import Call
+from fxsplit.capture.program import Program, base_of, origin
 
 
 def last_holders(program: Program, in_python: Collection[Node]) -> dict[Node, Node]:

@@ -29,7 +29,7 @@ def plan_of(
         weights=placed_weights(solution, step.weights, streamed, options),
         solution=solution,
         batch_size=step.batching.example,
-        mixing=describe(step.batching.mixing) if step.batching.mixing and not program.doubts else None,
+        mixing=describe(step.batching.mixing) if step.batching.mixing and not program.fallback_reasons else None,
         eager=eager_reason(program, options),
         tokens=step.tokens,
     )

@@ -11,7 +11,8 @@ from torch.fx import Node
 
 from cost_models.actions import ScheduleKind
 from fxsplit import solve
-from fxsplit.capture.program import Call, Program, infos, origin
+from fxsplit.capture.audit.origins import Call
+from fxsplit.capture.program import Program, infos, origin
 from fxsplit.capture.tracing import named_tensors
 from fxsplit.errors import FxsplitError
 from fxsplit.measure.formulation import Step
@@ -67,7 +68,7 @@ def eager_reason(program: Program, options: Options) -> str | None:
     """Why the program cannot run as a graph, if it cannot."""
     if options.mode == "eager":
         return 'mode="eager" was asked for'
-    return next((f"the model {doubt}" for doubt in program.doubts if not doubt.passing), None)
+    return next((f"the model {reason}" for reason in program.fallback_reasons if not reason.is_transient), None)
 
 
 def is_pipelined(step: Step, stages: Sequence[solve.Stage]) -> bool:
@@ -91,10 +92,10 @@ def _outside_any_graph(program: Program, options: Options) -> set[Node]:
     """Where the model runs eagerly, only the largest submodule call without a fallback reason is pipelined."""
     if not eager_reason(program, options):
         return set()
-    doubted = {call for doubt in program.doubts for call in doubt.calls}
+    eager = {call for reason in program.fallback_reasons for call in reason.calls}
     sizes: dict[Call, int] = {}
     for node in program.ops if options.mode != "eager" and not program.error else ():
-        if call := next((call for call in origin(node).calls if call not in doubted), None):
+        if call := next((call for call in origin(node).calls if call not in eager), None):
             sizes[call] = sizes.get(call, 0) + sum(each.size_bytes for each in infos(node))
     largest = max(sizes, key=sizes.__getitem__, default=None)
     return {node for node in program.ops if largest not in origin(node).calls}

@@ -106,8 +106,8 @@ class Calls:
             raise refusal(entry.reason)
         if RankProgram not in entry.built:
             entry.built[RankProgram] = self._build(simplified(entry.program))
-        if entry.redo:
-            entry.redo(*inputs.tensors)
+        if entry.effects:
+            entry.effects(*inputs.tensors)
         return entry.built[RankProgram]
 
     def _build(self, program: Program) -> RankProgram:

@@ -147,9 +147,9 @@ def _trace(model: nn.Module, inputs: Inputs, device: torch.device) -> Program:
     with cache_switch(model)():
         program = capture(model, lambda *args, **kwargs: model(*args, **kwargs), inputs, device).program
     if program.rejected:
-        raise FxsplitError(f"The model rejects the example inputs: it {program.doubts[0]}") from program.error
-    if program.doubts:
-        raise refusal(program.doubts[0])
+        raise FxsplitError(f"The model rejects the example inputs: it {program.fallback_reasons[0]}") from program.error
+    if program.fallback_reasons:
+        raise refusal(program.fallback_reasons[0])
     check_program(program, {name for name, _ in named_tensors(model)})
     return program
 

@@ -22,7 +22,7 @@ from torch import nn
 
 from cost_models.memory import Memory
 from fxsplit._compat import torch_private as private
-from fxsplit.capture.guards import Guard
+from fxsplit.capture.audit.guards import Guard
 from fxsplit.devices import Device
 from fxsplit.integrations import Lengths
 from fxsplit.options import Options, Settings, parse_options

@@ -10,7 +10,7 @@ from typing import TypeVar
 from torch import nn
 
 from fxsplit._compat import torch_private as private
-from fxsplit.capture.guards import Guard
+from fxsplit.capture.audit.guards import Guard
 from fxsplit.capture.tracing import named_tensors
 from fxsplit.devices import CPU
 from fxsplit.errors import DoesNotFitError, FxsplitError, warn

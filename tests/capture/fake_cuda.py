@@ -21,7 +21,7 @@ class Recurrent(nn.Module):
 
 def check(model, *args, **kwargs):
     program = capture(model, model.forward, Inputs.of(args, kwargs), torch.device("cuda:0"), thorough=True).program
-    assert program.doubts == ()
+    assert program.fallback_reasons == ()
     assert program.training
     real = [leaf for leaf in torch.utils._pytree.tree_leaves(model(*args, **kwargs)) if torch.is_tensor(leaf)]
     traced = [info(node) for node in program.output.all_input_nodes]

@@ -152,7 +152,7 @@ def run_in_parts(model, given, cuts, stage_starts=()):
     """Check the result and the gradients. Return how many parts ran, and the share of the work that they pipelined."""
     reference, x = copy.deepcopy(model), torch.randn(len(given), N, N)
     program = capture(model, model.forward, Inputs.of((x, given), {}), CPU).program
-    assert not program.doubts
+    assert not program.fallback_reasons
     if (tokens := with_tokens(program, find_batching(program)).tokens) is None:
         return 1, 0.0
     regions, count = checkpoint_regions(program), len(program.ops)

@@ -20,7 +20,7 @@ class Pair(nn.Module):
 
 def groups_of(model, shape=(4, 8)):
     program = capture(model, model.forward, Inputs.of((torch.randn(shape),), {}), torch.device("cpu")).program
-    assert not program.doubts
+    assert not program.fallback_reasons
     return find_groups(program)
 
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
@@ -50,18 +49,3 @@ def restorer(module: nn.Module) -> Callable[[], None]:
             table.update(contents)
 
     return restore
-
-
-@contextlib.contextmanager
-def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
-    """Replace an attribute of a class or a Python module for a while."""
-    missing = object()
-    original = vars(owner).get(name, missing)
-    setattr(owner, name, replacement)
-    try:
-        yield
-    finally:
-        if original is missing:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, original)

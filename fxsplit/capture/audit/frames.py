@@ -23,13 +23,12 @@ from torch import nn
 
 from fxsplit._compat import torch_private as private
 from fxsplit.capture.audit import bytecode, natives
-from fxsplit.capture.audit.doubts import Audit, Callback
+from fxsplit.capture.audit.auditor import Audit, Callback
+from fxsplit.capture.audit.guards import MISSING, SYMBOLIC, VALUES, same
 from fxsplit.capture.audit.natives import Effect
-from fxsplit.capture.audit.places import Write
+from fxsplit.capture.audit.owners import Owner, callers, frame_owner
 from fxsplit.capture.audit.watch import Watch
-from fxsplit.capture.audit.writes import Journal, stand_ins_in
-from fxsplit.capture.guards import MISSING, SYMBOLIC, VALUES, same
-from fxsplit.capture.libraries import Owner, callers, frame_owner
+from fxsplit.capture.audit.writes import Journal, fakes_in
 from fxsplit.plans.paths import is_within
 
 #: The entry points of the import system. What they run is not the model's doing, and is not audited.
@@ -64,7 +63,7 @@ class Listener:
         *,
         is_symbolic: bool,
     ) -> None:
-        self.watch = Watch(paths, audit.doubt, self._judge)
+        self.watch = Watch(paths, audit.fall_back, self._judge)
         self.journal = Journal(self.watch)
         self._audit, self._outside, self._is_symbolic = audit, outside, is_symbolic
         self._deliver_signals = partial(deliver_signals, outside)
@@ -79,14 +78,14 @@ class Listener:
 
     def before_op(self, *, may_raise: bool) -> None:
         if self._audit.has_ended:
-            self._audit.doubt("catches BaseException")
+            self._audit.fall_back("catches BaseException")
         self._deliver_signals()
         is_caught = self._swallowing or any(
             frame_owner(frame) is Owner.USER and _is_catching(frame)
             for frame in callers(sys._getframe(), self._audit.base)
         )
         if is_caught:
-            self._audit.doubt("runs an op inside try or suppress, where it may fail on its values")
+            self._audit.fall_back("runs an op inside try or suppress, where it may fail on its values")
         if may_raise:
             self.journal.before_fallible_op()
 
@@ -126,9 +125,11 @@ class Listener:
     def _begin_users(self, frame: FrameType, is_known: bool) -> Callback:
         code = frame.f_code
         if not is_known:
-            self._audit.doubt(f"runs {code.co_qualname}, which it found in a way that cannot be checked", fatal=True)
+            self._audit.fall_back(
+                f"runs {code.co_qualname}, which it found in a way that cannot be checked", fatal=True
+            )
         if code.co_name == "__exit__" and not bytecode.returns_only_nothing(code):
-            self._audit.doubt(f"uses {code.co_qualname}, which may swallow an op's error")
+            self._audit.fall_back(f"uses {code.co_qualname}, which may swallow an op's error")
         self._swallowing.discard(id(frame))
         return self._on_users_event
 
@@ -184,7 +185,9 @@ class Listener:
             subject = _value_of(test.subject, frame)
             stand_ins = (*SYMBOLIC, *[private.FakeTensor] * test.is_exact, *[int] * test.is_identity)
             if (test.is_exact or self._is_symbolic) and (subject is MISSING or issubclass(type(subject), stand_ins)):
-                self._audit.doubt(f"asks for the exact type or the identity of {'.'.join(test.subject) or 'a value'}")
+                self._audit.fall_back(
+                    f"asks for the exact type or the identity of {'.'.join(test.subject) or 'a value'}"
+                )
 
     def _users_return(self, frame: FrameType, result: Any) -> None:
         code = frame.f_code
@@ -192,11 +195,11 @@ class Listener:
             self._swallowing.add(id(frame))
         if not (memoizers := self.watch.memoizers.get(id(code))):
             return
-        if not stand_ins_in([result], self.watch):
+        if not fakes_in([result], self.watch):
             self.watch.value(result, f"the cache of {code.co_name}")
         elif any(each.cache_info().currsize for each in memoizers):
             # The only way to get a fake tensor out of a cache is to empty it.
-            self._audit.doubt(f"writes the cache of {code.co_name}", fatal=True, passing=True)
+            self._audit.fall_back(f"writes the cache of {code.co_name}", fatal=True, is_transient=True)
 
     def _watch_modules_whole(self, frame: FrameType) -> None:
         """Watch all attributes of the frame's modules, since ``object.__setattr__`` bypasses ``Module.__setattr__``."""
@@ -207,14 +210,14 @@ class Listener:
     def _check_symbol_as_text(self, frame: FrameType) -> None:
         outer = (each for each in callers(frame.f_back, None) if frame_owner(each) is not Owner.PURE_STANDARD)
         if (caller := next(outer, None)) and frame_owner(caller) is Owner.USER and not self._line_of(caller).asserts:
-            self._audit.doubt("turns a size into text, or uses it as a key")
+            self._audit.fall_back("turns a size into text, or uses it as a key")
 
     def _check_symbols_passed(self, frame: FrameType) -> None:
         """Code that knows nothing of torch, such as ``numpy.isscalar``, may take a symbolic size for no number."""
         is_users = frame.f_back is not None and frame_owner(frame.f_back) is Owner.USER
         knows = is_within(frame.f_globals.get("__name__", ""), "torch") or frame.f_code.co_name == "__instancecheck__"
         if is_users and not knows and any(issubclass(type(each), SYMBOLIC) for each in frame.f_locals.values()):
-            self._audit.doubt(f"passes a size to {frame.f_code.co_qualname}")
+            self._audit.fall_back(f"passes a size to {frame.f_code.co_qualname}")
 
     def _mute(self, frame: FrameType) -> Callback:
         self._muted = contextlib.ExitStack()
@@ -256,19 +259,19 @@ class Listener:
         match effect:
             case Effect.GETS_SETTING:
                 if not self._guard_setting(native, compare=is_direct) and is_users:
-                    self._audit.doubt(reason)
+                    self._audit.fall_back(reason)
             case Effect.SETS_SETTING:
                 # A context manager puts back what it changes.
                 names = {each.f_code.co_name for each in callers(frame, self._audit.base)}
-                self._audit.doubt(reason, fatal=names.isdisjoint(("__enter__", "__exit__")))
+                self._audit.fall_back(reason, fatal=names.isdisjoint(("__enter__", "__exit__")))
             case Effect.DRAWS | Effect.SEEDS if frame is None or self._responsible(frame) is not Owner.TRACER:
-                self._audit.doubt(reason, fatal=True)
+                self._audit.fall_back(reason, fatal=True)
             case Effect.READS_CLOCK if is_users:
-                self._audit.doubt(reason)
+                self._audit.fall_back(reason)
             case Effect.READS_IDENTITY if is_direct:
-                self._audit.doubt(reason)
+                self._audit.fall_back(reason)
             case Effect.UNKNOWN if is_users and (is_direct or native is not sys._getframe):
-                self._audit.doubt(reason, fatal=True)
+                self._audit.fall_back(reason, fatal=True)
 
     def _guard_setting(self, getter: Any, *, compare: bool) -> bool:
         """Return whether ``getter`` takes no arguments and gives a plain value, as it must to be guarded."""

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from fxsplit._compat import torch_private as private
-from fxsplit.capture.guards import VALUES
+from fxsplit.capture.audit.guards import VALUES
 
 FUNCTIONS = (
     *(types.BuiltinFunctionType, types.MethodDescriptorType, types.ClassMethodDescriptorType),

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from fxsplit.capture.guards import MISSING, same
-from fxsplit.capture.libraries import Owner
+from fxsplit.capture.audit.guards import MISSING, same
+from fxsplit.capture.audit.owners import Owner
 
 _CACHED_IN_CLASSES = ("__slotnames__", "__annotations__", "__annotations_cache__")
 
@@ -150,7 +150,7 @@ def _item_store(mapping: Any, key: Any) -> Callable[[Any], object]:
 
 def _refill(container: Any, items: tuple[Any, ...]) -> None:
     container.clear()
-    if isinstance(container, Mapping):
+    if isinstance(container, dict):
         for key, value in items:
             container[key] = value
     else:

@@ -38,9 +38,9 @@ from torch import nn
 from fxsplit._compat import torch_private as private
 from fxsplit.capture.audit import natives
 from fxsplit.capture.audit.bytecode import SETTERS, Line
+from fxsplit.capture.audit.guards import MISSING, SYMBOLIC, VALUES, Guard, is_value
+from fxsplit.capture.audit.owners import Owner, defined_in, owner_of
 from fxsplit.capture.audit.places import Contents, Member, SingleValue, StatePlace, store_with
-from fxsplit.capture.guards import MISSING, SYMBOLIC, VALUES, Guard, is_value_type
-from fxsplit.capture.libraries import Owner, defined_in, owner_of
 
 #: Past this many objects, checking them at each call would cost more than the graph saves.
 MAX_OBJECTS = 200_000
@@ -77,7 +77,7 @@ class Watch:
     """
     Args:
         paths: Each module's path in the model, by ``id``.
-        doubt: Takes a fallback reason, and whether the trace must end at once.
+        fall_back: Takes a fallback reason, and whether the trace must end at once.
         judge: Takes each function or class written in C that the user's state leads to.
 
     Attributes:
@@ -86,13 +86,13 @@ class Watch:
         assigned: The attributes and globals that those lines may have assigned.
     """
 
-    def __init__(self, paths: dict[int, str], doubt: Callable[..., None], judge: Callable[[Any], None]) -> None:
+    def __init__(self, paths: dict[int, str], fall_back: Callable[..., None], judge: Callable[[Any], None]) -> None:
         self.places: list[StatePlace] = []
         self.tensors: list[torch.Tensor] = []
         self.memoizers: dict[int, list[Any]] = collections.defaultdict(list)
         self.named: dict[Owner, set[str]] = {_USER: set(), _FRAMEWORK: set()}
         self.assigned: set[str] = set()
-        self._paths, self._doubt, self._judge = paths, doubt, judge
+        self._paths, self._fall_back, self._judge = paths, fall_back, judge
         self._settings: list[Callable[[], Any]] = []
         self._seen: dict[int, tuple[Any, Owner]] = {}
         self._disregarded: set[int] = set()
@@ -214,7 +214,7 @@ class Watch:
             raise
 
     def _visit(self, value: Any, label: str, owner: Owner) -> None:
-        if value is MISSING or _is_constant(type(value)) or id(value) in self._disregarded:
+        if value is MISSING or _is_constant(value) or id(value) in self._disregarded:
             return
         author = owner_of(_home(value))
         owner = _USER if author is _USER else min(owner, _FRAMEWORK)
@@ -222,14 +222,14 @@ class Watch:
             return
         self._seen[id(value)] = value, owner
         if len(self._seen) + len(self._pending) > MAX_OBJECTS:
-            self._doubt(f"reads {label}, which leads to over {MAX_OBJECTS:,} Python objects", fatal=True)
+            self._fall_back(f"reads {label}, which leads to over {MAX_OBJECTS:,} Python objects", fatal=True)
         if owner is _USER and private.reveals_tracing(value):
-            self._doubt(f"asks whether it is being traced, with {label}")
+            self._fall_back(f"asks whether it is being traced, with {label}")
         self._pending += [(child, label, owner) for child in self._open(value, label, owner, author)]
 
     def _open(self, value: Any, label: str, owner: Owner, author: Owner) -> Iterable[Any]:
         """Watch ``value`` itself, and return what it refers to. ``author`` wrote it, or its class."""
-        kind = type(value)
+        kind: type = type(value)
         if issubclass(kind, (nn.Module, private.FakeTensor)):
             return ()  # Modules report their own reads, one attribute at a time.
         if issubclass(kind, torch.Tensor):
@@ -288,9 +288,9 @@ class Watch:
             return ()
         if owner is _USER and kind.__module__ not in ("typing", "operator"):
             if issubclass(kind, random.Random):
-                self._doubt(f"draws Python random numbers from {label}", fatal=True)
+                self._fall_back(f"draws Python random numbers from {label}", fatal=True)
             problem = "that changes as it is used" if is_used_up else "whose state cannot be checked"
-            self._doubt(f"reads {label}, a {kind.__name__} {problem}", fatal=is_used_up or callable(value))
+            self._fall_back(f"reads {label}, a {kind.__name__} {problem}", fatal=is_used_up or callable(value))
         return None
 
     def _items(self, value: Any, label: str, owner: Owner) -> Iterator[Any]:
@@ -327,7 +327,7 @@ class Watch:
         self._pending.append((type(tensor), label, _FRAMEWORK))
         self._pending += [(value, label, _USER) for name, value in members.items() if not name.startswith("_")]
         # Optimizers and loaders keep their own state in private attributes, which the model seldom reads.
-        if any(name.startswith("_") and not _is_constant(type(value)) for name, value in members.items()):
+        if any(name.startswith("_") and not _is_constant(value) for name, value in members.items()):
             self._add_namespace(tensor, label, _USER)
         return ()
 
@@ -453,10 +453,9 @@ def _still_holds(memoizer: Any, results: list[Any]) -> bool:
     return not results or set(map(id, results)) <= set(map(id, memoized_by(memoizer)))
 
 
-@functools.lru_cache(maxsize=4096)
-def _is_constant(kind: Any) -> bool:
-    is_inert = issubclass(kind, _INERT) and not kind.__dictoffset__
-    return is_inert or is_value_type(kind) or issubclass(kind, SYMBOLIC)
+def _is_constant(value: Any) -> bool:
+    kind: type = type(value)
+    return is_value(value) or issubclass(kind, SYMBOLIC) or (issubclass(kind, _INERT) and not kind.__dictoffset__)
 
 
 def _home(value: Any) -> str:

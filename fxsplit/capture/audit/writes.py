@@ -14,10 +14,10 @@ import torch
 from torch import nn
 
 from fxsplit._compat.torch_private import FakeTensor
+from fxsplit.capture.audit.guards import MISSING, SYMBOLIC, VALUES, is_value
+from fxsplit.capture.audit.owners import Owner
 from fxsplit.capture.audit.places import Contents, Write
 from fxsplit.capture.audit.watch import ANY_NAME, MAX_OBJECTS, Watch
-from fxsplit.capture.guards import MISSING, SYMBOLIC, VALUES, is_value
-from fxsplit.capture.libraries import Owner
 
 _LASTING = (type, types.ModuleType, types.FunctionType, nn.Module, torch.Tensor)
 
@@ -58,7 +58,7 @@ class Journal:
             write.store(write.before)
         # The only way to get a fake tensor out of a `functools.cache` is to empty it.
         for memoizer in (each for group in self._watch.memoizers.values() for each in group):
-            if stand_ins_in(gc.get_referents(memoizer), self._watch):
+            if fakes_in(gc.get_referents(memoizer), self._watch):
                 memoizer.cache_clear()
                 self.cleared.append(f"the cache of {memoizer.__name__}")
 
@@ -68,12 +68,12 @@ class Journal:
         for place in self._watch.places:
             for write in place.writes():
                 is_state = place.owner is Owner.LIBRARY and not (write.only_adds or has_imported)
-                if place.owner is Owner.USER or is_state or stand_ins_in(write.added, self._watch):
+                if place.owner is Owner.USER or is_state or fakes_in(write.added, self._watch):
                     yield write
 
     def _may_be_other_threads(self, write: Write) -> bool:
         has_company = max(self._thread_count, threading.active_count()) > 1
-        return has_company and not stand_ins_in(write.added, self._watch)
+        return has_company and not fakes_in(write.added, self._watch)
 
     def _is_other_threads(self, write: Write) -> bool:
         """Whether the write is to an attribute or a global that no line of the call has assigned."""
@@ -85,7 +85,7 @@ class Journal:
         return not (is_lazy and isinstance(write.place, Contents)) and self._may_be_other_threads(write)
 
 
-def stand_ins_in(values: Iterable[Any], watch: Watch) -> list[Any]:
+def fakes_in(values: Iterable[Any], watch: Watch) -> list[Any]:
     """The fake tensors and symbolic sizes in ``values``, or in the objects of the call's that they lead to."""
     found, pending, seen = [], list(values), dict[int, Any]()
     while pending and len(seen) < MAX_OBJECTS:

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 import torch
 
 from fxsplit._compat import torch_private as private
-from fxsplit.capture.libraries import is_framework
+from fxsplit.capture.audit.owners import is_framework
 from fxsplit.runtime.draws import drawing_from, replayable_state
 
 #: Runs a function as if it were at a certain point of an eager call.

@@ -15,9 +15,9 @@ from torch import nn
 
 from fxsplit import integrations
 from fxsplit._compat import torch_private as private
-from fxsplit.capture.guards import Guard
+from fxsplit.capture.audit.guards import Guard
+from fxsplit.capture.audit.owners import defined_in, is_trusted
 from fxsplit.capture.inputs import is_transparent
-from fxsplit.capture.libraries import defined_in, is_trusted
 from fxsplit.devices import backend_at
 from fxsplit.interrupts import with_cleanup, with_patches
 from fxsplit.runtime.draws import following

@@ -67,13 +67,13 @@ def test_other_threads_keep_their_output_random_numbers_and_attributes(caplog):
     random.seed(0), np.random.seed(0), torch.manual_seed(0)
     with contextlib.redirect_stdout(io.StringIO()) as out, pytest.warns(match="the thread") as caught:
         with while_tracing(in_a_thread):
-            doubts = trace(model).program.doubts
+            reasons = trace(model).program.fallback_reasons
         during = len(draws)
         work()
         random.seed(0), np.random.seed(0), torch.manual_seed(0)
         for _ in range(during + 1):
             work()
-    assert [each.what.split()[0] for each in doubts] == ["prints", "logs", "draws", "draws"]
+    assert [each.what.split()[0] for each in reasons] == ["prints", "logs", "draws", "draws"]
     assert during > 0
     assert draws[: during + 1] == draws[during + 1 :]
     assert out.getvalue().splitlines() == caplog.messages == ["the thread"] * model.progress
@@ -99,7 +99,7 @@ def test_what_another_thread_changes_meanwhile_stays_changed_and_fails_the_guard
     with while_tracing(once_in_a_thread):
         captured = trace(model)
     assert model.scale * model.table["scale"] == 3.0
-    assert (captured.redo, captured.guard.holds()) == (None, False)
+    assert (captured.effects, captured.guard.holds()) == (None, False)
 
 
 def process_state():
@@ -140,10 +140,10 @@ def test_a_signal_handler_that_returns_sees_real_tensors_and_spoils_no_trace():
             program = trace(Then(lambda h: meanwhile(h).tanh())).program
     finally:
         signal.signal(signal.SIGUSR1, previous)
-    assert (set(seen), program.doubts, list(map(op_name, program.ops))[-1]) == ({2}, (), "tanh")
+    assert (set(seen), program.fallback_reasons, list(map(op_name, program.ops))[-1]) == ({2}, (), "tanh")
 
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a build of torch for CUDA, but no GPU")
-def test_traces_for_cuda_have_no_doubt_and_need_no_driver():
+def test_traces_for_cuda_have_no_fallback_reason_and_need_no_driver():
     """In a process of its own, since the simulator is this one's accelerator."""
     subprocess.run([sys.executable, "-m", "tests.capture.fake_cuda"], check=True)

@@ -19,9 +19,9 @@ import torch
 from torch import nn
 
 from fxsplit._compat import torch_private as private
-from fxsplit.capture.audit.doubts import Audit
+from fxsplit.capture.audit.auditor import Audit
+from fxsplit.capture.audit.owners import Owner, callers, frame_owner
 from fxsplit.capture.audit.watch import Watch
-from fxsplit.capture.libraries import Owner, callers, frame_owner
 from fxsplit.interrupts import Patch
 
 _ASSIGNING = (nn.Module.__setattr__.__code__, nn.Module.__delattr__.__code__)
@@ -104,7 +104,7 @@ class Patches:
     # ---- effects that belong to the real call ----------------------------------------------------
 
     def _print(self, *args: Any, **kwargs: Any) -> None:
-        self._audit.doubt("prints")
+        self._audit.fall_back("prints")
 
     def _warner(self) -> Callable[..., None]:
         original = warnings.warn
@@ -125,7 +125,7 @@ class Patches:
 
         def handle(logger: logging.Logger, record: logging.LogRecord) -> None:
             if self._audit.is_mine() and self._audit.is_users_doing():
-                self._audit.doubt("logs a message")
+                self._audit.fall_back("logs a message")
             elif not (self._audit.is_tracing_thread() and record.name == private.FakeTensor.__module__):
                 original(logger, record)
 
@@ -141,13 +141,16 @@ class Patches:
                 yield module, name, self._diverted(getattr(module, name), draw)
 
     def _draw(self, kind: str, generator: Callable[[], Any], name: str, /, *args: Any, **kwargs: Any) -> Any:
-        self._audit.doubt(f"draws {kind} random numbers")
+        self._audit.fall_back(f"draws {kind} random numbers")
         with self._audit.suspended():
             return getattr(generator(), name)(*args, **kwargs)
 
 
 def _repeater(message: Any, category: type[Warning], frame: FrameType) -> Callable[[], None]:
     """A function that gives the warning as if from the line that ``frame`` is on."""
-    module, registry = frame.f_globals.get("__name__", "<string>"), frame.f_globals.setdefault("__warningregistry__", {})
+    module, registry = (
+        frame.f_globals.get("__name__", "<string>"),
+        frame.f_globals.setdefault("__warningregistry__", {}),
+    )
     where = frame.f_code.co_filename, frame.f_lineno, module, registry
     return functools.partial(warnings.warn_explicit, message, category, *where)

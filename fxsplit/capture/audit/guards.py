@@ -6,14 +6,14 @@ import copy
 import enum
 import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from itertools import chain, repeat
 from numbers import Number
 from typing import Any
 
 import torch
 
-from fxsplit.capture.libraries import Owner, owner_of
+from fxsplit.capture.audit.owners import Owner, owner_of
 
 #: Types of plain values. An instance of a subclass may also have attributes: see ``is_value``.
 VALUES = (type(None), Number, str, bytes, range, type(...), torch.dtype, torch.device, torch.layout, enum.Enum)
@@ -25,11 +25,7 @@ _METADATA = ("shape", "dtype", "device", "requires_grad")
 
 def is_value(value: Any) -> bool:
     """Whether any equal object of its type can stand for it."""
-    return is_value_type(type(value))
-
-
-@lru_cache(maxsize=4096)
-def is_value_type(kind: Any) -> bool:
+    kind: type = type(value)
     return issubclass(kind, VALUES) and not kind.__dictoffset__ and owner_of(kind.__module__) is not Owner.USER
 
 

@@ -1,4 +1,4 @@
-"""Collects the doubts about a trace: the reasons why its graph might not do what the model's Python does."""
+"""Collects a trace's fallback reasons: the ways in which its graph might not do what the model's Python does."""
 
 from __future__ import annotations
 
@@ -14,24 +14,24 @@ from torch import nn
 
 from fxsplit._compat import torch_private as private
 from fxsplit._compat.dynamo import Compiler
-from fxsplit.capture.libraries import Owner, callers, frame_owner, model_frame
-from fxsplit.capture.program import Call, Doubt, Origin
+from fxsplit.capture.audit.origins import Call, FallbackReason, Origin
+from fxsplit.capture.audit.owners import Owner, callers, frame_owner, model_frame
 
 Callback = Callable[[FrameType, str, Any], Any]
 
 
-class DoubtError(BaseException):
+class TraceAborted(BaseException):
     """Ends a trace. The model's own ``except Exception`` must not catch it."""
 
 
 class Audit:
     """Knows which module and line is running, and whether it is the model or the tracer that runs.
 
-    A ``thorough`` audit goes on past its doubts, since planning wants the whole model.
+    A ``thorough`` audit goes on past fallback reasons, since planning wants the whole model.
     """
 
     def __init__(self, paths: Mapping[int, str], *, thorough: bool) -> None:
-        self.doubts: list[Doubt] = []
+        self.fallback_reasons: list[FallbackReason] = []
         self.calls: list[Call] = []
         #: The tracer's frame, above which all frames are the call's.
         self.base: FrameType | None = None
@@ -47,13 +47,13 @@ class Audit:
         self._callbacks: tuple[Callback, Callback] | None = None
         self._listening = False
 
-    def doubt(self, what: str, *, fatal: bool = False, passing: bool = False) -> None:
-        """A ``fatal`` doubt is about something that must not even happen in a trace. See ``Doubt`` for ``passing``."""
+    def fall_back(self, what: str, *, fatal: bool = False, is_transient: bool = False) -> None:
+        """Note a fallback reason. A ``fatal`` one ends even a thorough trace, before the model can do harm."""
         if not self.has_ended:
-            self.doubts.append(Doubt(what, self.line(), self._stack, passing))
+            self.fallback_reasons.append(FallbackReason(what, self.line(), self._stack, is_transient))
         if fatal or self.has_ended or not self._thorough:
             self.has_ended = True
-            raise DoubtError
+            raise TraceAborted
 
     # ---- who is running --------------------------------------------------------------------------
 
@@ -78,12 +78,12 @@ class Audit:
         return Origin(self._position - 1, self._stack, self.line(), self._checkpoint, autocast, self._compiler())
 
     def note_compiled(self, frame: FrameType, compiler: Compiler | None) -> None:
-        """What runs above ``frame`` would be compiled."""
+        """Unsplit, what ``frame`` calls would run under ``torch.compile``."""
         if compiler is not None and self._compiler() is None:
             self._compiled = frame, compiler
 
     def bypasses_compiler(self, frame: FrameType, compiler: Compiler | None) -> bool:
-        """The model's compiled functions are traced like any other."""
+        """Have the model's compiled functions run their own Python, so that they are traced like any other."""
         if is_mine := self.is_mine():
             self.note_compiled(frame, compiler)
         return is_mine
