@@ -52,7 +52,7 @@ def _link(source: Device, target: Device, catalogue: Catalogue | None, name: str
 
 def probe_link(source: Device, target: Device, *, pinned: bool = False) -> Link:
     """Time copies between two devices of this process. With ``pinned``, they start in the host's pinned memory."""
-    return or_latest((source, target, pinned), lambda: _probe_link(source, target, pinned))
+    return or_latest(lambda: _probe_link(source, target, pinned), source, target, pinned=pinned)
 
 
 def _probe_link(source: Device, target: Device, pinned: bool) -> Link:

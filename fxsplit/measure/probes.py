@@ -25,16 +25,18 @@ T = TypeVar("T")
 
 #: The timing of an op for which a device has no kernel, forward or backward.
 NO_KERNEL = Timing(math.inf)
+_LEAST_ROOM_BYTES = 16 << 10
 _LATEST: dict[Hashable, Any] = {}
 
 
-def or_latest(key: Hashable, probe: Callable[[], T]) -> T:
-    """The result of ``probe``, or its latest one if the device is too full now, as when a model must move away."""
-    try:
+def or_latest(probe: Callable[[], T], *devices: Device, pinned: bool = False) -> T:
+    """The result of probing a device or a link, or the latest one if there is no room now, as beside a neighbour."""
+    key = devices, pinned
+    if key not in _LATEST:
         _LATEST[key] = probe()
-    except torch.OutOfMemoryError:
-        if key not in _LATEST:
-            raise
+    elif all(device.free_bytes() >= _LEAST_ROOM_BYTES for device in devices):
+        with contextlib.suppress(torch.OutOfMemoryError):
+            _LATEST[key] = probe()
     return _LATEST[key]
 
 

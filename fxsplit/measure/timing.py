@@ -52,7 +52,7 @@ def _same_hardware(a: Device, b: Device) -> bool:
 def calibrated(device: Device, earlier: Sequence[Timer]) -> Timer:
     """A timer that measures on a device of this machine."""
     clock = Clock(device)
-    kind = Kind(device.label, *or_latest(device, lambda: (probing(device, clock.calibrate), clock.is_exact)))
+    kind = Kind(device.label, *or_latest(lambda: (probing(device, clock.calibrate), clock.is_exact), device))
     for timer in earlier:
         if isinstance(timer, _Stopwatch) and timer.kind.matches(kind):
             if device.free_bytes() > timer.device.free_bytes():
