@@ -4,7 +4,6 @@ import collections
 import contextvars
 import dataclasses
 import functools
-import itertools
 import random
 import time
 import types
@@ -38,7 +37,7 @@ class Probe(nn.Module):
         self.first, self.second, self.third = (nn.Linear(8, 8) for _ in range(3))
         self.body, self.calls, self.history = body, 0, []
         self.settings = types.SimpleNamespace(scales=[1.0], array=np.ones(8, np.float32))
-        self.generator, self.numpy, self.counter = random.Random(0), np.random.default_rng(0), itertools.count(1)
+        self.generator, self.numpy, self.counter = random.Random(0), np.random.default_rng(0), iter(range(1, 100))
         self.plain = torch.ones(8)
         self.register_buffer("average", torch.zeros(8))
 
@@ -162,7 +161,7 @@ EAGER = {
     "uses autograd": differentiates,
     "Python random": lambda self, early, late: late * self.generator.random(),
     "Generator": lambda self, early, late: late * self.numpy.random(),
-    "count": lambda self, early, late: late * next(self.counter),
+    "iterator": lambda self, early, late: late * next(self.counter),
     "clock": lambda self, early, late: late * (time.time() > 0),
     "tensor's values": lambda self, early, late: late if late.sum() > 0 else early,
     "tensor's values ": lambda self, early, late: late + early[early > 0].sum() + sum(late.tolist()[0]),
