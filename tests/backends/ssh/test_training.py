@@ -192,3 +192,18 @@ def test_a_second_derivative_is_refused(host):
     x = torch.randn(4, 8, requires_grad=True)
     with pytest.raises(fxsplit.FxsplitError, match="create_graph"):
         torch.autograd.grad(model(x).sum(), x, create_graph=True)
+
+
+class Featured(Net):
+    def forward(self, x):
+        features = self.far[0](self.near(x))
+        return features, self.far[2](features.tanh())
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_a_returned_feature_gets_the_gradient_of_the_remote_layers_after_it(host, microbatches):
+    x, found = torch.randn(4, 8), []
+    for each in spread(Featured(), host.cpu, microbatches=microbatches):
+        features, scores = each(x)
+        found += torch.autograd.grad(scores.square().sum() + features.sum(), features)
+    assert_close(*found)
