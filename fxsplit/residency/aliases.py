@@ -39,6 +39,9 @@ class MovedAlias(Tensor):
         """Checkpoints hold plain tensors."""
         return self.as_subclass(Tensor).__reduce_ex__(protocol)
 
+    def __format__(self, spec: str) -> str:
+        return format(self.as_subclass(Tensor), spec)
+
     def __setattr__(self, name: str, value: Any) -> None:
         """``nn.Parameter(alias)`` would keep this class and only set a mark. Make it a plain parameter instead."""
         if name == private.PARAMETER_MARK:

@@ -32,7 +32,7 @@ def streamed_by(plan: Plan | None, model: nn.Module, homes: Mapping[str, Device]
     elif options.offload:
         able, own = streamable_weights(model), {each.location for each in options.devices if each.takes_loads}
         names = [name for name, each in model.named_parameters() if each in able and each.device not in own]
-        # Libraries take the first weight's device for the model's.
+        # Much code takes the first weight's device for the model's, so that weight is resident if it is small.
         for name, first in islice(model.named_parameters(), 1):
             if name in names and 4 * stored_bytes(first) < homes[name].free_bytes():
                 names.remove(name)

@@ -96,8 +96,8 @@ def test_a_kept_state_dict_follows_the_weights(options, start):
         torch.save(live, file := io.BytesIO())
         (other := chain(8, 2)).load_state_dict(live, assign=True)
         assert {type(each) for each in other.parameters()} == {nn.Parameter}
-        live["2.weight"].zero_()
-        return average, torch.load(io.BytesIO(file.getvalue())), model(batch())
+        assert f"{live['2.weight'].zero_().sum():.1f}" == "0.0"
+        return copy.deepcopy(live), average, torch.load(io.BytesIO(file.getvalue())), model(batch())
 
     assert_same(program, options)
 

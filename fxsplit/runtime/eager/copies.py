@@ -27,7 +27,7 @@ class _Link:
 
 @dataclass(frozen=True)
 class _Reusable:
-    """A copy that is fresh while both tensors are at ``versions``. ``original`` drops it when the original dies."""
+    """A cached copy. It is valid while both tensors are at ``versions``, and is dropped when the original dies."""
 
     original: weakref.ref[Tensor]
     original_storage: int | None
@@ -39,7 +39,7 @@ class Copies:
     """The copies that one eager call has made."""
 
     def __init__(self) -> None:
-        #: Each lasts as long as its copy. Empty unless the model's own code holds a copy.
+        #: A link lasts as long as its copy, so this is empty unless the model's own code holds one.
         self.links: dict[weakref.ref[Tensor], _Link] = {}
         self._reusable: dict[tuple[int, torch.device, bool], _Reusable] = {}
         self._kept: dict[weakref.ref[Tensor], Tensor] = {}
@@ -66,8 +66,12 @@ class Copies:
         weak, links = _IdentityRef(copy, lambda weak: links.pop(weak, None)), self.links
         links[weak] = _Link(original, weak, storage_of(original), storage_of(copy))
 
+    def lasting_links(self) -> list[tuple[Tensor, weakref.ref[Tensor]]]:
+        """The originals and copies that backward code may still write to. Activations are left to be freed."""
+        return [(link.original, link.copy) for link in list(self.links.values()) if not link.original.requires_grad]
+
     def keep_link_for(self, alias: Tensor, tensor: Tensor) -> None:
-        """Unlike a view, a detached ``alias`` does not keep ``tensor`` alive, and the link would end with it."""
+        """Keep ``tensor``, and so its link, alive as long as its detached ``alias``. A view does that by itself."""
         if any(link.copy_storage == storage_of(tensor) for link in list(self.links.values())):
             kept = self._kept
             kept[_IdentityRef(alias, lambda weak: kept.pop(weak, None))] = tensor
@@ -87,7 +91,7 @@ class Copies:
                 self.spread_write(target, differentiable=differentiable, via=link)
 
     def forget_copies_of(self, tensors: Iterable[Tensor]) -> None:
-        """For writes that versions do not show, such as those through ``.data``."""
+        """Drop the cached copies of ``tensors``, after a write that versions do not show, as through ``.data``."""
         storages = set(map(storage_of, tensors)) if self._reusable else ()
         for key in [key for key, known in list(self._reusable.items()) if known.original_storage in storages]:
             self._reusable.pop(key, None)
@@ -108,7 +112,7 @@ def overwrite(target: Tensor, source: Tensor, *, differentiable: bool) -> None:
 
 
 def storage_of(tensor: Tensor) -> int | None:
-    """What tensors that share memory have in common. Sparse tensors and those under a transform have none."""
+    """The identity of a tensor's storage. Sparse tensors and those under a transform have none."""
     try:
         return private.storage_id(tensor)
     except NotImplementedError:

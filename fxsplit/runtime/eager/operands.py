@@ -45,7 +45,7 @@ _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 
 
 class Colocate(TorchFunctionMode):
-    """Runs an op on the device of the tensor that it writes; or else of its weight; or else of the latest layer.
+    """Runs each op on one device: that of the tensor that it writes, or else of its weight, or of the latest layer.
 
     Args:
         devices: Those of the model and its inputs. The unsplit model would have one device in their place.
@@ -60,7 +60,7 @@ class Colocate(TorchFunctionMode):
         self.devices, self.autocast, self.loader = devices, autocast, loader
         #: The device of the layer or weight that was used last.
         self.latest: torch.device | None = None
-        self._copies = Copies()
+        self.copies = Copies()
         #: The tensors whose addresses have been taken, and which a kernel may write to unseen.
         self._addressed: list[Tensor] = []
         self._is_cpu_shared = len({device.type == "cpu" for device in devices}) == 2
@@ -78,7 +78,7 @@ class Colocate(TorchFunctionMode):
         def leave() -> None:
             while private.function_mode_depth() > depth:
                 private.pop_function_mode()
-            self._copies.clear()
+            self.copies.clear()
             self._addressed.clear()
             if current is not None and current != torch.accelerator.current_device_index():
                 torch.accelerator.set_device_index(current)
@@ -119,7 +119,7 @@ class Colocate(TorchFunctionMode):
             if tensor.device == device or stays(tensor):
                 return tensor
             if id(tensor) not in brought:
-                brought[id(tensor)] = tensor, self._copies.bring(tensor, device)
+                brought[id(tensor)] = tensor, self.copies.bring(tensor, device)
             return brought[id(tensor)][1]
 
         args, kwargs = _map(bring, args), {name: _map(bring, value) for name, value in kwargs.items()}
@@ -134,9 +134,9 @@ class Colocate(TorchFunctionMode):
             if private.version(copy) != version or (updates_statistics and copy.dim() < 2 and not copy.requires_grad):
                 differentiable = torch.is_grad_enabled() and copy.grad_fn is not history
                 overwrite(original, copy, differentiable=differentiable)
-                self._copies.spread_write(original, differentiable=differentiable)
+                self.copies.spread_write(original, differentiable=differentiable)
             if storage_of(copy) in returned:
-                self._copies.link(original, copy)
+                self.copies.link(original, copy)
         return result
 
     def call_with_addresses(
@@ -161,7 +161,7 @@ class Colocate(TorchFunctionMode):
         result = call() if self.loader is None else self.loader.holding_addresses(call)
         while len(self._addressed) > earlier:
             with private.without_function_modes():
-                self._copies.spread_write(self._addressed.pop(), differentiable=False)
+                self.copies.spread_write(self._addressed.pop(), differentiable=False)
         return result
 
     def _may_leave(self, tensor: Tensor) -> bool:
@@ -192,8 +192,8 @@ class Colocate(TorchFunctionMode):
         if not tensors:
             return func(*args, **kwargs)
         if name == "data_ptr":
-            self._copies.forget_copies_of(tensors)
-            self._addressed += tensors if self._copies.links else ()
+            self.copies.forget_copies_of(tensors)
+            self._addressed += tensors if self.copies.links else ()
             return args[0].data_ptr()
         if name in _CONVERSIONS:
             return self._convert(func, args, kwargs, tensors[0])
@@ -219,7 +219,7 @@ class Colocate(TorchFunctionMode):
 
     def _call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call ``function`` where its operands are, and repeat its writes in the tensors that are linked to them."""
-        copies, in_place = self._copies, _is_in_place(function, kwargs)
+        copies, in_place = self.copies, _is_in_place(function, kwargs)
         only_reads = not (in_place or _is_module(function))
         if self.autocast is not None and only_reads and private.any_autocast_enabled():
             function = functools.partial(self.autocast.call, function)
@@ -242,13 +242,13 @@ class Colocate(TorchFunctionMode):
         if not isinstance(result, Tensor) or result.device == source.device or result.dtype != source.dtype:
             return result
         others = [*args[1:], *kwargs.values()]
-        # Whoever names "cpu" wants a snapshot on the host.
+        # A move to "cpu" makes a copy in the unsplit model too.
         wants_copy = is_kept_on_cpu(source) or kwargs.get("copy")
         wants_copy = wants_copy or any(isinstance(each, str) and each == "cpu" for each in others)
         wants_copy = wants_copy or [each for each in args[1:] if isinstance(each, bool)][1:] == [True]
         is_rearranged = "memory_format" in kwargs and result.stride() != source.stride()
         if not (wants_copy or is_rearranged) and source.device in self.devices and result.device in self.devices:
-            self._copies.link(source, result)
+            self.copies.link(source, result)
             if type(source) is type(result) is Tensor:
                 result.__dict__ = source.__dict__
         return result
@@ -256,9 +256,9 @@ class Colocate(TorchFunctionMode):
     def _detach(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], source: Tensor) -> Any:
         result = func(*args, **kwargs)
         if isinstance(result, Tensor):
-            self._copies.keep_link_for(result, source)
+            self.copies.keep_link_for(result, source)
         else:
-            self._copies.forget_copies_of([source])
+            self.copies.forget_copies_of([source])
         return result
 
     def _call_for_each(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Gives an eager model's ops unloaded tensors where its code names streamed weights."""
+"""In an eager call, replaces each streamed weight among an op's operands by its unloaded tensor."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from torch import Tensor
 from fxsplit._compat.torch_private import pytree
 from fxsplit.runtime.streaming.loader import Loader
 
-#: The attributes that are about a weight's values or their place. The others are about the parameter itself.
+#: The attributes that are read from the unloaded tensor. The others, such as ``grad``, come from the parameter.
 _GETTERS = {getattr(Tensor, name).__get__ for name in "data T H mT mH real device is_cpu is_cuda is_xpu is_mps".split()}
-#: Likewise, the functions that are about the parameter itself, or that need none of its values.
+#: The functions that get the parameter itself, because they concern its identity or need none of its values.
 _ABOUT_THE_PARAMETER = {
     *"backward grad requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook".split(),
     *"__delete__ __hash__ __deepcopy__ __reduce_ex__ __len__ size dim numel stride is_floating_point".split(),

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import fxsplit
-from tests.residency.test_moving import EITHER_WAY, STREAMED, assert_same, batch, train
+from tests.residency.test_moving import EITHER_WAY, SPLIT, STREAMED, assert_same, batch, train
 from tests.runtime.streaming.conftest import streaming_everything  # noqa: F401
 from tests.support import TWO, assert_close
 
@@ -53,6 +53,27 @@ def test_a_custom_function(options):
         return train(place(nn.Sequential(*(Scaling(lambda *args: Scale.apply(*args)) for _ in range(3)))))
 
     assert_same(program, options)
+
+
+class Tally(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, total):
+        ctx.total = total
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.total += gradient.sum(0)
+        return gradient, None
+
+
+def test_backward_writes_to_an_argument_that_came_from_another_device():
+    def program(place):
+        total = torch.zeros(8, device="sim:0")
+        train(place(nn.Sequential(*(Scaling(lambda x, weight: Tally.apply(x * weight, total)) for _ in range(3)))))
+        return total
+
+    assert_same(program, SPLIT)
 
 
 class InPlace(nn.Sequential):
