@@ -28,7 +28,7 @@ from fxsplit.residency.ledger import LEDGER, Account
 from fxsplit.residency.request import Request
 from fxsplit.residency.streamed_weights import buffer_bytes
 from fxsplit.runtime.batch import Batch
-from fxsplit.runtime.eager.call import Map
+from fxsplit.runtime.eager.whereabouts import ModelMap
 from fxsplit.runtime.streaming.loader import Loader
 
 UNPLANNED = Fallback("has no plan")
@@ -63,7 +63,7 @@ class Dispatcher:
         #: Functions on which capture itself failed, and for which arguments. It is not tried again for those.
         self._faults: dict[tuple[nn.Module, str], tuple[tuple[Any, ...], Fallback]] = {}
         self._is_major: dict[nn.Module, bool] = {}
-        self._map: Map | None = None
+        self._map: ModelMap | None = None
 
     def find(self, request: Request, traced: Capture | None = None) -> Entry | Fallback:
         """The entry with the program that is true for ``request``. ``traced`` is a trace of it, if there is one."""
@@ -144,9 +144,9 @@ class Dispatcher:
         where = self.map().whereabouts.get(module)
         return where is not None and (where.remote or (self.is_pipelined(plan) and where.spans))
 
-    def map(self) -> Map:
+    def map(self) -> ModelMap:
         if self._map is None or not self._map.guard.holds():
-            self._map = Map(self.account.model, self.account.homes, self.account.streamed)
+            self._map = ModelMap(self.account.model, self.account.homes, self.account.streamed)
         return self._map
 
     def loader(self, plan: Plan | None, module: nn.Module, kind: Hashable) -> Loader | None:

@@ -21,7 +21,7 @@ def announce_devices(model: nn.Module, streamed: Mapping[torch.Tensor, torch.dev
     for kind in filter(None, (getattr(sys.modules.get(module), name, None) for module, name in _CLASSES.items())):
         for module in (each for each in model.modules() if isinstance(each, kind)):
             _DEVICES.pop(module, None)
-            if (first := next(module.parameters(), None)) in streamed:
+            if (first := next(module.parameters(), None)) is not None and first in streamed:
                 _patch_device(kind)
                 _DEVICES[module] = streamed[first]
 

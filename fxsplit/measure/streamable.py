@@ -28,7 +28,7 @@ def streamable_weights(model: nn.Module) -> set[torch.Tensor]:
     Weights that overlap stay together on one device.
     """
     layers = (module for module in model.modules() if isinstance(module, nn.RNNBase | torch.jit.ScriptModule))
-    bound = {each for layer in layers for each in layer.parameters()}
+    bound: set[torch.Tensor] = {each for layer in layers for each in layer.parameters()}
     bound |= overlapping([*model.parameters(), *model.buffers()]).keys()
     return {
         each

@@ -6,6 +6,7 @@ too, and their aliases move with them.
 
 from __future__ import annotations
 
+import copy
 import gc
 import weakref
 from collections.abc import Collection
@@ -35,9 +36,13 @@ class MovedAlias(Tensor):
 
         return super().__torch_function__(colocated, types, args, kwargs)
 
+    # Saving, copying and formatting are those of a plain tensor.
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """Checkpoints hold plain tensors."""
         return self.as_subclass(Tensor).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return copy.deepcopy(self.as_subclass(Tensor), memo)
 
     def __format__(self, spec: str) -> str:
         return format(self.as_subclass(Tensor), spec)

@@ -58,7 +58,7 @@ def rebind(group: Sequence[Tensor], copy: Callable[[Tensor], Tensor]) -> None:
         return
     starts, ends = zip(*map(_byte_range, group), strict=True)
     start = min(starts) - min(starts) % _ALIGNMENT_BYTES
-    old = first.new_empty(0, dtype=torch.uint8).set_(first.untyped_storage(), start, (max(ends) - start,))
+    old = first.new_empty(0, dtype=torch.uint8).set_(first.untyped_storage(), start, [max(ends) - start], [1])
     if (new := copy(old)) is old:
         return
     if not old.untyped_storage().resizable() and old.is_cpu:

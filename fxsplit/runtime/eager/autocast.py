@@ -57,11 +57,16 @@ class SharedAutocast:
         for kind, dtype in zip((self.accelerator.type, "cpu"), setting, strict=True):
             _set(kind, dtype is not None, dtype or torch.get_autocast_dtype(kind))
 
-    def restorer(self) -> Callable[[], object]:
+    def restorer(self) -> Callable[[], None]:
         """A function that brings back the thread's present setting."""
         kinds = self.accelerator.type, "cpu"
         before = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in kinds]
-        return lambda: [_set(*each) for each in before]
+
+        def restore() -> None:
+            for each in before:
+                _set(*each)
+
+        return restore
 
     def call(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         """Run one op. If the model has changed either kind's setting, that change holds for both."""

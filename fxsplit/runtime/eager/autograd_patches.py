@@ -17,6 +17,7 @@ import torch
 
 from fxsplit._compat import torch_private as private
 from fxsplit.capture.audit.owners import is_framework
+from fxsplit.interrupts import Patch
 from fxsplit.runtime.draws import drawing_from, replayable_state
 
 #: Runs a function as if it were at a certain point of an eager call.
@@ -25,8 +26,6 @@ Resume = Callable[[Callable[[], Any]], Any]
 
 class RunningCall(Protocol):
     """What the wrappers need of an ``EagerCall``."""
-
-    owner: object
 
     @property
     def accelerators(self) -> Sequence[torch.device]: ...
@@ -45,7 +44,7 @@ RUNNING = _Running()
 
 
 def _resumer(*, repeats_forward: bool) -> Resume | None:
-    return RUNNING.call and RUNNING.call.resumer(repeats_forward=repeats_forward)
+    return None if RUNNING.call is None else RUNNING.call.resumer(repeats_forward=repeats_forward)
 
 
 def _random_states() -> dict[torch.device, torch.Tensor]:
@@ -111,7 +110,7 @@ def _apply(function: type, *args: Any, **kwargs: Any) -> Any:
     return RUNNING.call.apply_function(apply, args, kwargs)
 
 
-PATCHES = [
+PATCHES: list[Patch] = [
     (torch.autograd.Function, "apply", classmethod(_apply)),
     private.refusing_checkpoints(private.EAGER_CHECKPOINTS, lambda: _resumer(repeats_forward=True))
     if private.EAGER_CHECKPOINTS.problem

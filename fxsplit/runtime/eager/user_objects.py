@@ -7,7 +7,7 @@ A result that is the model's own state stays that, because the caller may write 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,35 +19,52 @@ from fxsplit.runtime.returned import results_to
 from fxsplit.trees import flatten, reachable_tensors, replace_tensors, tensors_in
 
 
-def with_results_on(
-    home: torch.device | None,
-    devices: Collection[torch.device],
-    holders: Collection[nn.Module],
-    module: nn.Module,
-    arguments: Any,
-    call: Callable[[], Any],
-) -> Any:
-    """Make the ``call``, of ``module`` on ``arguments``. In objects, only tensors on the model's ``devices`` move."""
-    given = reachable_tensors(_objects_in(arguments), is_cache)
-    versions = {tensor: private.version(tensor) for _, _, tensor in _held_by(holders)}
-    results = call()
-    # A new attribute can be replaced by the caller's copy. A buffer, or what was written in place, cannot move.
-    returned, attributes, state = set(tensors_in(results)), [], set()
-    for holder, name, tensor in _held_by(holders):
-        if tensor not in versions and (name in vars(holder) or tensor.requires_grad):
-            attributes += [(holder, name, tensor)] if tensor in returned and name in vars(holder) else []
-        elif versions.get(tensor) != private.version(tensor):
-            state |= {id(each) for each in returned if tensor is each or tensor is private.view_base(each)}
-    objects = _objects_in(results)
-    away = [each for each in reachable_tensors(objects, is_cache) if each.device != home and each.device in devices]
-    staying = _held_elsewhere(objects, module, arguments, given) if away else ()
-    moving = [*(each for each in away if each not in staying), *(tensor for _, _, tensor in attributes)]
-    results, arrived = results_to(home, (results, moving), state)
-    if copies := dict(zip(moving, arrived, strict=True)):
-        replace_tensors(lambda tensor: copies.get(tensor, tensor), objects, is_cache)
-    for holder, name, tensor in attributes:
-        vars(holder)[name] = copies[tensor]
-    return results
+class Delivery:
+    """Takes the results of one call, of ``module`` on ``arguments``, to ``home``. It is made before the call.
+
+    Args:
+        devices: The model's. Inside objects, only tensors on these move.
+        holders: The modules in which the call may keep tensors.
+    """
+
+    def __init__(
+        self,
+        home: torch.device | None,
+        devices: Collection[torch.device],
+        holders: Collection[nn.Module],
+        module: nn.Module,
+        arguments: Any,
+    ) -> None:
+        self._home, self._devices, self._holders = home, devices, holders
+        self._module, self._arguments = module, arguments
+        self._given = reachable_tensors(_objects_in(arguments), is_cache)
+        self._versions = {tensor: private.version(tensor) for _, _, tensor in _held_by(holders)}
+
+    def bring(self, results: Any) -> Any:
+        # A new attribute can be replaced by the caller's copy. A buffer, or what was written in place, cannot.
+        returned, attributes, state = set(tensors_in(results)), [], set()
+        for holder, name, tensor in _held_by(self._holders):
+            if tensor not in self._versions and (name in vars(holder) or tensor.requires_grad):
+                if name in vars(holder) and (tensor in returned or self._is_stored_loss(tensor)):
+                    attributes.append((holder, name, tensor))
+            elif self._versions.get(tensor) != private.version(tensor):
+                state |= {id(each) for each in returned if tensor is each or tensor is private.view_base(each)}
+        objects = _objects_in(results)
+        inside = reachable_tensors(objects, is_cache)
+        away = [each for each in inside if each.device != self._home and each.device in self._devices]
+        staying = _held_elsewhere(objects, self._module, self._arguments, self._given) if away else ()
+        moving = [*(each for each in away if each not in staying), *(tensor for _, _, tensor in attributes)]
+        results, arrived = results_to(self._home, (results, moving), state)
+        if copies := dict(zip(moving, arrived, strict=True)):
+            replace_tensors(lambda tensor: copies.get(tensor, tensor), objects, is_cache)
+        for holder, name, tensor in attributes:
+            vars(holder)[name] = copies[tensor]
+        return results
+
+    def _is_stored_loss(self, tensor: Tensor) -> bool:
+        """Whether it is a scalar that the caller may add to a result, and whose gradient nobody watches."""
+        is_watched = (tensor.requires_grad and tensor.is_leaf) or tensor.retains_grad or private.tensor_hooks(tensor)
+        return type(tensor) is Tensor and not tensor.dim() and tensor.device in self._devices and not is_watched
 
 
 def _held_by(modules: Collection[nn.Module]) -> Iterator[tuple[nn.Module, str, Tensor]]:

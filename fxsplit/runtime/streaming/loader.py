@@ -139,7 +139,7 @@ class Loader:
 
     def _guess(self, is_backward: bool) -> dict[torch.device, list[Tensor]]:
         """The order to expect in a first pass: the plan's, or its reverse."""
-        own, orders = set(self._module.parameters()), defaultdict(list)
+        own, orders = set(self._module.parameters()), defaultdict[torch.device, list[Tensor]](list)
         for weight, device in list(self.streamed.devices.items())[:: -1 if is_backward else 1]:
             if weight in own:
                 orders[device] += inner_tensors(weight)
