@@ -142,7 +142,7 @@ class Dispatcher:
     def is_worth_a_graph(self, module: nn.Module, plan: Plan | None) -> bool:
         """A submodule gains from a graph only if that pipelines it, or if it cannot run without one."""
         where = self.map().whereabouts.get(module)
-        return where is not None and (where.remote or (self.is_pipelined(plan) and where.spans))
+        return where is not None and (where.needs_graph or (self.is_pipelined(plan) and where.spans))
 
     def map(self) -> ModelMap:
         if self._map is None or not self._map.guard.holds():

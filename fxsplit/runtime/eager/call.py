@@ -74,7 +74,7 @@ class EagerCall:
         """Run a submodule that the model's Python has called: as a graph if it spans devices and has one."""
         integrations.drop_repeated_hooks(module)
         where = self._map.whereabouts.get(module)
-        if where is not None and (where.spans or where.remote) and self._try_graph is not None:
+        if where is not None and (where.spans or where.needs_graph) and self._try_graph is not None:
             result = self._without_mode(functools.partial(self._try_graph, module, function, args, kwargs))
             if result is not None:
                 return result[0]

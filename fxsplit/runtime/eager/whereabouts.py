@@ -30,14 +30,14 @@ class Whereabouts:
         spans: Whether the plan has them on several devices. CPU workers count as different ones.
         sealed: Whether it can run without the function mode: it is all library code, which touches only its arguments
             and its own tensors, and none of those is streamed.
-        remote: Whether some are on another machine, where only a graph runs well. Its ``device`` is then None.
+        needs_graph: Whether some are on a device that cannot run Python. Its ``device`` is then None.
         is_custom_layer: Whether it is the user's code, without children or hooks. It may launch kernels by address.
     """
 
     device: torch.device | None
     spans: bool
     sealed: bool
-    remote: bool
+    needs_graph: bool
     is_custom_layer: bool
 
 
@@ -94,8 +94,8 @@ class ModelMap:
             and not any(isinstance(value, torch.Tensor) for value in vars(module).values())
         )
         devices = set(spread.values())
-        remote = not backend_at(*devices).runs_python
-        device = devices.pop() if len(devices) == 1 and not remote else None
+        needs_graph = not backend_at(*devices).runs_python
+        device = devices.pop() if len(devices) == 1 and not needs_graph else None
         is_custom_layer = not (is_library or hooks or list(module.children()))
-        self.whereabouts[module] = Whereabouts(device, len(spread) > 1, sealed, remote, is_custom_layer)
+        self.whereabouts[module] = Whereabouts(device, len(spread) > 1, sealed, needs_graph, is_custom_layer)
         return spread
