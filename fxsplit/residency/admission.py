@@ -138,10 +138,9 @@ def _apply(ticket: Ticket, remedy: Remedy, planner: CallPlanner, *, only_check: 
         if budget is None and only_check:
             return None
     if budget is None:
-        if remedy is Remedy.PLAN_LEANEST or (
-            remedy is Remedy.CHECK and any(each.covers(demand) for each in account.budgets)
-        ):
-            account.displaced = account.displaced or nearest_plan(account, demand)
+        if remedy is not Remedy.REVIEW:
+            is_short = remedy in (Remedy.CHECK, Remedy.PLAN_LEANEST)
+            account.displaced = (account.displaced or nearest_plan(account, demand)) if is_short else None
         planner.refresh()
         LEDGER.collect_garbage(account.model, account.options.devices)
         try:
