@@ -7,7 +7,7 @@ order. On a large graph, which may have wide branches, both therefore run along 
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
 
@@ -18,8 +18,8 @@ from numpy import ndarray as Array
 from fxsplit.solve.deadline import Deadline
 from fxsplit.solve.decide import Decider, decide
 from fxsplit.solve.graph import Assignment, Graph
-from fxsplit.solve.ilp.objective import Objective
-from fxsplit.solve.warm_start.search import REACH, TIE, Search
+from fxsplit.solve.ilp.objective import TIE, Objective
+from fxsplit.solve.warm_start.search import REACH, Search
 
 WIDTH = 16
 #: The sweep sees every cut of a graph up to this size, and blocks of a larger one.
@@ -30,20 +30,25 @@ ORDERS, LARGE = 2, 100
 FREE, GAIN, BRANCHES = 180, 1e-4, 400
 
 
-def balance(graph: Graph, objective: Objective, deadline: Deadline) -> tuple[Assignment | None, float]:
+def balance(
+    graph: Graph, objective: Objective, deadline: Deadline, score: Callable[[Assignment], float] | None = None
+) -> tuple[Assignment | None, float]:
     """The best assignment found, if any is within the limits, and its gap.
 
-    A device takes several stages only where a tie or a pin needs that.
+    A device takes several stages only where a tie or a pin needs that. If the objective only estimates a ``score``,
+    that has the last word among the sweep's start and the integer programme's answers.
     """
     search = Search(graph, objective, deadline, UNMERGED if len(graph) <= UNMERGED else Search.blocks)
-    best = _start(search)
+    best = start = _start(search)
     # In a mesh, the stages stay runs of consecutive sites.
     if len(graph) >= LARGE and not graph.in_order:
         best = _along([replace(search, number_of=each) for each in islice(_depth_first_orders(graph), ORDERS)], best)
     if best is None:
         return None, 1.0
     assignments, bound = decide(search, search.zoom(best), interleave=False)
-    return assignments[-1], search.gap(assignments[-1], bound)
+    earlier = [start] if start and start is not assignments[0] else []
+    best = min(reversed([*earlier, *assignments]), key=score or search.value)
+    return best, search.gap(best, bound)
 
 
 def _start(search: Search) -> Assignment | None:

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
+from fxsplit.solve.ilp.objective import TIE
 from fxsplit.solve.simulation.evaluate import Evaluation, evaluate
 from fxsplit.solve.statement import Goal, Problem, Stage
-from fxsplit.solve.warm_start.search import TIE
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +50,7 @@ def preferred(candidates: Iterable[Candidate]) -> Candidate | None:
     return min(
         (candidate for candidate in fitting if candidate.time_s <= limit_s),
         key=lambda candidate: (
+            bool(candidate.evaluation.loading.loads),
             len(candidate.stages),
             candidate.problem.microbatches,
             candidate.first_uses,
@@ -59,10 +60,14 @@ def preferred(candidates: Iterable[Candidate]) -> Candidate | None:
     )
 
 
+def best_of(candidates: Sequence[Candidate]) -> Candidate:
+    """The preferred one or, if none fits, the one that comes closest."""
+    return preferred(candidates) or min(candidates, key=lambda candidate: candidate.peak_share)
+
+
 def best_count(problems: Sequence[Problem], stages: Sequence[Stage], goal: Goal) -> Candidate:
     """The fastest count for these cuts or, if none fits, the one that comes closest."""
-    candidates = [_with_recompute(problem, stages, goal) for problem in problems]
-    return preferred(candidates) or min(candidates, key=lambda candidate: candidate.peak_share)
+    return best_of([_with_recompute(problem, stages, goal) for problem in problems])
 
 
 def without_needless_recompute(candidate: Candidate, goal: Goal) -> Candidate:
@@ -85,9 +90,9 @@ def joined(candidate: Candidate) -> Candidate:
         Stage((device,), tuple(sorted(site for stage in run for site in stage.sites)), recompute)
         for (device, recompute), run in runs
     ]
-    if len(stages) < len(candidate.stages) and (fewer := Candidate.of(candidate.problem, stages, candidate.gap)).fits:
-        return fewer
-    return candidate
+    if len(stages) == len(candidate.stages):
+        return candidate
+    return preferred([candidate, Candidate.of(candidate.problem, stages, candidate.gap)]) or candidate
 
 
 def _with_recompute(problem: Problem, stages: Sequence[Stage], goal: Goal) -> Candidate:

@@ -1,4 +1,4 @@
-"""The integer programme's turn: from the sweep's start, it decides the cuts and each stage's device.
+"""The integer programme's turn: from the sweep's start, it decides the cuts, each stage's device and what is streamed.
 
 A small problem is solved whole, which proves its optimum. Branch and bound gets nowhere on a large one in the time
 that planning has, so it is solved in parts. Each part is the same programme with most variables fixed, and must beat
@@ -6,6 +6,7 @@ the best assignment so far:
 
     every cut, a few sites either way        a a|b b b|c c|d d      devices fixed
     two neighbouring stages, wholly free     a a|? ? ? ? ?|d d      their cut, their devices, what they recompute
+    every weight, and every cut nearby       a a|b b b|c c|d d      what is streamed, with the devices fixed
 """
 
 from __future__ import annotations
@@ -18,10 +19,11 @@ import numpy as np
 from numpy import ndarray as Array
 
 from fxsplit.solve.graph import Assignment
+from fxsplit.solve.ilp.objective import TIE
 from fxsplit.solve.ilp.programme import Effort, solve_ilp
 from fxsplit.solve.ilp.variables import Freedom
-from fxsplit.solve.merging import around_the_cuts, within_stages
-from fxsplit.solve.warm_start.search import TIE, Search
+from fxsplit.solve.merging import around_the_cuts, stage_windows, within_stages
+from fxsplit.solve.warm_start.search import Search
 
 #: A proof stops when no assignment can be better by this share.
 TOLERANCE = 0.008
@@ -31,6 +33,9 @@ WHOLE_ORDERS, WHOLE_VARIABLES = 12, 500
 WHOLE_BRANCHES, CUT_BRANCHES, PAIR_BRANCHES, ROUNDS, PAIRS = 1000, 100, 20, 4, 4
 #: A pair of stages is divided into about this many blocks, and chooses among this many devices.
 PAIR_BLOCKS, PAIR_DEVICES = 12, 4
+#: To choose what is streamed, the model is divided into about this many blocks, and a cut may move by this many.
+#: A block's loads hide only behind its own compute, so the programme spreads them evenly.
+STREAM_BLOCKS, STREAM_REACH, STREAM_BRANCHES, STREAM_GAP = 24, 2, 50, 0.01
 
 
 class Decision(NamedTuple):
@@ -52,6 +57,22 @@ def decide(search: Search, start: Assignment, interleave: bool) -> Decision:
         else:
             decider.solve_in_parts()
     return Decision(decider.assignments, bound)
+
+
+def decide_streams(
+    search: Search, start: Assignment, depth: int, target: float, free_cuts: bool, free_recompute: bool
+) -> Assignment | None:
+    """The weights to stream through buffers of ``depth``, in an assignment below ``target`` on the same devices."""
+    if search.deadline.ends_ilp():
+        return None
+    device_of = search.graph.device_of
+    places = [np.flatnonzero(device_of == device_of[at]).tolist() if free_recompute else [at] for at in start.places]
+    block_of, stage_of = within_stages(search.graph, start, range(len(places)), max(STREAM_BLOCKS, 4 * len(places)))
+    cuts = np.flatnonzero(np.diff(stage_of)) + 1
+    freedom = Freedom(stage_windows(cuts, np.arange(len(stage_of)), STREAM_REACH * free_cuts), places, depth=depth)
+    effort = Effort(STREAM_GAP, STREAM_BRANCHES, search.deadline.ilp_left_s, from_scratch=True)
+    found, _ = solve_ilp(search.graph.merged(block_of), search.objective, freedom, target, effort)
+    return found and found.of_sites(block_of)
 
 
 class Decider:
@@ -117,7 +138,7 @@ class Decider:
         found, bound = solve_ilp(graph, self.search.objective, freedom, self.value * (1 - gain), effort)
         deadline.ends_ilp()
         if found:
-            found = found._replace(stage_of=found.stage_of[block_of])
+            found = found.of_sites(block_of)
             # The solver's tolerances can let a limit be exceeded by a hair.
             if (value := self.search.value(found)) < self.value:
                 self.assignments.append(found)

@@ -1,7 +1,7 @@
 """The search for the shortest step, over all micro-batch counts.
 
-Sweeps choose the count and the number of stages, and the integer programme decides the cuts and the devices. Both
-work with a formula for the step's time. ``evaluate`` simulates what they propose, and its times decide between them.
+Sweeps choose the count and the number of stages, and the integer programme decides the cuts, the devices and what is
+streamed. Both work with a formula for the step's time. ``evaluate`` simulates what they propose, and decides.
 """
 
 from __future__ import annotations
@@ -9,18 +9,20 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
-from fxsplit.solve.candidates import Candidate, joined, preferred, without_needless_recompute
+from fxsplit.solve.candidates import Candidate, best_of, joined, preferred, without_needless_recompute
 from fxsplit.solve.deadline import Deadline
-from fxsplit.solve.decide import decide
-from fxsplit.solve.formulate import Formulator
-from fxsplit.solve.graph import Assignment
-from fxsplit.solve.statement import Goal, Problem
-from fxsplit.solve.warm_start.search import REACH, TIE, Search
+from fxsplit.solve.decide import decide, decide_streams
+from fxsplit.solve.formulate import Formulator, worth_streaming
+from fxsplit.solve.ilp.objective import TIE
+from fxsplit.solve.statement import Goal, Problem, Stage
+from fxsplit.solve.warm_start.residents import share_to_stream, with_room_used
+from fxsplit.solve.warm_start.search import REACH, Search
 
-#: The partial assignments that a sweep keeps: when it compares the counts, and for the best counts.
+#: How many partial assignments a sweep keeps: when it compares all counts, and then for the best counts.
 NARROW, WIDE = 6, 48
-#: The cuts that it chooses among when it compares the counts.
+#: How many cuts it chooses among when it compares the counts.
 COARSE = 64
 #: A count whose narrow sweep is this many times slower than the best gets no wide one.
 HOPELESS = 1.15
@@ -28,41 +30,48 @@ HOPELESS = 1.15
 MOST_INTERLEAVED_DEVICES = 8
 #: The formula leaves out some of the host's delays, so shorter assignments this near to its best are simulated too.
 NEAR = (0.0, TIE, 0.03)
+#: With ``offload``, the sweeps take weights to fill none of the devices' spare memory, or this much of it.
+FILLS = (0.0, 0.85)
+#: How many of its largest streamed weights a buffer holds, in the order of trying. With one, no load is hidden.
+DEPTHS = (2, 3, 1)
 
 
 class Fastest:
-    """``singles`` are the placements on one device that fit."""
+    """``rivals`` are plans that fit and win every tie: each device alone or, with ``offload``, the best without it."""
 
-    def __init__(self, problems: Sequence[Problem], goal: Goal, singles: list[Candidate], deadline: Deadline) -> None:
-        self.goal, self.singles, self.deadline = goal, singles, deadline
-        roomy = len(singles) == len(problems[0].devices)
+    def __init__(self, problems: Sequence[Problem], goal: Goal, rivals: list[Candidate], deadline: Deadline) -> None:
+        self.goal, self.rivals, self.deadline = goal, rivals, deadline
+        roomy = len(rivals) == len(problems[0].devices) and not goal.offload
         modes = (False, True) if goal.recompute == "auto" and not roomy else (goal.recompute is True,)
-        self.counts = sorted((_Count(each, modes, deadline) for each in problems), key=lambda count: count.bound_s)
+        fills = FILLS[: 1 if goal.stages else len(problems[0].devices)]
+        counts = (
+            [_StreamingCount(each, modes, deadline, fill) for each in problems for fill in fills]
+            if goal.offload
+            else [_Count(each, modes, deadline) for each in problems]
+        )
+        self.counts = sorted(counts, key=lambda count: count.bound_s)
 
     def search(self) -> Candidate | None:
         """None if nothing that fits was found."""
-        self.sweep()
-        single = preferred(self.singles)
-        start = preferred(each for count in self.counts for each in count.found if not single or len(each.stages) > 1)
-        if start is None or (single and start.time_s > single.time_s * (1 + REACH)):
-            return single
-        return preferred([*self.singles, self.finish(self._in_given_order(start))])
-
-    def sweep(self) -> Candidate | None:
-        """The best that the sweeps find without the integer programme."""
-        self._compare_counts()
-        self._sweep_the_best_counts()
-        return self._best()
+        if self.goal.stages is None:
+            self._compare_counts()
+            self._sweep_the_best_counts()
+        else:
+            for count in filter(self._promising, self.counts):
+                for mode in count.formulator.modes:
+                    count.found.append(count.start([replace(each, recompute=mode) for each in self.goal.stages]))
+        rival, found = preferred(self.rivals), [each for count in self.counts for each in count.found]
+        if self.goal.offload:
+            # The sweeps only guess at what is streamed, so a start that is far behind, or too full, may yet win.
+            return preferred([*self.rivals, self.finish(best_of(found))]) if found else rival
+        start = preferred(each for each in found if not rival or len(each.stages) > 1)
+        if start is None or (rival and start.time_s > rival.time_s * (1 + REACH)):
+            return rival
+        return preferred([*self.rivals, self.finish(self._in_given_order(start))])
 
     def finish(self, start: Candidate) -> Candidate:
-        """Let the integer programme decide the cuts and the devices, and bound what is left to gain."""
-        count = self._count_of(start)
-        first = count.formulator.assignment(start.stages)
-        assignments, bound_s = decide(count.search, count.search.zoom(first), count.interleaves)
-        # Of equals, the programme's last word counts.
-        scored = [(count.candidate(each), each) for each in reversed(assignments) if each is not first]
-        best, assignment = min([*scored, (start, first)], key=lambda pair: (not pair[0].fits, pair[0].time_s))
-        return joined(without_needless_recompute(replace(best, gap=count.search.gap(assignment, bound_s)), self.goal))
+        """Let the integer programme improve on ``start``. The simulation keeps the better."""
+        return self._count_of(start).finish(start, self.goal)
 
     def _compare_counts(self) -> None:
         for count in filter(self._promising, self.counts):
@@ -84,23 +93,24 @@ class Fastest:
         return preferred([start, *found]) or start
 
     def _count_of(self, candidate: Candidate) -> _Count:
-        return next(count for count in self.counts if count.formulator.problem is candidate.problem)
+        alike = [count for count in self.counts if count.formulator.problem is candidate.problem]
+        return max(alike, key=lambda count: candidate in count.found)
 
     def _best(self) -> Candidate | None:
-        return preferred([*self.singles, *(candidate for count in self.counts for candidate in count.found)])
+        return preferred([*self.rivals, *(candidate for count in self.counts for candidate in count.found)])
 
     def _cutoff_s(self) -> float:
-        """The value beyond which a sweep may drop an assignment. Formula and simulation must both agree."""
+        """The value beyond which a sweep may drop an assignment. It is far behind by formula and by simulation."""
         best = self._best()
-        if best is None:
+        if best is None or (self.goal.offload and best in self.rivals):
             return math.inf
-        return HOPELESS * max(best.time_s, 0.0 if best in self.singles else self._count_of(best).best_s)
+        return HOPELESS * max(best.time_s, 0.0 if best in self.rivals else self._count_of(best).best_s)
 
     def _promising(self, count: _Count) -> bool:
-        """Whether the count's bound leaves room to replace the best so far. One device wins every tie."""
+        """Whether the count's bound leaves room to replace the best so far."""
         if (best := self._best()) is None:
             return True
-        margin = 1 + TIE if best in self.singles else 1 - TIE
+        margin = 1 + TIE if best in self.rivals else 1 - TIE
         return count.bound_s * margin < best.time_s and not self.deadline.ends_sweeps()
 
 
@@ -110,12 +120,16 @@ class _Count:
     def __init__(self, problem: Problem, modes: tuple[bool, ...], deadline: Deadline) -> None:
         self.formulator = Formulator(problem, modes)
         graph, objective = self.formulator.for_time()
-        self.search, self.coarse = Search(graph, objective, deadline), Search(graph, objective, deadline, COARSE)
+        self.search = Search(graph, objective, deadline)
         self.bound_s = objective.bound_for_any_stages(graph)
         few_devices = len(problem.devices) <= MOST_INTERLEAVED_DEVICES
         self.interleaves = not problem.in_order and (few_devices or bool(problem.ties))
         self.found: list[Candidate] = []
         self.best_s = math.inf
+
+    @cached_property
+    def coarse(self) -> Search:
+        return replace(self.search, blocks=COARSE)
 
     def sweep(
         self, search: Search, width: int, revisit: bool, cutoff_s: float, in_given_order: bool = False
@@ -127,7 +141,7 @@ class _Count:
         least_s = min(start.value for start in starts)
         self.best_s = min(self.best_s, least_s)
         lengths = {min(len(each.places) for each, value in starts if value <= least_s * (1 + by)) for by in NEAR}
-        found = [self.candidate(assignment) for assignment, _ in starts if len(assignment.places) in lengths]
+        found = [self.start(self.formulator.stages(each)) for each, _ in starts if len(each.places) in lengths]
         self.found += found
         return found
 
@@ -140,10 +154,52 @@ class _Count:
         graph, best = self.search.graph, preferred(self.found)
         if best is None or not graph.ties:
             return self.search
-        allowed, (places, stage_of) = graph.allowed.copy(), self.formulator.assignment(best.stages)
+        allowed, (places, stage_of, _) = graph.allowed.copy(), self.formulator.assignment(best.stages)
         for tie in graph.ties:
             allowed[tie] &= graph.device_of == graph.device_of[places[stage_of[tie[0]]]]
         return replace(self.search, graph=replace(graph, allowed=allowed))
 
-    def candidate(self, assignment: Assignment) -> Candidate:
-        return Candidate.of(self.formulator.problem, self.formulator.stages(assignment))
+    def start(self, stages: Sequence[Stage]) -> Candidate:
+        return Candidate.of(self.formulator.problem, stages)
+
+    def finish(self, start: Candidate, goal: Goal) -> Candidate:
+        first = self.formulator.assignment(start.stages)
+        assignments, bound_s = decide(self.search, self.search.zoom(first), self.interleaves)
+        scored = [replace(start, gap=self.search.gap(first, bound_s))]
+        for each in assignments[assignments[0] is first :]:
+            scored.append(Candidate.of(start.problem, self.formulator.stages(each), self.search.gap(each, bound_s)))
+        # Of equals, the programme's later answer counts.
+        tidied = (joined(without_needless_recompute(each, goal)) for each in reversed(scored))
+        return min(tidied, key=lambda candidate: (not candidate.fits, candidate.time_s))
+
+
+class _StreamingCount(_Count):
+    """The sweeps see every weight streamed to the same degree. Only the integer programme chooses whole weights."""
+
+    def __init__(self, problem: Problem, modes: tuple[bool, ...], deadline: Deadline, fill: float) -> None:
+        super().__init__(problem, modes, deadline)
+        self.exact, graph = self.search, self.search.graph
+        self.search = replace(self.exact, graph=graph.streaming(share_to_stream(self.formulator, graph, fill)))
+        # The links must carry at least the weights that the devices have no room for.
+        excess_bytes = sum(each.size_bytes for each in worth_streaming(problem).values())
+        excess_bytes -= sum(device.capacity_bytes for device in problem.devices)
+        bytes_per_s = sum(link.bytes_per_s for link in (problem.host.links if problem.host else ()) if link)
+        self.bound_s = max(self.bound_s, excess_bytes / max(bytes_per_s, 1))
+
+    def start(self, stages: Sequence[Stage]) -> Candidate:
+        found = with_room_used(self.formulator.problem, stages, depth=2)
+        return found if found.fits else with_room_used(self.formulator.problem, stages, depth=1)
+
+    def finish(self, start: Candidate, goal: Goal) -> Candidate:
+        first, best, target_s = self.formulator.assignment(start.stages), start, 4 * start.time_s + 1e-6
+        forward_s = sum(cost.forward_s for site in start.problem.sites for cost in site.costs[:1] if cost)
+        self.exact.deadline.begin_ilp()
+        for depth in DEPTHS:
+            wait_s = best.evaluation.loading.wait_s if best.fits else math.inf
+            if (depth == 3 and wait_s <= TIE * best.time_s) or (depth == 1 and best.fits):
+                break
+            # Recomputing leaves room for more weights, which can pay only if the devices wait longer than it takes.
+            found = decide_streams(self.exact, first, depth, target_s, goal.stages is None, wait_s > forward_s)
+            stages, streamed = (self.formulator.stages(found), found.streamed) if found else (start.stages, None)
+            best = best_of([with_room_used(start.problem, stages, depth, streamed), best])
+        return replace(best, gap=max(1 - float(self.bound_s) / best.time_s, 0.0) if best.time_s else 0.0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import product
@@ -12,13 +13,18 @@ from numpy import ndarray as Array
 from cost_models.memory import Memory
 from cost_models.schedule import most_in_flight
 from fxsplit.errors import FxsplitError
-from fxsplit.solve.graph import Assignment, Flow, Graph, dag, disjoint
+from fxsplit.solve.graph import Assignment, Flow, Graph, Streams, dag, disjoint
 from fxsplit.solve.ilp import step_time
 from fxsplit.solve.ilp.step_time import BYTES, COPIES, HOME, HOST, SERIAL, TIME, StepTime
-from fxsplit.solve.statement import Cost, Problem, Stage
+from fxsplit.solve.simulation.loading import load_times_s
+from fxsplit.solve.statement import Cost, Problem, Stage, Streamable
 
 #: Devices whose costs and links all differ by less than this share can stand in for each other.
 ALIKE = 0.04
+#: Even a load that is hidden takes some of the device's memory bandwidth. This share of its time counts.
+LOAD_PRICE = 0.02
+#: The smallest weights stay on their devices, up to this share of all. They would only add variables.
+NEGLIGIBLE = 0.005
 
 
 class Formulator:
@@ -37,34 +43,36 @@ class Formulator:
 
     def for_time(self) -> tuple[Graph, StepTime]:
         """Minimise the step's time, within each device's memory."""
-        problem, (own, largest, entering, leaving) = self.problem, self._memory_rows(reserve_outputs=True)
+        problem, (own, largest, entering, leaving) = self.problem, self._memory_rows(self.room_bytes)
+        streams = self._streams(self.room_bytes)
         if ((own.sum(0) + largest.max(0) + entering.sum(0) + leaving.sum(0)) <= 1).all():
             own, largest, entering, leaving = (rows[:, :0] for rows in (own, largest, entering, leaving))
+            streams = None
         own, entering = np.concatenate([own, self._site_times()], 1), np.concatenate([entering, self._flow_times()], 1)
         leaving = np.pad(leaving, [(0, 0), (0, step_time.ROWS), (0, 0)])
         latency_s, s_per_byte = (np.stack([each, each.T]) for each in self.links)
         stage_host_s = problem.microbatches * (1 + problem.training) * problem.task_s
         objective = StepTime(problem.microbatches, latency_s, s_per_byte, stage_host_s, limits=largest.shape[1])
-        return self._graph(own, largest, entering, leaving, self.links), objective
+        return self._graph(own, largest, entering, leaving, self.links, streams), objective
 
     def for_memory(self) -> Graph:
         """Minimise the largest share of a device's memory. It takes one mode only."""
-        own, largest, entering, leaving = self._memory_rows(reserve_outputs=False)
+        own, largest, entering, leaving = self._memory_rows(self.capacity_bytes)
         if not self.problem.training:
             # Copies that are freed at once only break ties. Counted in full, they would keep small weights together.
             entering = entering * 1e-3
         self._charge_ties_in_advance(own)
-        return self._graph(own, largest, entering, leaving, self.links[:0])
+        if streams := self._streams(self.capacity_bytes):
+            streams = streams._replace(added=streams.added[:, : own.shape[1]], overlapping=[])
+        return self._graph(own, largest, entering, leaving, self.links[:0], streams)
 
     def stages(self, assignment: Assignment) -> tuple[Stage, ...]:
-        return tuple(
-            Stage(
-                (int(self.device_of[place]),),
-                tuple(np.flatnonzero(assignment.stage_of == stage).tolist()),
-                bool(self.recomputes[place]),
-            )
-            for stage, place in enumerate(assignment.places)
-        )
+        stages = []
+        for index, place in enumerate(assignment.places):
+            sites = tuple(np.flatnonzero(assignment.stage_of == index).tolist())
+            streamed = tuple(sorted(set(sites).intersection(assignment.streamed)))
+            stages.append(Stage((int(self.device_of[place]),), sites, bool(self.recomputes[place]), streamed))
+        return tuple(stages)
 
     def assignment(self, stages: Sequence[Stage]) -> Assignment:
         stage_of = np.zeros(len(self.problem.sites), int)
@@ -108,24 +116,27 @@ class Formulator:
         ]
 
     def _charge_ties_in_advance(self, *costs: Array) -> None:
-        """Tied sites share a device, so the first can carry the others' sums, and the sweep sees them coming."""
+        """Charge the first of some tied sites for them all. They share a device, which the sweep picks at the first."""
         for (first, *others), each in product(self.ties, costs):
             each[first], each[others] = each[[first, *others]].sum(0), 0
 
-    def _graph(self, own: Array, largest: Array, entering: Array, leaving: Array, links: Array) -> Graph:
+    def _graph(
+        self, own: Array, largest: Array, entering: Array, leaving: Array, links: Array, streams: Streams | None
+    ) -> Graph:
         edges = ((v.producer, user) for v in self.problem.values if v.producer is not None for user in v.consumers)
         return Graph(
             edges=dag(len(own), edges),
             flows=[Flow(value.producer, tuple(sorted(set(value.consumers)))) for value in self.values],
             ties=self.ties,
             device_of=self.device_of,
-            kinds=self._kinds(own.sum(0), links),
+            kinds=self._kinds(np.concatenate([own, abs(streams.added)], 1).sum(0) if streams else own.sum(0), links),
             allowed=self.allowed[:, self.device_of],
             own=own,
             largest=largest,
             entering=entering,
             leaving=leaving,
             in_order=self.problem.in_order,
+            streams=streams,
         )
 
     def _kinds(self, totals: Array, links: Array) -> list[int]:
@@ -141,14 +152,14 @@ class Formulator:
             kinds.append(next((kind for kind in sorted(set(kinds)) if alike(kind, device)), device))
         return kinds
 
-    def _memory_rows(self, reserve_outputs: bool) -> tuple[Array, Array, Array, Array]:
+    def _memory_rows(self, capacity_bytes: Array) -> tuple[Array, Array, Array, Array]:
         """Shares of each device's memory while the model runs, and while the optimizer does.
 
         They are a linear overestimate of what ``evaluate`` simulates: a stage holds as many micro-batches as the
         schedule ever lets it, of its activations, of what it receives and of its results' gradients.
         """
         problem, pipelined = self.problem, self.problem.microbatches > 1
-        capacity_bytes = (self.room_bytes if reserve_outputs else self.capacity_bytes)[self.device_of]
+        capacity_bytes = capacity_bytes[self.device_of]
         held = [
             [_sizes(cost.recomputing if recompute else cost.memory) for recompute in self.modes for cost in costs]
             for costs in self._costs
@@ -219,6 +230,44 @@ class Formulator:
         trips = (inner & ~split) * (1 + both_ways)
         rows[:, SERIAL] = trips[:, None] * (latency_s + self.size_bytes[:, None] * s_per_byte)
         return rows
+
+    def _streams(self, capacity_bytes: Array) -> Streams | None:
+        problem, host, count = self.problem, self.problem.host, self.problem.microbatches
+        if host is None:
+            return None
+        sites, places = len(problem.sites), len(self.device_of)
+        added, on_host = np.zeros((sites, 2 + step_time.ROWS, places)), np.zeros(sites)
+        size, beside = np.zeros((2, sites, places))
+        uses = Counter(range(sites)) + Counter(tie[0] for tie in problem.ties for _ in tie[1:])
+        for (site, weights), (place, device) in product(worth_streaming(problem).items(), enumerate(self.device_of)):
+            if link := host.links[device]:
+                freed, recompute, rows = weights.freed, self.recomputes[place], added[site, :, place]
+                forward_s, backward_s = load_times_s(weights, link, recompute=recompute)
+                rows[:2] = (
+                    -freed.lasting_bytes - freed.activations * (not recompute),
+                    -freed.lasting_bytes - freed.update,
+                )
+                rows[TIME] = uses[site] * forward_s, uses[site] * sum(backward_s)
+                rows[HOST] = count * uses[site] * (1 + len(backward_s)) * host.load_s
+                rows[SERIAL] = count * rows[TIME].sum() * LOAD_PRICE
+                size[site, place], beside[site, place] = weights.size_bytes, weights.gradient_bytes + freed.activations
+                on_host[site] = weights.host_bytes - weights.stored_bytes
+        workers, by_place = capacity_bytes * np.isin(range(self.devices), host.workers), capacity_bytes[self.device_of]
+        added[:, :2] /= by_place
+        shares = (
+            size / by_place,
+            beside / by_place,
+            *(each / max(host.capacity_bytes, 1) for each in (on_host, workers)),
+        )
+        return Streams(np.arange(sites), added, TIME, *shares)
+
+
+def worth_streaming(problem: Problem) -> dict[int, Streamable]:
+    """The weights that may be streamed, by site, without the smallest."""
+    weights = {index: site.streamable for index, site in enumerate(problem.sites) if site.streamable}
+    sizes = np.sort([each.size_bytes for each in weights.values()])
+    least = min(sizes[sizes.cumsum() > NEGLIGIBLE * sizes.sum()], default=0)
+    return {index: each for index, each in weights.items() if each.size_bytes >= least}
 
 
 def _sizes(memory: Memory) -> tuple[int, ...]:

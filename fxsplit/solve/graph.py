@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -27,10 +27,37 @@ class Flow(NamedTuple):
 
 
 class Assignment(NamedTuple):
-    """Each stage's place, and each site's stage."""
+    """Each stage's place, each site's stage, and the weights that are streamed."""
 
     places: tuple[int, ...]
     stage_of: Array
+    streamed: tuple[int, ...] = ()
+
+    def of_sites(self, block_of: Array) -> Assignment:
+        """This assignment of blocks, as one of the sites that were merged into them."""
+        return self._replace(stage_of=self.stage_of[block_of])
+
+
+class Streams(NamedTuple):
+    """The weights that may stay on the host. Each is numbered as its site was before any merging.
+
+    Attributes:
+        site: ``[weight]``: the site that holds it.
+        added: ``[weight, row, place]``: what streaming it adds to its stage. Memory that it frees is negative.
+        overlapping: The rows in which a site pays only the larger of its own cost and of what its weights add.
+        size: ``[weight, place]``: its share of the device, for each weight that the device's buffer holds.
+        beside: Likewise, for what the device needs besides while it uses the weight.
+        on_host: ``[weight]``: its share of the host.
+        workers: ``[device]``: the share of the host that all of a device's memory is. It is 0 but for CPU workers.
+    """
+
+    site: Array
+    added: Array
+    overlapping: list[int]
+    size: Array
+    beside: Array
+    on_host: Array
+    workers: Array
 
 
 class Span(NamedTuple):
@@ -47,7 +74,7 @@ class Graph:
 
     Attributes:
         edges: No edge may lead to an earlier stage.
-        ties: Disjoint groups of sites that must share a device.
+        ties: Disjoint groups of sites that share a weight, and so must share a device.
         device_of: The device of each place. The first places are the devices themselves, in order.
         kinds: For each device, the first that can stand in for it. The search tries those in one order only.
         allowed: ``[site, place]``.
@@ -70,6 +97,7 @@ class Graph:
     entering: Array
     leaving: Array
     in_order: bool = False
+    streams: Streams | None = None
 
     def __len__(self) -> int:
         return len(self.own)
@@ -90,19 +118,27 @@ class Graph:
             source = None if flow.source is None else block[flow.source]
             if targets := {block[target] for target in flow.targets} - {source}:
                 crossing[Flow(source, tuple(sorted(targets)))].append(index)
-        return Graph(
+        return replace(
+            self,
             edges=dag(len(starts), ((block[a], block[b]) for a, b in self.edges.edges)),
             flows=list(crossing),
             ties=disjoint([block[site] for site in tie] for tie in self.ties),
-            device_of=self.device_of,
-            kinds=self.kinds,
             allowed=np.logical_and.reduceat(self.allowed[order], starts),
             own=np.add.reduceat(self.own[order], starts),
             largest=np.maximum.reduceat(self.largest[order], starts),
             entering=_sums(self.entering, crossing.values()),
             leaving=_sums(self.leaving, crossing.values()),
-            in_order=self.in_order,
+            streams=self.streams and self.streams._replace(site=block_of[self.streams.site]),
         )
+
+    def streaming(self, share: float) -> Graph:
+        """With ``share`` of every weight streamed, and nothing left to choose. No sites may have been merged."""
+        if self.streams is None or not share:
+            return self
+        added, rows = share * self.streams.added, self.streams.overlapping
+        own = self.own + added
+        own[:, rows] = np.maximum(self.own[:, rows], added[:, rows])
+        return replace(self, own=own, largest=self.largest + self.streams.size[:, None], streams=None)
 
     def spans(self) -> Iterator[Span]:
         """For end = 1, 2, ...: the stages that hold sites start to end - 1, for each start."""

@@ -30,7 +30,7 @@ def equal_blocks(graph: Graph, most: int) -> Array:
 def around_the_cuts(assignment: Assignment, position: Array, reach: int, stride: int) -> tuple[Array, Array]:
     """Blocks of ``stride`` sites within ``reach`` blocks of a cut, and one block for each stretch between them.
 
-    Returns each site's block, and the first and last stage that each block would be in if the cuts moved that far.
+    Returns each site's block, and the ``stage_windows`` of the blocks.
     """
     order = np.lexsort((position, assignment.stage_of))
     cuts = np.flatnonzero(np.diff(assignment.stage_of[order])) + 1
@@ -38,8 +38,12 @@ def around_the_cuts(assignment: Assignment, position: Array, reach: int, stride:
     begins = np.unique(np.append(near[(near > 0) & (near < len(order))], 0))
     block_of = np.empty_like(order)
     block_of[order] = np.searchsorted(begins, np.arange(len(order)), side="right") - 1
-    first, last = (np.searchsorted(cuts + side * reach * stride, begins, side="right") for side in (1, -1))
-    return block_of, np.stack([first, last], 1)
+    return block_of, stage_windows(cuts, begins, reach * stride)
+
+
+def stage_windows(cuts: Array, positions: Array, reach: int) -> Array:
+    """``[position, 2]``: the first and last stage that it would be in if the cuts moved by up to ``reach``."""
+    return np.stack([np.searchsorted(cuts + side * reach, positions, side="right") for side in (1, -1)], 1)
 
 
 def within_stages(graph: Graph, assignment: Assignment, stages: range, most: int) -> tuple[Array, Array]:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
+from typing import Any
 
 from cost_models.memory import Memory
 from fxsplit.errors import DoesNotFitError
+from fxsplit.solve.candidates import Candidate
+from fxsplit.solve.deadline import Deadline
+from fxsplit.solve.leanest import leanest
 from fxsplit.solve.simulation.evaluate import Evaluation
-from fxsplit.solve.statement import Problem, SiteCosts, Stage
+from fxsplit.solve.statement import Goal, Problem, SiteCosts, Stage
 
 PARTS = {
     "weights": "the weights",
@@ -22,10 +26,9 @@ PARTS = {
 }
 
 
-def does_not_fit(
-    problem: Problem, stages: Sequence[Stage], closest: Evaluation, remedies: Sequence[str]
-) -> DoesNotFitError:
-    """The error for the ``closest`` placement found. It names all devices if together they are too small."""
+def does_not_fit(candidate: Candidate, remedies: Iterable[str]) -> DoesNotFitError:
+    """The error for the placement that came closest. It names all devices if together they are too small."""
+    problem, stages, closest = candidate.problem, candidate.stages, candidate.evaluation
     over = [
         held.peak_bytes - device.capacity_bytes for held, device in zip(closest.memory, problem.devices, strict=True)
     ]
@@ -53,7 +56,23 @@ def does_not_fit(
     return DoesNotFitError(" ".join(lines), needed_bytes, available_bytes)
 
 
-def without_optimizer_state(problem: Problem, *, or_gradients: bool = False) -> Problem:
+def remedies(problem: Problem, goal: Goal, deadline: Deadline) -> Iterator[str]:
+    """The options under which the same model does fit, each checked by planning again."""
+
+    def fits(problem: Problem, **options: Any) -> bool:
+        return leanest([problem], replace(goal, **options), deadline).fits
+
+    if goal.stages is not None and fits(problem, stages=None):
+        yield "without `split_at`"
+    if problem.training and goal.recompute is False and fits(problem, recompute="auto"):
+        yield 'with recompute="auto"'
+    if problem.training and fits(_without_optimizer_state(problem)):
+        yield "with optimizer=torch.optim.SGD"
+    elif problem.training and fits(_without_optimizer_state(problem, or_gradients=True)):
+        yield "with the weights frozen, as LoRA has them"
+
+
+def _without_optimizer_state(problem: Problem, *, or_gradients: bool = False) -> Problem:
     def less(memory: Memory) -> Memory:
         return replace(memory, optimizer=0, update=0, gradients=0 if or_gradients else memory.gradients)
 

@@ -1,5 +1,6 @@
 """Small random problems, and every way to cut them."""
 
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 
 from cost_models.link import SHARED_MEMORY, Link
 from cost_models.memory import Memory
-from fxsplit.solve import Cost, DeviceSpec, Problem, SiteCosts, Value
+from fxsplit.solve import Cost, DeviceSpec, Host, Problem, SiteCosts, Streamable, Value
 from fxsplit.solve.graph import Assignment
 
 MIB = 1 << 20
@@ -51,6 +52,19 @@ def problems(draw, most_sites=6, most_devices=3, capacities=(16, 32, 1024)):
         task_s=draw(st.sampled_from([0.0, 1e-4])),
         transfer_s=draw(st.sampled_from([0.0, 1e-4])),
     )
+
+
+def with_host(problem, bytes_per_s, capacity_bytes=1 << 40):
+    """Every weight may be streamed to every device."""
+
+    def offered(site):
+        memory = site.costs[0].memory
+        freed = Memory(memory.weights, optimizer=memory.optimizer, update=memory.update)
+        weights = Streamable(freed, freed.lasting_bytes, backward_loads=int(problem.training))
+        return replace(site, streamable=weights if memory.weights else None)
+
+    host = Host(capacity_bytes, (Link(0.0, bytes_per_s),) * len(problem.devices))
+    return replace(problem, sites=tuple(map(offered, problem.sites)), host=host)
 
 
 def every_assignment(graph, stages):

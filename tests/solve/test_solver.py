@@ -1,10 +1,13 @@
 """What ``solve`` chooses, judged by ``evaluate`` and by physical limits."""
 
+import math
 import re
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -12,7 +15,7 @@ from hypothesis import strategies as st
 
 from fxsplit.errors import DoesNotFitError, FxsplitError
 from fxsplit.solve import Goal, Stage, bound_s, evaluate, solve
-from tests.solve.strategies import MIB, problems
+from tests.solve.strategies import MIB, problems, with_host
 from tests.solve.synthetic import Builder, mlp, transformer
 
 COUNTS = (1, 2, 4, 8, 16)
@@ -58,6 +61,69 @@ def test_every_plan_is_valid(problem, objective, recompute):
     assert recompute == "auto" or {stage.recompute for stage in solution.stages} == {recompute and problem.training}
     if objective == "time":
         assert all(evaluation.step_time_s <= 1.011 * alone_s for alone_s in solution.alone_s if alone_s is not None)
+
+
+def simulated(options, goal):
+    """The objective's value for the plan, by the simulation."""
+    try:
+        solution = solve(options, goal)
+    except DoesNotFitError:
+        return math.inf
+    evaluation = evaluate(solution.problem, solution.stages)
+    pairs = zip(evaluation.memory, solution.problem.devices, strict=True)
+    share = max(memory.peak_bytes / device.capacity_bytes for memory, device in pairs)
+    return evaluation.step_time_s if goal.objective == "time" else share
+
+
+def without_the_ilp():
+    return mock.patch("fxsplit.solve.decide.solve_ilp", return_value=(None, 0.0))
+
+
+@settings(max_examples=100, deadline=None, derandomize=True, database=None)
+@given(problems(most_sites=9, most_devices=4), st.sampled_from(["time", "memory", "offload"]))
+def test_the_ilps_plan_is_never_worse_than_its_start(problem, kind):
+    goal = Goal("memory" if kind == "memory" else "time", recompute=False, offload=kind == "offload", advises=False)
+    options = [with_host(problem, 1e9) if goal.offload else problem]
+    with without_the_ilp():
+        start = simulated(options, goal)
+    # Of plans that are about as fast, the simpler is taken.
+    assert simulated(options, goal) <= start * (1.011 if goal.objective == "time" else 1)
+
+
+def streaming_chain(widths, slowdowns, share, bytes_per_s, **host):
+    """Inference on devices that together have room for ``share`` of what the model needs."""
+    need = need_bytes(replace(mlp(widths, 8, [1]), schedule="inference"))
+    problem = mlp(widths, 8, slowdowns, capacities=[share * need / len(slowdowns)] * len(slowdowns))
+    return with_host(replace(problem, schedule="inference"), bytes_per_s, **host)
+
+
+@pytest.mark.parametrize("slowdowns", [[40], [40, 120]], ids=len)
+def test_the_cuts_and_the_streamed_weights_are_as_good_as_brute_force_finds(slowdowns):
+    problem = streaming_chain([64, 512, 64, 256, 512, 128, 128], slowdowns, 0.85, 2e8)
+    weights = {site: each.streamable.size_bytes for site, each in enumerate(problem.sites) if each.streamable}
+    layouts = [[range(12)]] + [[range(cut), range(cut, 12)] for cut in range(2, 12, 2) if len(slowdowns) > 1]
+    times_s = []
+    for layout, kept in product(layouts, product([False, True], repeat=len(weights))):
+        own = [tuple(site for site in sites if site in weights and not kept[site // 2]) for sites in layout]
+        buffers = [min(2 * max(map(weights.get, each), default=0), sum(map(weights.get, each))) for each in own]
+        stages = [Stage((at,), tuple(layout[at]), False, own[at], buffers[at]) for at in range(len(layout))]
+        if (evaluation := evaluate(problem, stages)).fits:
+            times_s.append(evaluation.step_time_s)
+    assert simulated([problem], Goal(offload=True)) <= 1.03 * min(times_s) < max(times_s)
+
+
+def test_the_ilp_keeps_the_weight_whose_load_nothing_would_hide():
+    problem = streaming_chain([2048, *[256] * 25], [400], 0.5, 1e8)
+    assert 0 not in solve([problem], Goal(offload=True)).stages[0].streamed
+    with without_the_ilp():
+        assert 0 in solve([problem], Goal(offload=True)).stages[0].streamed
+
+
+def test_cuts_by_hand_stay_while_weights_are_chosen_to_stream():
+    stages = (Stage((1,), tuple(range(10))), Stage((0,), tuple(range(10, 32))))
+    solution = solve([streaming_chain([256] * 17, [10, 10], 0.7, 1e9)], Goal(stages=stages, offload=True))
+    assert [(each.devices, each.sites) for each in solution.stages] == [(each.devices, each.sites) for each in stages]
+    assert [bool(each.streamed) for each in solution.stages] == [False, True]
 
 
 @pytest.mark.parametrize(

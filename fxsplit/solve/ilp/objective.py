@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy import ndarray as Array
 
 from fxsplit.solve.graph import Assignment, Graph
+from fxsplit.solve.ilp.variables import Formulation
 
-if TYPE_CHECKING:
-    from fxsplit.solve.ilp.variables import Formulation
-
+#: Values that differ by less than this share are equal, and the simpler assignment wins.
+TIE = 0.005
 #: Stands for an infinite time or load, where sums and differences must stay finite.
 NEVER = 1e30
 #: The slack in a limit of 1, for rounding.

@@ -1,4 +1,4 @@
-"""The integer programme that decides the cuts and each stage's device, for a given number of stages.
+"""The integer programme that decides the cuts, each stage's device and what is streamed, for a given number of stages.
 
 Its variables are described in ``variables.py``. Any values of ``done`` that respect the edges are a valid set of cuts,
 across parallel branches too. The objective adds the constraints that tie ``value`` to the placement.
@@ -23,7 +23,7 @@ for _solver in vars(pulp).values():
     if isinstance(_error := getattr(_solver, "err", None), Exception):
         _error.__traceback__ = _error.__context__ = None
 
-#: The sweep has already found a good assignment, so the searches for one only cost time: most of it, in fact.
+#: The sweep has already found a good assignment, so HiGHS's own heuristics for finding one would only cost time.
 #: Nor does strong branching pay for itself in the few branches that a programme gets.
 OPTIONS = {
     "mip_pscost_minreliable": 0,
@@ -58,22 +58,18 @@ class Answer(NamedTuple):
 def solve_ilp(graph: Graph, objective: Objective, freedom: Freedom, target: float, effort: Effort) -> Answer:
     """Minimise the objective within ``freedom``, among the assignments whose value is below ``target``."""
     ilp = Formulation(graph, freedom, TARGET / float(target))
-    values, bound = optimise(ilp, objective, effort)
-    return Answer(None if values is None else ilp.assignment(values), bound)
-
-
-def optimise(ilp: Formulation, objective: Objective, effort: Effort) -> tuple[dict[str, float] | None, float]:
-    """State the constraints and solve. Returns each variable's value, if the target was reached, and the bound."""
     _follow_the_edges(ilp)
     _fill_every_stage(ilp)
     _give_each_stage_one_place(ilp)
-    _limit_each_devices_stages(ilp, ilp.freedom.most_stages)
+    _limit_each_devices_stages(ilp, freedom.most_stages)
     _obey_the_pins(ilp)
     _keep_ties_on_one_device(ilp)
     _fit_the_limits(ilp, objective.limits)
+    _stream_only_own_weights(ilp)
+    _fit_on_the_host(ilp)
     objective.formulate(ilp)
-    _minimise(ilp, ilp.freedom.usual, ilp.freedom.price)
-    return (None, TARGET / ilp.scale) if ilp.is_contradictory else _run_highs(ilp, effort)
+    _minimise(ilp, freedom.usual, freedom.price)
+    return Answer(None, target) if ilp.is_contradictory else _run_highs(ilp, effort)
 
 
 def _follow_the_edges(ilp: Formulation) -> None:
@@ -130,6 +126,22 @@ def _fit_the_limits(ilp: Formulation, rows: int) -> None:
             ilp.require(ilp.held(row, device) * TARGET <= TARGET)
 
 
+def _stream_only_own_weights(ilp: Formulation) -> None:
+    """For each stage s and weight w of a site n:  streams[w, s]  <=  inside(n, s)."""
+    for (site, stage), streams in ilp.streams.items():
+        for each in streams.values():
+            ilp.require(each <= ilp.inside(site, stage))
+
+
+def _fit_on_the_host(ilp: Formulation) -> None:
+    """sum over w, s of  on_host(w) * streams[w, s]  +  what CPU workers hold  <=  1."""
+    if ilp.streams:
+        on_host, workers = ilp.weights.on_host.tolist(), ilp.weights.workers.tolist()
+        shares = [on_host[w] * each for streams in ilp.streams.values() for w, each in streams.items()]
+        shares += [workers[device] * ilp.held(0, device) for device in ilp.devices if workers[device]]
+        ilp.require(pulp.lpSum(shares) * TARGET <= TARGET)
+
+
 def _minimise(ilp: Formulation, usual: tuple[int, ...], price: float) -> None:
     """Minimise  value + price * (1 if any stage leaves its usual place),  which must stay below the target."""
     total = ilp.value + price * TARGET * ilp.maximum(1 - ilp.runs(stage, place) for stage, place in enumerate(usual))
@@ -137,7 +149,7 @@ def _minimise(ilp: Formulation, usual: tuple[int, ...], price: float) -> None:
     ilp.problem.setObjective(total)
 
 
-def _run_highs(ilp: Formulation, effort: Effort) -> tuple[dict[str, float] | None, float]:
+def _run_highs(ilp: Formulation, effort: Effort) -> Answer:
     target, options = TARGET / ilp.scale, OPTIONS | {"mip_heuristic_run_rens": effort.from_scratch}
     solver = pulp.HiGHS(msg=False, gapRel=effort.gap, timeLimit=effort.time_s, mip_max_nodes=effort.branches, **options)
     with contextlib.suppress(KeyError):  # PuLP 3 has no name for the status "out of branches"
@@ -146,8 +158,9 @@ def _run_highs(ilp: Formulation, effort: Effort) -> tuple[dict[str, float] | Non
     highs = ilp.problem.solverModel
     status, info = highs.getModelStatus(), highs.getInfo()
     if status == highspy.HighsModelStatus.kInfeasible:
-        return None, target
+        return Answer(None, target)
     bound = min(max(info.mip_dual_bound if ilp.has_integers else info.objective_function_value, 0) / ilp.scale, target)
     if info.primal_solution_status != highspy.kSolutionStatusFeasible:
-        return None, bound
-    return dict(zip((each.name for each in ilp.problem.variables()), highs.getSolution().col_value, strict=True)), bound
+        return Answer(None, bound)
+    names = (each.name for each in ilp.problem.variables())
+    return Answer(ilp.assignment(dict(zip(names, highs.getSolution().col_value, strict=True))), bound)

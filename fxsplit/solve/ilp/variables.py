@@ -1,9 +1,10 @@
 """The integer programme's variables, and the linear expressions that its constraints are written in.
 
-    done[n, s] = 1  if site n is in stage s or an earlier one
-    runs[s, p] = 1  if stage s runs in place p: on that device, recomputing or not
+    done[n, s] = 1     if site n is in stage s or an earlier one
+    runs[s, p] = 1     if stage s runs in place p: on that device, recomputing or not
+    streams[w, s] = 1  if weight w stays on the host, and stage s loads it
 
-These are the only integers. What a stage costs is a product of the two, which ``_by_place`` makes linear.
+These are the only integers. A stage's cost multiplies ``runs`` by the others, which ``_by_place`` makes linear.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import numpy as np
 import pulp
 from numpy import ndarray as Array
 
-from fxsplit.solve.graph import Assignment, Graph
+from fxsplit.solve.graph import Assignment, Graph, Streams
 
 #: A number, a PuLP variable or a linear expression of them.
 Linear = Any
@@ -33,6 +34,7 @@ class Freedom(NamedTuple):
         places: For each stage, the places that it may run in.
         most_stages: For each device, how many stages it may run, if that is limited.
         usual: A place for each stage. Leaving any of them must gain the share ``price`` of the value.
+        depth: How many of its largest streamed weights a device's buffer holds. With 0, none may be streamed.
     """
 
     windows: Array
@@ -40,6 +42,7 @@ class Freedom(NamedTuple):
     most_stages: list[int] | None = None
     usual: tuple[int, ...] = ()
     price: float = 0.0
+    depth: int = 0
 
 
 class Formulation:
@@ -58,13 +61,24 @@ class Formulation:
         self._runs: list[dict[int, Linear]] = [
             {p: self._binary() if len(each) > 1 else 1 for p in each} for each in self.places
         ]
+        #: By (site, stage), and then by weight.
+        self.streams: dict[tuple[int, int], dict[int, Linear]] = {}
+        for weight, site in enumerate(graph.streams.site.tolist()) if graph.streams and freedom.depth else ():
+            for stage in self.windows[site]:
+                if self.weights.size[weight, self.places[stage]].any():
+                    self.streams.setdefault((site, stage), {})[weight] = self._binary()
         self._crossings: dict[tuple[int, int, bool], Linear | None] = {}
         self._parts: dict[Hashable, dict[int, Linear]] = {}
         self.value = self.problem.add_variable("value", 0, TARGET)
 
     @property
+    def weights(self) -> Streams:
+        assert self.graph.streams is not None
+        return self.graph.streams
+
+    @property
     def has_integers(self) -> bool:
-        return bool(self._done) or any(len(places) > 1 for places in self.places)
+        return bool(self._done or self.streams) or any(len(places) > 1 for places in self.places)
 
     def done(self, site: int, stage: int) -> Linear:
         return self._done.get((site, stage), int(stage >= self.windows[site][-1]))
@@ -88,28 +102,34 @@ class Formulation:
         return sum(self.placed(site, s, place) for s in self.windows[site] for place in self._places_on(s, device))
 
     def cost(self, row: int, stage: int, device: int | None = None) -> Linear:
-        """One row of a stage's cost: its sites, the flows that enter it, and those that leave.
+        """One row of a stage's cost: its sites with their streamed weights, and the flows that enter and leave it.
 
         With ``device``, it is 0 unless the stage runs there.
         """
         graph, terms = self.graph, []
         places = self.places[stage] if device is None else self._places_on(stage, device)
 
-        def add(key: Hashable, indicator: Linear, costs: list[float]) -> None:
+        def term(key: Hashable, indicator: Linear, costs: list[float]) -> Linear:
+            if not any(costs):
+                return 0.0
             if places == self.places[stage] and min(costs) == max(costs):
-                terms.append(costs[0] * indicator)
-            else:
-                parts = self._by_place(key, stage, indicator)
-                terms.extend(cost * parts[place] for place, cost in zip(places, costs, strict=True) if cost)
+                return costs[0] * indicator
+            parts = self._by_place(key, stage, indicator)
+            return pulp.lpSum(cost * parts[place] for place, cost in zip(places, costs, strict=True) if cost)
 
         own = graph.own[:, row, places].tolist()
         for site in self.members[stage]:
-            if any(own[site]):
-                add(site, self.inside(site, stage), own[site])
+            paid = term(site, self.inside(site, stage), own[site])
+            if streams := self.streams.get((site, stage)):
+                added = self.weights.added[:, row, places]
+                loads = pulp.lpSum(term(each.name, each, added[w].tolist()) for w, each in streams.items())
+                overlaps = row in self.weights.overlapping
+                paid += self.maximum([(loads - paid) * self.scale]) * (1 / self.scale) if overlaps else loads
+            terms.append(paid)
         for entering, costs in ((True, graph.entering[:, row, places]), (False, graph.leaving[:, row, places])):
             for flow in np.flatnonzero(costs.any(1)).tolist():
                 if (crosses := self._crosses(flow, stage, entering)) is not None:
-                    add((flow, entering), crosses, costs[flow].tolist())
+                    terms.append(term((flow, entering), crosses, costs[flow].tolist()))
         return _simplified(pulp.lpSum(terms))
 
     def most_entering(self, row: int, stage: int) -> float:
@@ -118,7 +138,7 @@ class Formulation:
         return float(sum(costs[f] for f in np.flatnonzero(costs).tolist() if self._crosses(f, stage, True) is not None))
 
     def held(self, row: int, device: int) -> Linear:
-        """A row summed over a device's stages, with its largest entry."""
+        """A row summed over a device's stages, with its largest entry and its buffer for streamed weights."""
         stages = [stage for stage in self.stages if device in self.devices_of[stage]]
         total = sum(self.cost(row, stage, device) for stage in stages)
         sizes = [
@@ -128,8 +148,21 @@ class Formulation:
             for site in self.members[stage]
             if (size := float(self.graph.largest[site, row, place]))
         ]
+        buffers = [
+            (
+                float(self.freedom.depth * self.weights.size[w, device] + self.weights.beside[w, device]),
+                self._on(each, stage, device),
+            )
+            for (_, stage), streams in self.streams.items()
+            for w, each in streams.items()
+            if stage in stages
+        ]
+        return total + self._largest(sizes) + self._largest(buffers)
+
+    def _largest(self, sizes: list[tuple[float, Linear]]) -> Linear:
+        """The largest of the sizes whose indicator is 1."""
         top = max((size for size, _ in sizes), default=0.0)
-        return total + top * self.maximum(size / top * placed for size, placed in sizes) if top else total
+        return top and top * self.maximum(size / top * indicator for size, indicator in sizes)
 
     def maximum(self, terms: Iterable[Linear]) -> Linear:
         """A variable no smaller than zero or any term. Minimising presses it down to the largest."""
@@ -153,10 +186,16 @@ class Formulation:
         for (site, _), done in self._done.items():
             stage_of[site] -= round(values[done.name])
         places = (next(p for p, var in runs.items() if len(runs) == 1 or values[var.name] > 0.5) for runs in self._runs)
-        return Assignment(tuple(places), stage_of)
+        streamed = (w for streams in self.streams.values() for w, each in streams.items() if values[each.name] > 0.5)
+        return Assignment(tuple(places), stage_of, tuple(streamed))
 
     def _places_on(self, stage: int, device: int) -> list[int]:
         return [place for place in self.places[stage] if self.graph.device_of[place] == device]
+
+    def _on(self, variable: Linear, stage: int, device: int) -> Linear:
+        """variable * runs_on(stage, device)."""
+        parts = self._by_place(variable.name, stage, variable)
+        return sum(parts[place] for place in self._places_on(stage, device))
 
     def _by_place(self, key: Hashable, stage: int, indicator: Linear) -> dict[int, Linear]:
         """indicator * runs[stage, p] for each place p: parts that add up to the indicator, each at most its runs."""

@@ -15,8 +15,6 @@ from fxsplit.solve.ilp.objective import Objective, value_of
 from fxsplit.solve.merging import around_the_cuts, equal_blocks
 from fxsplit.solve.warm_start.sweep import Start, sweep
 
-#: Values that differ by less than this share are equal, and the simpler assignment wins.
-TIE = 0.005
 #: The integer programme seldom gains this share, so a start that is further behind is not worth its time.
 REACH = 0.03
 ZOOM_WIDTH = 12
@@ -55,7 +53,7 @@ class Search:
         if in_given_order:
             coarse = replace(coarse, kinds=[0] * len(coarse.kinds))
         found = sweep(coarse, self.objective, width, revisit, cutoff)
-        return [Start(Assignment(places, stage_of[block_of]), value) for (places, stage_of), value in found]
+        return [Start(each.of_sites(block_of), value) for each, value in found]
 
     def zoom(self, assignment: Assignment) -> Assignment:
         """Where the sweep saw only blocks, sweep again over ever smaller ones near the cuts."""
@@ -70,9 +68,9 @@ class Search:
             allowed = near.allowed & (within @ (devices[:, None] == device_of))
             near = replace(near, allowed=allowed, kinds=range(len(near.kinds)))
             revisit = len(set(devices)) < len(devices)
-            for (places, stage_of), lower in sweep(near, self.objective, ZOOM_WIDTH, revisit, value):
-                if len(places) <= len(assignment.places) and lower < value:
-                    assignment, value = Assignment(places, stage_of[block_of]), lower
+            for each, lower in sweep(near, self.objective, ZOOM_WIDTH, revisit, value):
+                if len(each.places) <= len(assignment.places) and lower < value:
+                    assignment, value = each.of_sites(block_of), lower
         return assignment
 
     @cached_property

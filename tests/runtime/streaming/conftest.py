@@ -1,19 +1,19 @@
 import pytest
 
-from fxsplit.solve import solver
-from fxsplit.solve.offloading import Offloader
+from fxsplit import solve
+from fxsplit.solve.deadline import Deadline
+from fxsplit.solve.leanest import leanest
 from tests.integrations.conftest import fresh_accelerate  # noqa: F401
 
 
 @pytest.fixture
 def streaming_everything(monkeypatch):
     """With ``offload=True``, plans stream all that they can, however small the model is."""
-    plan = solver._plan
+    usual = solve.solve
 
-    def leanest(problems, goal, singles, deadline):
-        if not goal.offload:
-            return plan(problems, goal, singles, deadline)
-        return Offloader(problems, goal, deadline, solver._leanest).leanest()
+    def streaming(problems, goal):
+        if goal.offload and (found := leanest(problems, goal, Deadline(goal.time_limit_s))).fits:
+            return solve.Solution(found.problem, found.stages)
+        return usual(problems, goal)
 
-    monkeypatch.setattr(solver, "_plan", leanest)
-    monkeypatch.setattr(solver, "_or_offloaded", lambda best, *_: best)
+    monkeypatch.setattr(solve, "solve", streaming)
