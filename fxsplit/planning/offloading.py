@@ -1,4 +1,4 @@
-"""The part of planning that is about ``offload=True``."""
+"""Tells the solver which weights may be streamed from the host, and reads back which ones are."""
 
 from __future__ import annotations
 
@@ -26,10 +26,7 @@ from fxsplit.solve import Goal, Host, Problem, Solution, Stage, evaluate
 
 @dataclass(frozen=True)
 class Offloading:
-    """
-    Attributes:
-        weights: The parameters and buffers that each site holds.
-    """
+    """Calls the solver, and offers it the weights that may be streamed. ``weights`` are those of each site."""
 
     model: nn.Module
     program: Program | None
@@ -79,7 +76,7 @@ class Offloading:
         return solution, {each for stage in solution.stages for site in stage.streamed for each in by_site[site]}
 
     def _offer(self, problems: Sequence[Problem], goal: Goal) -> str:
-        """What the option would give, from a quick search. Empty if it would not help."""
+        """What ``offload=True`` would give, from a quick search. Empty if it would not help."""
         with contextlib.suppress(DoesNotFitError, torch.OutOfMemoryError):
             solution, _ = self._choose(problems, replace(goal, objective="time", time_limit_s=0.0))
             evaluation = evaluate(solution.problem, solution.stages)
@@ -105,7 +102,7 @@ class Offloading:
 
 
 def streamed_names(model: nn.Module, plan: Plan) -> list[str]:
-    """A layer that has been wrapped since planning, as PEFT wraps them, is still streamed under its new name."""
+    """The parameters that ``plan`` streams, also under the new names that a wrapper such as PEFT's gives them."""
     if not plan.streams:
         return []
     streamed = {(name.rpartition(".")[0], weight.shape) for name, weight in plan.weights.items() if weight.streamed}

@@ -72,14 +72,14 @@ def eager_reason(program: Program, options: Options) -> str | None:
 
 
 def is_pipelined(step: Step, stages: Sequence[solve.Stage]) -> bool:
-    """In an eager call, only a submodule that spans devices gets a graph, and so micro-batches."""
+    """Whether the step can use micro-batches. An eager call can only inside a submodule that spans devices."""
     divided = step.batching.tokens or step.batching
     sites = ((stage.device, step.sites[site]) for stage in stages for site in stage.sites)
     return not step.in_python or len({device for device, site in sites if any(map(divided.is_main, site.nodes))}) > 1
 
 
 def allowed_devices(site: Site, weights: Mapping[str, torch.Tensor], options: Options) -> frozenset[int]:
-    """The innermost pin of the site, and of each of its weights."""
+    """The devices that ``pin`` allows both for the site and for each of its weights."""
     allowed = {device.name for device in options.devices}
     for path in (site.path, *weights):
         allowed &= {device.name for device in options.allowed(path)}
@@ -89,7 +89,7 @@ def allowed_devices(site: Site, weights: Mapping[str, torch.Tensor], options: Op
 
 
 def _outside_any_graph(program: Program, options: Options) -> set[Node]:
-    """Where the model runs eagerly, only the largest submodule call without a fallback reason is pipelined."""
+    """The ops that run eagerly. In such a model, only the largest submodule call that can be a graph is pipelined."""
     if not eager_reason(program, options):
         return set()
     eager = {call for reason in program.fallback_reasons for call in reason.calls}

@@ -14,7 +14,8 @@ from fxsplit.report import wording
 from fxsplit.report.page import as_html, as_page
 from fxsplit.report.reasons import reasons
 from fxsplit.report.summary import Summary, summarize
-from fxsplit.report.text import as_text, plain, render
+from fxsplit.report.text import details, plain, render
+from fxsplit.solve import Evaluation, evaluate
 
 __all__ = ["Report"]
 
@@ -33,7 +34,7 @@ class Report:
         return f"{render([plain(wording.verdict(self._summary))])}\n\n{self._details()}"
 
     def _repr_html_(self) -> str:
-        return as_html(self._plan.solution, self._summary, self._reasons)
+        return as_html(self._plan.solution, self._evaluation, self._summary, self._reasons)
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write the report as one page that needs no other file and runs no script."""
@@ -43,12 +44,16 @@ class Report:
             raise FxsplitError(f"Cannot save the report as {path}: {error.strerror}.") from None
 
     def _details(self) -> str:
-        return as_text(self._summary, self._reasons)
+        return render(details(self._summary, self._reasons))
+
+    @cached_property
+    def _evaluation(self) -> Evaluation:
+        return evaluate(self._plan.solution.problem, self._plan.solution.stages)
 
     @cached_property
     def _summary(self) -> Summary:
-        return summarize(self._plan, self._last_call)
+        return summarize(self._plan, self._evaluation, self._last_call)
 
     @cached_property
     def _reasons(self) -> tuple[str, ...]:
-        return tuple(reasons(self._plan, self._last_call, self._summary))
+        return tuple(reasons(self._plan, self._evaluation, self._last_call, self._summary))

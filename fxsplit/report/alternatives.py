@@ -37,13 +37,13 @@ def moved_cut(problem: Problem, stages: Sequence[Stage], cut: int, later: bool) 
         *stages[cut + 1 :],
     ]
     return (
-        _outcome(problem, changed, moved) if _broken_ties(problem, changed) <= _broken_ties(problem, stages) else None
+        _evaluated(problem, changed, moved) if _broken_ties(problem, changed) <= _broken_ties(problem, stages) else None
     )
 
 
 def even_split(problem: Problem, recompute: bool) -> Alternative | None:
     stages = even_stages(problem, recompute)
-    return _outcome(problem, stages, ()) if stages else None
+    return _evaluated(problem, stages, ()) if stages else None
 
 
 def even_stages(problem: Problem, recompute: bool) -> list[Stage]:
@@ -80,7 +80,7 @@ def with_device(problem: Problem, stages: Sequence[Stage], device: int) -> Alter
         replace(stage, sites=stage.sites[start:stop], devices=(device,)),
         replace(stage, sites=stage.sites[stop:]),
     ]
-    return _outcome(problem, [*stages[:longest], *parts, *stages[longest + 1 :]], parts[1].sites)
+    return _evaluated(problem, [*stages[:longest], *parts, *stages[longest + 1 :]], parts[1].sites)
 
 
 def with_samples(problem: Problem, stages: Sequence[Stage], samples: int) -> Alternative | None:
@@ -95,8 +95,8 @@ def with_samples(problem: Problem, stages: Sequence[Stage], samples: int) -> Alt
     sites = tuple(replace(site, costs=tuple(map(grown, site.costs))) for site in problem.sites)
     values = tuple(replace(value, size_bytes=samples * value.size_bytes, split=True) for value in problem.values)
     larger = replace(problem, sites=sites, values=values, microbatches=samples)
-    plain = _outcome(larger, stages, ())
-    return plain if plain and plain.fits else _outcome(larger, [replace(each, recompute=True) for each in stages], ())
+    plain = _evaluated(larger, stages, ())
+    return plain if plain and plain.fits else _evaluated(larger, [replace(each, recompute=True) for each in stages], ())
 
 
 def time_on_s(problem: Problem, device: int, sites: Iterable[int]) -> float:
@@ -110,20 +110,18 @@ def work_of_s(problem: Problem, site: int) -> float:
     return time_on_s(problem, next(at for at, cost in enumerate(problem.sites[site].costs) if cost), [site])
 
 
-def _outcome(problem: Problem, stages: Sequence[Stage], moved: Iterable[int]) -> Alternative | None:
+def _evaluated(problem: Problem, stages: Sequence[Stage], moved: Iterable[int]) -> Alternative | None:
     try:
-        evaluation = evaluate(problem, [_resident_if_moved(stage) for stage in stages if stage.sites])
+        # A weight that moves to another stage is taken to be resident there.
+        stages = [replace(each, streamed=tuple(set(each.streamed) & set(each.sites))) for each in stages if each.sites]
+        evaluation = evaluate(problem, stages)
     except FxsplitError:
         return None
     return Alternative(evaluation.step_time_s, evaluation.fits, [problem.sites[site].name for site in moved])
 
 
-def _resident_if_moved(stage: Stage) -> Stage:
-    return replace(stage, streamed=tuple(site for site in stage.streamed if site in stage.sites))
-
-
 def _through_first_arithmetic(problem: Problem, sites: tuple[int, ...]) -> tuple[int, ...]:
-    """Moving only an activation or a norm would say nothing about the balance."""
+    """Up to the first site with real arithmetic. Moving only an activation or a norm would change too little."""
     enough = max(problem.sites[site].flops for site in sites) / 100
     return sites[: next(at for at, site in enumerate(sites) if problem.sites[site].flops >= enough) + 1]
 

@@ -8,13 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 
-from cost_models.actions import Backward, Forward
 from fxsplit.report.alternatives import work_of_s
 from fxsplit.report.module_names import ancestry
 from fxsplit.report.quantities import duration, size
-from fxsplit.report.summary import DeviceSummary, whole_batch_s
-from fxsplit.solve import Solution, evaluate
-from fxsplit.solve.simulation.loading import PlannedLoad
+from fxsplit.report.summary import DeviceSummary
+from fxsplit.solve import Evaluation, Solution
 
 MAX_DEPTH = 5
 
@@ -61,49 +59,36 @@ def model_map(solution: Solution) -> list[Box]:
     return [box for box in boxes if box.width >= MIN_WIDTH]
 
 
-def timeline(solution: Solution) -> list[Box]:
-    """A row for each device in use, in the order of the devices, with a box for each action of the schedule."""
-    evaluation = evaluate(solution.problem, solution.stages)
-    rows = sorted({stage.device for stage in solution.stages})
-    scale = 100 / (evaluation.step_time_s or 1.0)
-    boxes = []
-    for action, start_s, end_s in evaluation.schedule.slots:
-        device, kind = (
-            solution.stages[action.stage].device,
-            "-".join(re.findall("[A-Z][a-z]*", type(action).__name__)).lower(),
-        )
-        tooltip = f"Stage {action.stage}, micro-batch {action.microbatch}, {kind}: {duration(end_s - start_s)}"
-        width = scale * (end_s - start_s)
-        boxes.append(Box(rows.index(device), scale * start_s, width, tooltip, str(action.microbatch), device, kind))
-    # The model of the step adds up work on the whole batch without saying when it runs, so it is drawn last.
-    start_s = evaluation.schedule.end_s
-    for at, (stage, whole_s) in enumerate(zip(solution.stages, whole_batch_s(solution), strict=True)):
-        if scale * whole_s >= MIN_WIDTH:
-            tooltip = f"Stage {at}, on the whole batch: {duration(whole_s)}"
-            boxes.append(Box(rows.index(stage.device), scale * start_s, scale * whole_s, tooltip, "all", style="whole"))
-        start_s += whole_s
-    return boxes
+def timeline(solution: Solution, evaluation: Evaluation) -> tuple[list[Box], list[Box]]:
+    """Two charts with a row for each device in use: the schedule's actions, and the loads of streamed weights."""
+    rows, scale = sorted({stage.device for stage in solution.stages}), 100 / (evaluation.step_time_s or 1.0)
 
+    def box(stage: int, end_s: float, time_s: float, tooltip: str, style: str, label: str = "") -> Box:
+        device = solution.stages[stage].device
+        colour = None if style in ("whole", "wait") else device
+        return Box(rows.index(device), scale * (end_s - time_s), scale * time_s, tooltip, label, colour, style)
 
-def loads(solution: Solution) -> list[Box]:
-    """On the scale of ``timeline``, and with its rows: the loads of streamed weights, and the waits for them."""
-    evaluation = evaluate(solution.problem, solution.stages)
-    rows = sorted({stage.device for stage in solution.stages})
-    scale = 100 / (evaluation.step_time_s or 1.0)
-    by_action: dict[tuple[int, type], list[PlannedLoad]] = defaultdict(list)
+    actions, loads, loads_of = [], [], defaultdict(list)
     for load in evaluation.loading.loads:
-        by_action[load.stage, Backward if load.is_backward else Forward].append(load)
-    boxes = []
-    for action, start_s, _ in evaluation.schedule.slots:
-        device = solution.stages[action.stage].device
-        for load in by_action[action.stage, type(action)]:
+        loads_of[load.stage, "backward" if load.is_backward else "forward"].append(load)
+    for action, start_s, end_s in evaluation.schedule.slots:
+        stage, kind = action.stage, "-".join(re.findall("[A-Z][a-z]*", type(action).__name__)).lower()
+        tooltip = f"Stage {stage}, micro-batch {action.microbatch}, {kind}: {duration(end_s - start_s)}"
+        actions.append(box(stage, end_s, end_s - start_s, tooltip, kind, str(action.microbatch)))
+        for load in loads_of[stage, kind]:
             tooltip = f"Loading {solution.problem.sites[load.site].name}: {duration(load.time_s)}"
-            end_s, row = start_s + load.end_s, rows.index(device)
-            boxes.append(Box(row, scale * (end_s - load.time_s), scale * load.time_s, tooltip, "", device, "load"))
-            if load.wait_s:
-                tooltip = f"{tooltip}, of which the device waits for {duration(load.wait_s)}"
-                boxes.append(Box(row, scale * (end_s - load.wait_s), scale * load.wait_s, tooltip, style="wait"))
-    return boxes
+            loads.append(box(stage, start_s + load.end_s, load.time_s, tooltip, "load"))
+            tooltip = f"{tooltip}, of which the device waits for {duration(load.wait_s)}"
+            loads.append(box(stage, start_s + load.end_s, load.wait_s, tooltip, "wait"))
+    # The simulation adds up work on the whole batch without saying when it runs, so it is drawn last.
+    end_s = evaluation.schedule.end_s
+    for stage, time_s in enumerate(evaluation.serial_s):
+        end_s += time_s
+        if scale * time_s >= MIN_WIDTH:
+            actions.append(
+                box(stage, end_s, time_s, f"Stage {stage}, on the whole batch: {duration(time_s)}", "whole", "all")
+            )
+    return actions, loads
 
 
 def memory_bars(devices: list[DeviceSummary]) -> Iterator[Box]:

@@ -10,16 +10,17 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from fxsplit.report import charts, quantities, streaming_figures, wording
 from fxsplit.report.module_names import span
 from fxsplit.report.summary import Summary
-from fxsplit.solve import Solution
+from fxsplit.solve import Evaluation, Solution
 
 
-def as_html(solution: Solution, summary: Summary, reasons: Sequence[str]) -> str:
+def as_html(solution: Solution, evaluation: Evaluation, summary: Summary, reasons: Sequence[str]) -> str:
     """A fragment whose styles reach nothing around it."""
     loader = PackageLoader(__package__, ".")
     templates = Environment(
         loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     templates.filters.update(duration=quantities.duration, size=quantities.size, work=quantities.work, span=span)
+    timeline, loads = charts.timeline(solution, evaluation)
     used = [device for device in summary.devices if device.used]
     return templates.get_template("report.html").render(
         summary=summary,
@@ -29,8 +30,8 @@ def as_html(solution: Solution, summary: Summary, reasons: Sequence[str]) -> str
         used=used,
         position={device.name: at for at, device in enumerate(summary.devices)},
         model_map=charts.model_map(solution),
-        timeline=charts.timeline(solution),
-        loads=charts.loads(solution),
+        timeline=timeline,
+        loads=loads,
         memory_bars=list(charts.memory_bars(used)),
     )
 

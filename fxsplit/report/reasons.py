@@ -9,20 +9,20 @@ from collections.abc import Iterator
 from fxsplit.plans import LastCall, Plan
 from fxsplit.report.alternatives import even_stages, time_on_s, with_device, with_samples
 from fxsplit.report.quantities import count, duration, size
-from fxsplit.report.summary import Summary, whole_batch_s
-from fxsplit.solve import Solution
+from fxsplit.report.summary import Summary
+from fxsplit.solve import Evaluation, Solution
 
 #: Differences in step time below this share are noise in the measurements.
 NEGLIGIBLE = 0.01
 
 
-def reasons(plan: Plan, last_call: LastCall | None, summary: Summary) -> Iterator[str]:
+def reasons(plan: Plan, evaluation: Evaluation, last_call: LastCall | None, summary: Summary) -> Iterator[str]:
     yield from _memory(summary)
     yield from _one_device(plan.solution, summary)
     yield _bottleneck(summary)
     yield from _waiting(summary)
     yield from _left_out(plan.solution, summary)
-    yield from _samples(plan, summary)
+    yield from _samples(plan, evaluation, summary)
     yield from _recomputation(plan.solution, summary)
     yield from _execution(plan, last_call, summary)
     if summary.timed_out:
@@ -106,7 +106,7 @@ def _why_left_out(solution: Solution, summary: Summary, device: int) -> str:
     return verdict
 
 
-def _samples(plan: Plan, summary: Summary) -> Iterator[str]:
+def _samples(plan: Plan, evaluation: Evaluation, summary: Summary) -> Iterator[str]:
     problem = plan.solution.problem
     if summary.divided == "tokens":
         yield (
@@ -114,7 +114,7 @@ def _samples(plan: Plan, summary: Summary) -> Iterator[str]:
             "and those are the micro-batches."
         )
     if plan.mixing and not plan.is_along_tokens:
-        share = summary.share(sum(whole_batch_s(plan.solution)))
+        share = summary.share(sum(evaluation.serial_s))
         effect = f" {share:.1%} of the step runs on the whole batch." if problem.microbatches > 1 else ""
         yield f"Samples cannot be kept apart throughout: {_brief(plan.mixing)}.{effect}"
     if problem.microbatches == 1 and len(summary.devices) > 1:

@@ -25,7 +25,8 @@ class StreamSummary:
 
 @dataclass(frozen=True)
 class OffloadSummary:
-    """
+    """The streamed weights of a plan.
+
     Attributes:
         hidden: The share of the copying during which the devices compute.
         host_bytes: What the host holds of the streamed weights, their gradients and their optimizer's state.

@@ -12,12 +12,12 @@ from fxsplit.plans import Findings, LastCall, Plan
 from fxsplit.report.alternatives import Alternative, even_split, moved_cut
 from fxsplit.report.module_names import outermost
 from fxsplit.report.streaming_figures import OffloadSummary, summarize_offload
-from fxsplit.solve import Evaluation, Solution, evaluate
+from fxsplit.solve import Evaluation, Solution
 
 
 @dataclass(frozen=True)
 class StageSummary:
-    """``modules`` are the smallest parts that were placed; ``blocks`` are the fewest modules that hold them.
+    """One stage. ``modules`` are the smallest parts that were placed, and ``blocks`` the fewest modules that hold them.
 
     ``streamed`` are those of ``modules`` whose weights stay on the host.
     """
@@ -122,9 +122,8 @@ class Summary:
         return time_s / self.step_time_s if self.step_time_s else 0.0
 
 
-def summarize(plan: Plan, last_call: LastCall | None) -> Summary:
+def summarize(plan: Plan, evaluation: Evaluation, last_call: LastCall | None) -> Summary:
     solution, problem = plan.solution, plan.solution.problem
-    evaluation = evaluate(problem, solution.stages)
     call = last_call or LastCall(
         "eager" if plan.eager else "graph", problem.microbatches, along_tokens=plan.is_along_tokens
     )
@@ -165,15 +164,6 @@ def summarize(plan: Plan, last_call: LastCall | None) -> Summary:
         cuts=[_cut(solution, evaluation, at, stages[at].blocks[0]) for at in range(1, len(stages))],
         offload=offload,
     )
-
-
-def whole_batch_s(solution: Solution) -> list[float]:
-    """Each stage's time outside the pipeline, while the other stages wait."""
-    sites = solution.problem.sites
-    return [
-        sum(cost.serial_s for site in stage.sites if (cost := sites[site].costs[stage.device]))
-        for stage in solution.stages
-    ]
 
 
 def _by_kind(memory: Memory) -> dict[str, int]:
@@ -237,13 +227,11 @@ def _cut(solution: Solution, evaluation: Evaluation, stage: int, module: str) ->
 def _bottleneck(
     solution: Solution, evaluation: Evaluation, used: list[DeviceSummary], offload: OffloadSummary | None
 ) -> Bottleneck:
-    problem = solution.problem
+    problem, names = solution.problem, [device.name for device in solution.problem.devices]
     link_s: dict[str, float] = defaultdict(float)
     for crossing in evaluation.crossings:
         if crossing.origin is not None:
-            link_s[f"{problem.devices[crossing.origin].name} to {problem.devices[crossing.device].name}"] += (
-                crossing.time_s
-            )
+            link_s[f"{names[crossing.origin]} to {names[crossing.device]}"] += crossing.time_s
     for each in offload.devices if offload else ():
         link_s[f"the host to {each.device}"] += each.copy_s
     candidates = [
@@ -252,6 +240,6 @@ def _bottleneck(
         Bottleneck("host", "Python", problem.microbatches * sum(cost.host_s for cost in evaluation.stage_costs)),
     ]
     if len(used) > 1:
-        in_turn_s = whole_batch_s(solution) if problem.microbatches > 1 else evaluation.stage_time_s
+        in_turn_s = evaluation.serial_s if problem.microbatches > 1 else evaluation.stage_time_s
         candidates.append(Bottleneck("whole_batch", "the whole batch", sum(in_turn_s)))
     return max(candidates, key=lambda candidate: candidate.busy_s)

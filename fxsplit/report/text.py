@@ -18,11 +18,6 @@ WIDTH = 80
 MAX_CUTS = 7
 
 
-def as_text(summary: Summary, reasons: Sequence[str]) -> str:
-    """All but the verdict."""
-    return render(_blocks(summary, reasons))
-
-
 def render(blocks: Iterable[RenderableType]) -> str:
     page = io.StringIO()
     console = Console(file=page, width=WIDTH, color_system=None, force_jupyter=False, legacy_windows=False)
@@ -31,7 +26,8 @@ def render(blocks: Iterable[RenderableType]) -> str:
     return "\n".join(line.rstrip() for line in page.getvalue().splitlines())
 
 
-def _blocks(summary: Summary, reasons: Sequence[str]) -> Iterator[RenderableType]:
+def details(summary: Summary, reasons: Sequence[str]) -> Iterator[RenderableType]:
+    """All of the report but its verdict."""
     yield plain(wording.heading(summary))
     if summary.inputs:
         yield plain(f"Inputs: {', '.join(summary.inputs[:6])}{', ...' if len(summary.inputs) > 6 else ''}")
@@ -65,7 +61,7 @@ def _memory(summary: Summary) -> Table:
     kinds = wording.memory_kinds(summary)
     used = [device for device in summary.devices if device.used]
     largest = max(summary.peak_bytes.values())
-    site, scale = ("GiB", 2**30) if largest >= 2**30 else ("MiB", 2**20) if largest >= 2**20 else ("KiB", 2**10)
+    unit, scale = ("GiB", 2**30) if largest >= 2**30 else ("MiB", 2**20) if largest >= 2**20 else ("KiB", 2**10)
     rows = [
         (
             device.name,
@@ -76,7 +72,7 @@ def _memory(summary: Summary) -> Table:
         for device in used
     ]
     short = {"gradients": "grads", "optimizer": "optim", "temporary": "temp"}
-    headers = (f"Memory, {site}", *(short.get(kind, kind) for kind in kinds), "peak", "capacity")
+    headers = (f"Memory, {unit}", *(short.get(kind, kind) for kind in kinds), "peak", "capacity")
     return table("<" + ">" * (len(kinds) + 2), headers, rows)
 
 

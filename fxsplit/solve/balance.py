@@ -36,18 +36,19 @@ def balance(
     """The best assignment found, if any is within the limits, and its gap.
 
     A device takes several stages only where a tie or a pin needs that. If the objective only estimates a ``score``,
-    that has the last word among the sweep's start and the integer programme's answers.
+    that has the last word among the sweeps' starts and the integer programme's answers.
     """
     search = Search(graph, objective, deadline, UNMERGED if len(graph) <= UNMERGED else Search.blocks)
-    best = start = _start(search)
+    best = _start(search)
+    starts = [best] if best else []
     # In a mesh, the stages stay runs of consecutive sites.
     if len(graph) >= LARGE and not graph.in_order:
-        best = _along([replace(search, number_of=each) for each in islice(_depth_first_orders(graph), ORDERS)], best)
+        others = [replace(search, number_of=each) for each in islice(_depth_first_orders(graph), ORDERS)]
+        best = _along(others, best, starts)
     if best is None:
         return None, 1.0
-    assignments, bound = decide(search, search.zoom(best), interleave=False)
-    earlier = [start] if start and start is not assignments[0] else []
-    best = min(reversed([*earlier, *assignments]), key=score or search.value)
+    answers, bound = decide(search, search.zoom(best), interleave=False)
+    best = min(reversed([*starts, *answers]), key=score or search.value)
     return best, search.gap(best, bound)
 
 
@@ -59,8 +60,8 @@ def _start(search: Search) -> Assignment | None:
     return starts[-1].assignment if starts else None
 
 
-def _along(searches: list[Search], best: Assignment | None) -> Assignment | None:
-    """Move the cuts of each order's own start, then those of the best in every order."""
+def _along(searches: list[Search], best: Assignment | None, starts: list[Assignment]) -> Assignment | None:
+    """Move the cuts of each order's own start, which joins ``starts``, and then those of the best in every order."""
     value = searches[0].value(best) if best else np.inf
     tried: list[float] = []
     for search in searches:
@@ -69,7 +70,8 @@ def _along(searches: list[Search], best: Assignment | None) -> Assignment | None
         for start in search.starts(WIDTH, revisit=False, cutoff=value * (1 + REACH))[:1]:
             if not np.isclose(start.value, tried).any():
                 tried.append(start.value)
-                moved = _with_cuts_moved(search, search.zoom(start.assignment))
+                starts.append(search.zoom(start.assignment))
+                moved = _with_cuts_moved(search, starts[-1])
                 if (lower := search.value(moved)) < value * (1 - GAIN):
                     best, value = moved, lower
     if best is not None and len(tried) > 1:

@@ -9,10 +9,10 @@ RESERVED = 0.4
 
 
 class Deadline:
-    """``struck`` says whether the limit has cut anything short."""
+    """``timed_out`` says whether the limit has cut anything short."""
 
     def __init__(self, limit_s: float) -> None:
-        self.struck = False
+        self.timed_out = False
         self._reserved_s = RESERVED * limit_s
         self._end_s = time.monotonic() + limit_s
         self._ilp_end_s = self._end_s
@@ -34,5 +34,5 @@ class Deadline:
 
     def _has_passed(self, moment_s: float) -> bool:
         passed = time.monotonic() >= moment_s
-        self.struck |= passed
+        self.timed_out |= passed
         return passed

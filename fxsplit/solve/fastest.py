@@ -36,49 +36,66 @@ FILLS = (0.0, 0.85)
 DEPTHS = (2, 3, 1)
 
 
-class Fastest:
-    """``rivals`` are plans that fit and win every tie: each device alone or, with ``offload``, the best without it."""
+def fastest(problems: Sequence[Problem], goal: Goal, rivals: list[Candidate], deadline: Deadline) -> Candidate | None:
+    """None if nothing that fits was found.
 
-    def __init__(self, problems: Sequence[Problem], goal: Goal, rivals: list[Candidate], deadline: Deadline) -> None:
-        self.goal, self.rivals, self.deadline = goal, rivals, deadline
-        roomy = len(rivals) == len(problems[0].devices) and not goal.offload
-        modes = (False, True) if goal.recompute == "auto" and not roomy else (goal.recompute is True,)
-        fills = FILLS[: 1 if goal.stages else len(problems[0].devices)]
-        counts = (
-            [_StreamingCount(each, modes, deadline, fill) for each in problems for fill in fills]
-            if goal.offload
-            else [_Count(each, modes, deadline) for each in problems]
-        )
-        self.counts = sorted(counts, key=lambda count: count.bound_s)
+    ``rivals`` are plans that fit and win every tie: each device alone or, with ``offload``, the best without it.
+    """
+    if not goal.offload:
+        is_roomy = len(rivals) == len(problems[0].devices)
+        counts = [
+            _Count(each, replace(goal, recompute=goal.recompute is True) if is_roomy else goal, deadline)
+            for each in problems
+        ]
+        return _Comparison(counts, rivals, deadline).resident()
+    for fill in FILLS[: len(problems[0].devices) if goal.stages is None else 1]:
+        found = _Comparison([_StreamingCount(each, goal, deadline, fill) for each in problems], rivals, deadline)
+        rivals = [*rivals, *found.streaming(goal.stages)]
+    return preferred(rivals)
 
-    def search(self) -> Candidate | None:
-        """None if nothing that fits was found."""
-        if self.goal.stages is None:
-            self._compare_counts()
-            self._sweep_the_best_counts()
+
+def improved(start: Candidate, goal: Goal, deadline: Deadline) -> Candidate:
+    """What the integer programme makes of a start that no sweep found."""
+    return (_StreamingCount if goal.offload else _Count)(start.problem, goal, deadline).finish(start)
+
+
+class _Comparison:
+    """Sweeps each count that may hold the best plan, and gives the integer programme the best start."""
+
+    def __init__(self, counts: Sequence[_Count], rivals: list[Candidate], deadline: Deadline) -> None:
+        self.counts, self.rivals, self.deadline = sorted(counts, key=lambda count: count.bound_s), rivals, deadline
+
+    def resident(self) -> Candidate | None:
+        self._sweep()
+        single = preferred(self.rivals)
+        start = preferred(each for count in self.counts for each in count.found if not single or len(each.stages) > 1)
+        if start is None or (single and start.time_s > single.time_s * (1 + REACH)):
+            return single
+        return preferred([*self.rivals, self._count_of(start).finish(self._in_given_order(start))])
+
+    def streaming(self, cuts: Sequence[Stage] | None) -> list[Candidate]:
+        """The starts that fit, and what the integer programme makes of the most promising one."""
+        if not any(map(self._promising, self.counts)):
+            return []
+        if cuts is None:
+            self._sweep()
+            # A start's choice of weights is crude, so the formula tells better what can be made of it.
+            start = min(self.counts, key=lambda count: count.best_s).leader
         else:
-            for count in filter(self._promising, self.counts):
-                for mode in count.formulator.modes:
-                    count.found.append(count.start([replace(each, recompute=mode) for each in self.goal.stages]))
-        rival, found = preferred(self.rivals), [each for count in self.counts for each in count.found]
-        if self.goal.offload:
-            # The sweeps only guess at what is streamed, so a start that is far behind, or too full, may yet win.
-            return preferred([*self.rivals, self.finish(best_of(found))]) if found else rival
-        start = preferred(each for each in found if not rival or len(each.stages) > 1)
-        if start is None or (rival and start.time_s > rival.time_s * (1 + REACH)):
-            return rival
-        return preferred([*self.rivals, self.finish(self._in_given_order(start))])
+            starts = (
+                (count, [replace(each, recompute=mode) for each in cuts])
+                for count in self.counts
+                for mode in count.formulator.modes
+            )
+            start = best_of([count.start(stages) for count, stages in starts])
+        found = [self._count_of(start).finish(start), self._best()] if start else []
+        return [each for each in found if each and each.fits]
 
-    def finish(self, start: Candidate) -> Candidate:
-        """Let the integer programme improve on ``start``. The simulation keeps the better."""
-        return self._count_of(start).finish(start, self.goal)
-
-    def _compare_counts(self) -> None:
+    def _sweep(self) -> None:
+        """Compare the counts coarsely, and then search the best two with care."""
         for count in filter(self._promising, self.counts):
             for revisit in (False, True)[: 1 + count.interleaves]:
                 count.sweep(count.coarse, NARROW, revisit, self._cutoff_s())
-
-    def _sweep_the_best_counts(self) -> None:
         for count in filter(self._promising, sorted(self.counts, key=lambda count: count.best_s)[:2]):
             if count.best_s <= self._cutoff_s():
                 count.sweep(count.search, NARROW, False, self._cutoff_s())
@@ -93,8 +110,7 @@ class Fastest:
         return preferred([start, *found]) or start
 
     def _count_of(self, candidate: Candidate) -> _Count:
-        alike = [count for count in self.counts if count.formulator.problem is candidate.problem]
-        return max(alike, key=lambda count: candidate in count.found)
+        return next(count for count in self.counts if count.formulator.problem is candidate.problem)
 
     def _best(self) -> Candidate | None:
         return preferred([*self.rivals, *(candidate for count in self.counts for candidate in count.found)])
@@ -102,8 +118,8 @@ class Fastest:
     def _cutoff_s(self) -> float:
         """The value beyond which a sweep may drop an assignment. It is far behind by formula and by simulation."""
         best = self._best()
-        if best is None or (self.goal.offload and best in self.rivals):
-            return math.inf
+        if best is None or self.counts[0].goal.offload:
+            return HOPELESS * min(count.best_s for count in self.counts) if best else math.inf
         return HOPELESS * max(best.time_s, 0.0 if best in self.rivals else self._count_of(best).best_s)
 
     def _promising(self, count: _Count) -> bool:
@@ -117,15 +133,17 @@ class Fastest:
 class _Count:
     """The search at one micro-batch count, and the candidates that it has found."""
 
-    def __init__(self, problem: Problem, modes: tuple[bool, ...], deadline: Deadline) -> None:
-        self.formulator = Formulator(problem, modes)
+    def __init__(self, problem: Problem, goal: Goal, deadline: Deadline) -> None:
+        self.goal, self.formulator = goal, Formulator(problem, goal.modes)
         graph, objective = self.formulator.for_time()
         self.search = Search(graph, objective, deadline)
-        self.bound_s = objective.bound_for_any_stages(graph)
+        self.bound_s = objective.bound(graph)
         few_devices = len(problem.devices) <= MOST_INTERLEAVED_DEVICES
         self.interleaves = not problem.in_order and (few_devices or bool(problem.ties))
         self.found: list[Candidate] = []
+        #: The formula's lowest value so far, and the candidate that has it.
         self.best_s = math.inf
+        self.leader: Candidate | None = None
 
     @cached_property
     def coarse(self) -> Search:
@@ -139,10 +157,11 @@ class _Count:
         if not (starts := search.starts(width, revisit, min(cutoff_s, 1.05 * self.best_s), in_given_order)):
             return []
         least_s = min(start.value for start in starts)
-        self.best_s = min(self.best_s, least_s)
         lengths = {min(len(each.places) for each, value in starts if value <= least_s * (1 + by)) for by in NEAR}
         found = [self.start(self.formulator.stages(each)) for each, _ in starts if len(each.places) in lengths]
         self.found += found
+        if least_s < self.best_s:
+            self.best_s, self.leader = least_s, found[0]
         return found
 
     def with_ties_settled(self) -> Search:
@@ -162,22 +181,23 @@ class _Count:
     def start(self, stages: Sequence[Stage]) -> Candidate:
         return Candidate.of(self.formulator.problem, stages)
 
-    def finish(self, start: Candidate, goal: Goal) -> Candidate:
+    def finish(self, start: Candidate) -> Candidate:
+        """Let the integer programme improve on ``start``. The simulation keeps the better."""
         first = self.formulator.assignment(start.stages)
         assignments, bound_s = decide(self.search, self.search.zoom(first), self.interleaves)
         scored = [replace(start, gap=self.search.gap(first, bound_s))]
         for each in assignments[assignments[0] is first :]:
             scored.append(Candidate.of(start.problem, self.formulator.stages(each), self.search.gap(each, bound_s)))
         # Of equals, the programme's later answer counts.
-        tidied = (joined(without_needless_recompute(each, goal)) for each in reversed(scored))
+        tidied = (joined(without_needless_recompute(each, self.goal)) for each in reversed(scored))
         return min(tidied, key=lambda candidate: (not candidate.fits, candidate.time_s))
 
 
 class _StreamingCount(_Count):
     """The sweeps see every weight streamed to the same degree. Only the integer programme chooses whole weights."""
 
-    def __init__(self, problem: Problem, modes: tuple[bool, ...], deadline: Deadline, fill: float) -> None:
-        super().__init__(problem, modes, deadline)
+    def __init__(self, problem: Problem, goal: Goal, deadline: Deadline, fill: float = 0.0) -> None:
+        super().__init__(problem, goal, deadline)
         self.exact, graph = self.search, self.search.graph
         self.search = replace(self.exact, graph=graph.streaming(share_to_stream(self.formulator, graph, fill)))
         # The links must carry at least the weights that the devices have no room for.
@@ -188,10 +208,10 @@ class _StreamingCount(_Count):
 
     def start(self, stages: Sequence[Stage]) -> Candidate:
         found = with_room_used(self.formulator.problem, stages, depth=2)
-        return found if found.fits else with_room_used(self.formulator.problem, stages, depth=1)
+        return self._with_gap(found if found.fits else with_room_used(self.formulator.problem, stages, depth=1))
 
-    def finish(self, start: Candidate, goal: Goal) -> Candidate:
-        first, best, target_s = self.formulator.assignment(start.stages), start, 4 * start.time_s + 1e-6
+    def finish(self, start: Candidate) -> Candidate:
+        best, target_s = start, 4 * start.time_s + 1e-6
         forward_s = sum(cost.forward_s for site in start.problem.sites for cost in site.costs[:1] if cost)
         self.exact.deadline.begin_ilp()
         for depth in DEPTHS:
@@ -199,7 +219,11 @@ class _StreamingCount(_Count):
             if (depth == 3 and wait_s <= TIE * best.time_s) or (depth == 1 and best.fits):
                 break
             # Recomputing leaves room for more weights, which can pay only if the devices wait longer than it takes.
-            found = decide_streams(self.exact, first, depth, target_s, goal.stages is None, wait_s > forward_s)
+            first = self.formulator.assignment(best.stages)
+            found = decide_streams(self.exact, first, depth, target_s, self.goal.stages is None, wait_s > forward_s)
             stages, streamed = (self.formulator.stages(found), found.streamed) if found else (start.stages, None)
             best = best_of([with_room_used(start.problem, stages, depth, streamed), best])
-        return replace(best, gap=max(1 - float(self.bound_s) / best.time_s, 0.0) if best.time_s else 0.0)
+        return self._with_gap(best)
+
+    def _with_gap(self, found: Candidate) -> Candidate:
+        return replace(found, gap=max(1 - float(self.bound_s) / found.time_s, 0.0) if found.time_s else 0.0)

@@ -138,7 +138,7 @@ class Graph:
         added, rows = share * self.streams.added, self.streams.overlapping
         own = self.own + added
         own[:, rows] = np.maximum(self.own[:, rows], added[:, rows])
-        return replace(self, own=own, largest=self.largest + self.streams.size[:, None], streams=None)
+        return replace(self, own=own, largest=self.largest + share * self.streams.size[:, None], streams=None)
 
     def spans(self) -> Iterator[Span]:
         """For end = 1, 2, ...: the stages that hold sites start to end - 1, for each start."""

@@ -113,7 +113,7 @@ def _largest_site(problem: Problem, stages: Sequence[Stage], device: int) -> str
 
 
 def _smaller_batch(problem: Problem, closest: Evaluation) -> Iterator[str]:
-    """Taking activations, temporaries and the cache to grow in proportion to the batch."""
+    """Assumes that activations, temporaries and the cache grow in proportion to the batch."""
     share = 1.0
     for held, device in zip(closest.memory, problem.devices, strict=True):
         room_bytes = device.capacity_bytes - held.weights - held.gradients - held.optimizer

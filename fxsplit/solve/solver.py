@@ -9,7 +9,7 @@ from dataclasses import replace
 from fxsplit.errors import FxsplitError
 from fxsplit.solve.candidates import Candidate, best_count, best_of
 from fxsplit.solve.deadline import Deadline
-from fxsplit.solve.fastest import Fastest
+from fxsplit.solve.fastest import fastest, improved
 from fxsplit.solve.formulate import Formulator
 from fxsplit.solve.leanest import leanest
 from fxsplit.solve.shortfall import does_not_fit, remedies
@@ -32,23 +32,25 @@ def solve(problems: Sequence[Problem], goal: Goal) -> Solution:
     deadline = Deadline(goal.time_limit_s)
     alone = [_alone(problems[0], device, goal) for device in range(len(problems[0].devices))]
     singles = [] if problems[0].in_order and len(alone) > 1 else list(filter(None, alone))
-    best = _plan(problems, replace(goal, offload=False), singles, deadline)
-    if goal.offload and (not best.fits or (goal.objective == "time" and len(singles) < len(alone))):
-        best = best_of([best, _plan(problems, goal, [best] if best.fits else [], deadline)])
+    if goal.offload and bound_s(problems[0], goal) == math.inf:
+        best = _plan(problems, goal, [], deadline)
+    else:
+        best = _plan(problems, replace(goal, offload=False), singles, deadline)
+        if goal.offload and (not best.fits or (goal.objective == "time" and len(singles) < len(alone))):
+            best = best_of([best, _plan(problems, goal, [best] if best.fits else [], deadline)])
     if not best.fits:
         raise does_not_fit(best, remedies(problems[-1], goal, deadline) if goal.advises else [])
     alone_s = tuple(candidate.time_s if candidate else None for candidate in alone)
-    return Solution(best.problem, best.stages, best.gap, deadline.struck, alone_s)
+    return Solution(best.problem, best.stages, best.gap, deadline.timed_out, alone_s)
 
 
 def bound_s(problem: Problem, goal: Goal) -> float:
-    """A step time that no placement goes below, found without a search. It is infinite if none can fit."""
-    modes = (False, True) if goal.recompute == "auto" else (goal.recompute is True,)
-    graph, objective = Formulator(problem, modes if problem.training else (False,)).for_time()
-    # Under any schedule, what lasts and the optimizer's temporaries are held at once. They are the second row.
+    """A step time that no placement goes below, found without a search. It is infinite if none fits unstreamed."""
+    graph, objective = Formulator(problem, goal.modes if problem.training else (False,)).for_time()
+    # The second row is the memory during the optimizer's update, which is the same under any schedule.
     if objective.limits and graph.cheapest[:, 1].min(1).sum() > len(problem.devices):
         return math.inf
-    return objective.bound(graph, len(problem.devices)) if problem.in_order else objective.bound_for_any_stages(graph)
+    return objective.bound(graph, len(problem.devices) if problem.in_order else None)
 
 
 def _alone(problem: Problem, device: int, goal: Goal) -> Candidate | None:
@@ -64,11 +66,10 @@ def _plan(problems: Sequence[Problem], goal: Goal, rivals: list[Candidate], dead
         return best_count(problems, goal.stages, goal)
     if goal.objective == "memory":
         lean = leanest(problems, goal, deadline)
-        if lean.fits or not (other := Fastest(problems, goal, rivals, deadline).search()):
+        if lean.fits or not (other := fastest(problems, goal, rivals, deadline)):
             return lean
         return replace(other, gap=1.0)  # its bound is on time, so nothing is proven about its memory
-    fastest = Fastest(problems, goal, rivals, deadline)
-    if found := fastest.search():
+    if found := fastest(problems, goal, rivals, deadline):
         return found
     lean = leanest(problems, goal, deadline)
-    return fastest.finish(lean) if lean.fits else lean
+    return improved(lean, goal, deadline) if lean.fits else lean

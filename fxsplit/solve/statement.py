@@ -200,6 +200,11 @@ class Goal:
     offload: bool = False
     advises: bool = True
 
+    @property
+    def modes(self) -> tuple[bool, ...]:
+        """The values that a stage's ``recompute`` may have."""
+        return (False, True) if self.recompute == "auto" else (self.recompute is True,)
+
 
 @dataclass(frozen=True)
 class Solution:

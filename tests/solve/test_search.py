@@ -78,7 +78,7 @@ def test_the_bound_never_exceeds_brute_force(goal, problem, stages):
     best = min((value for value, _ in brute_force(search, stages)), default=np.inf)
     assert search.objective.bound(search.graph, stages) <= best * (1 + 1e-9)
     if goal == "time":
-        assert search.objective.bound_for_any_stages(search.graph) <= best * (1 + 1e-9)
+        assert search.objective.bound(search.graph) <= best * (1 + 1e-9)
 
 
 @pytest.mark.parametrize("microbatches", [1, 2, 3, 8])

@@ -75,7 +75,7 @@ def value_of(graph: Graph, objective: Objective, assignment: Assignment) -> floa
 
 
 def water_level(start: Array, rest: Array, share: Array) -> Array:
-    """When devices that begin at ``start[row, device, assignment]`` could finish the rest together.
+    """The time at which devices, each free from ``start[row, device, assignment]``, could finish the rest together.
 
     It is the level L at which the sum over devices of  min((L - start) / rest, share)  is 1.
     """

@@ -125,25 +125,16 @@ class StepTime:
                 terms.append(size * float(rate[0]) + copies * float(rate[1]) - slack * unused)
         return ilp.maximum(terms) if len(terms) > 1 else terms[0]
 
-    def bound(self, graph: Graph, stages: int) -> float:
-        time = graph.cheapest[:, TIME].sum(1)
+    def bound(self, graph: Graph, stages: int | None = None) -> float:
+        """Without ``stages``, a quicker bound that holds for any number of them."""
+        time, count = graph.cheapest[:, TIME].sum(1), self.microbatches
         speed = speeds(time)
-        devices = least_work(graph, time * speed, stages) / self._best_rate(np.sort(speed)[::-1], stages)
-        if self.limits:
+        rate = self._best_rate(np.sort(speed)[::-1], stages) if stages else np.sort(speed)[-count:].sum() / count
+        devices = least_work(graph, time * speed, stages or len(graph)) / rate
+        if self.limits and stages:
             devices = max(devices, self._bound_from_memory(graph, time, stages))
         host, serial = (least_work(graph, graph.cheapest[:, row], len(graph)) for row in (HOST, SERIAL))
-        return max(devices, host + stages * self.stage_host_s) + serial
-
-    def bound_for_any_stages(self, graph: Graph) -> float:
-        """A quicker bound, for passing over a micro-batch count."""
-        time = graph.cheapest[:, TIME].sum(1)
-        speed = speeds(time)
-        rate = np.sort(speed)[-self.microbatches :].sum() / self.microbatches
-        work, host, serial = (
-            least_work(graph, each, len(graph))
-            for each in (time * speed, graph.cheapest[:, HOST], graph.cheapest[:, SERIAL])
-        )
-        return max(work / rate, host + self.stage_host_s) + serial
+        return max(devices, host + (stages or 1) * self.stage_host_s) + serial
 
     def _bound_from_memory(self, graph: Graph, time: Array, stages: int) -> float:
         """Work that does not fit on the fast devices falls to slower ones.

@@ -69,7 +69,7 @@ class _Sweep:
         self.tie_ends = np.array([tie[-1] for tie in graph.ties], int)
         self.tie_of = {site: index for index, tie in enumerate(graph.ties) for site in tie}
         self.tie_seen = np.full(len(graph.ties), -1)
-        # Of devices that can stand in for each other, each waits for the one before it to be used.
+        # Equal devices are tried in one order only: each may be used once the one before it has been.
         earlier = [[d for d in range(device) if graph.kinds[d] == kind] for device, kind in enumerate(graph.kinds)]
         self.waits_for = np.array([twins[-1] if twins else -1 for twins in earlier])
         empty = _Partials(
@@ -162,7 +162,7 @@ class _Sweep:
         return share
 
     def _promising(self, grown: _Partials, rank: Array, hopeful: int) -> Array:
-        """The best of each family, then the second best, and so on: near copies would crowd out the others."""
+        """Groups similar assignments, and takes each group's best, then its second best, so that they stay varied."""
         order = np.argsort(rank, kind="stable")[:hopeful]
         if self.revisit:
             order = order[: 4 * self.width]
