@@ -60,7 +60,7 @@ class Streams(NamedTuple):
     workers: Array
 
 
-class Span(NamedTuple):
+class StageSpans(NamedTuple):
     """Stages in every place: ``cost[stage, row, place]``, ``largest`` likewise, ``allowed[stage, place]``."""
 
     cost: Array
@@ -140,7 +140,7 @@ class Graph:
         own[:, rows] = np.maximum(self.own[:, rows], added[:, rows])
         return replace(self, own=own, largest=self.largest + share * self.streams.size[:, None], streams=None)
 
-    def spans(self) -> Iterator[Span]:
+    def spans(self) -> Iterator[StageSpans]:
         """For end = 1, 2, ...: the stages that hold sites start to end - 1, for each start."""
         terms = self._interval_terms()
         cost, largest = np.zeros_like(self.own), np.zeros_like(self.largest)
@@ -151,7 +151,7 @@ class Graph:
             end = last + 1
             np.maximum(largest[:end], self.largest[last], out=largest[:end])
             allowed[:end] &= self.allowed[last]
-            yield Span(cost[:end], largest[:end], allowed[:end])
+            yield StageSpans(cost[:end], largest[:end], allowed[:end])
 
     def _interval_terms(self) -> list[dict[int, Array]]:
         """``terms[last][first]`` is paid by every stage that holds all sites from first to last.

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray as Array
 
-from fxsplit.solve.graph import Assignment, Graph, Span
+from fxsplit.solve.graph import Assignment, Graph, StageSpans
 from fxsplit.solve.ilp.objective import FULL, Objective, Outlook
 
 #: A further stage must gain this share of the value. It stands for costs that no measurement shows.
@@ -95,7 +95,7 @@ class _Sweep:
             Start(self._assignment(grown, at), value[at]) for at in order[np.sort(best)] if value[at] <= self.cutoff
         ]
 
-    def _extend(self, span: Span, end: int) -> _Partials:
+    def _extend(self, span: StageSpans, end: int) -> _Partials:
         """Every kept assignment with one more stage that ends at ``end``, in each place where it can be."""
         limits, device_of = self.objective.limits, self.graph.device_of
         usable = span.allowed & (self.objective.floor(span.cost) <= self.cutoff)
@@ -126,7 +126,7 @@ class _Sweep:
             return grown.take(np.flatnonzero(((grown.sums + grown.largest)[:limits] <= FULL).all((0, 1))))
         return grown
 
-    def _permitted(self, span: Span, parent: Array, place: Array, touched: Array) -> Array:
+    def _permitted(self, span: StageSpans, parent: Array, place: Array, touched: Array) -> Array:
         pool, device = self.pool, self.graph.device_of[place]
         twin, returning = self.waits_for[device], pool.visited[device, parent]
         tied = np.where(touched, pool.tied[:, parent], -1)
