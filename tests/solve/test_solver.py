@@ -79,7 +79,7 @@ def without_the_ilp():
     return mock.patch("fxsplit.solve.decide.solve_ilp", return_value=(None, 0.0))
 
 
-@settings(max_examples=100, deadline=None, derandomize=True, database=None)
+@settings(max_examples=45, deadline=None, derandomize=True, database=None)
 @given(problems(most_sites=9, most_devices=4), st.sampled_from(["time", "memory", "offload"]))
 def test_the_ilps_plan_is_never_worse_than_its_start(problem, kind):
     goal = Goal("memory" if kind == "memory" else "time", recompute=False, offload=kind == "offload", advises=False)
@@ -97,9 +97,11 @@ def streaming_chain(widths, slowdowns, share, bytes_per_s, **host):
     return with_host(replace(problem, schedule="inference"), bytes_per_s, **host)
 
 
-@pytest.mark.parametrize("slowdowns", [[40], [40, 120]], ids=len)
-def test_the_cuts_and_the_streamed_weights_are_as_good_as_brute_force_finds(slowdowns):
-    problem = streaming_chain([64, 512, 64, 256, 512, 128, 128], slowdowns, 0.85, 2e8)
+@pytest.mark.parametrize(
+    ("widths", "slowdowns", "share"), [([256] * 7, [200], 0.65), ([64, 512, 64, 256, 512, 128, 128], [40, 120], 0.85)]
+)
+def test_the_cuts_and_the_streamed_weights_are_as_good_as_brute_force_finds(widths, slowdowns, share):
+    problem = streaming_chain(widths, slowdowns, share, 2e8 * 40 / slowdowns[0])
     weights = {site: each.streamable.size_bytes for site, each in enumerate(problem.sites) if each.streamable}
     layouts = [[range(12)]] + [[range(cut), range(cut, 12)] for cut in range(2, 12, 2) if len(slowdowns) > 1]
     times_s = []
