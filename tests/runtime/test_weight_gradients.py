@@ -89,6 +89,18 @@ def test_a_second_step_under_autocast_holds_no_second_copy_of_the_gradients():
     assert peaks[1] < 1.25 * peaks[0]
 
 
+def test_a_plan_has_room_for_the_sums_of_half_precision_gradients():
+    layers = nn.Sequential(*(nn.Linear(256, 256) for _ in range(16))).bfloat16()
+    x = torch.randn(4, 256, dtype=torch.bfloat16)
+    layers(x).sum().backward()
+    model, _ = split(layers, split_at=["8"], microbatches=2, optimizer=None)
+    model(x).sum().backward()
+    others = live_bytes(1) - 2 * sum(each.nbytes for each in model[8:].parameters())
+    simdev.reset()
+    model(x).sum().backward()
+    assert 1.0 <= report(model)["peak_bytes"]["sim:1"] / (torch.accelerator.max_memory_allocated(1) - others) < 1.2
+
+
 def test_the_casts_that_micro_batches_share_are_in_the_plan_for_inference():
     model, _ = split(nn.Sequential(*(nn.Linear(256, 256) for _ in range(16))), split_at=["8"], microbatches=2)
     with torch.autocast("sim", torch.bfloat16), torch.no_grad():
