@@ -30,7 +30,7 @@ from fxsplit.passes.linearity import can_interleave
 from fxsplit.passes.simplify import simplified
 from fxsplit.plans import Plan
 from fxsplit.runtime.batch import Batch
-from fxsplit.runtime.draws import fingerprint, following
+from fxsplit.runtime.draws import DRAWING, fingerprint, following
 from fxsplit.runtime.streaming.loader import Loader, Streamed
 from fxsplit.solve import evaluate
 
@@ -46,8 +46,15 @@ class _Drawn(NamedTuple):
     seeds_each_op: bool
 
 
+def _remember(calls: dict[Any, _Drawn], start: Any, drawn: _Drawn) -> None:
+    with DRAWING:
+        calls.setdefault(start, drawn)
+        if len(calls) > _MOST_DRAWN:
+            del calls[next(iter(calls))]
+
+
 class Executable:
-    """Each form of the program is lowered when it is first needed.
+    """The program is lowered for each way to divide a call, when a call first needs it.
 
     A call that starts from an earlier call's random state is divided as that one was, to draw the same numbers.
     Checkpoints and GradCache rely on that, although one of their two calls has no gradients.
@@ -85,6 +92,7 @@ class Executable:
         drawing = [node for node in program.ops if may_draw(node)]
         self._generators = {places[node].device.location for node in drawing}
         is_random = any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in drawing)
+        #: None if the program has no random op.
         self._drawn: dict[Any, _Drawn] | None = _DRAWN.setdefault(options, {}) if is_random else None
         # If a call in train mode has an inference plan, its repetition with gradients will get another plan.
         self._seeds_each_op = not plan.solution.problem.training and any(at.module.training for at in program.calls)
@@ -128,9 +136,7 @@ class Executable:
         with private.without_autocast(), following(self.target.home, generators):
             leaves = module.forward(batch, *inputs.tensors, *self._weights(batch, loader))
         if self._drawn is not None:
-            self._drawn.setdefault(start, drawn)
-            if len(self._drawn) > _MOST_DRAWN:
-                self._drawn.pop(next(iter(self._drawn)), None)
+            _remember(self._drawn, start, drawn)
         return write_back(leaves, [inputs.tensors[index] for index in self.program.written])
 
     def train(self, batch: Batch, inputs: Inputs, loader: Loader | None) -> torch.Tensor:
@@ -158,7 +164,7 @@ class Executable:
         return earlier or _Drawn(batch, self._seeds_each_op and self._drawn is not None and not inputs.is_decoding)
 
     def _can_divide(self, batch: Batch, like: Batch) -> bool:
-        """The earlier call may have run another program."""
+        """Whether this program can take the micro-batches of an earlier call, which may have run another program."""
         found = self._form(like).batching
         is_alike = found.divisions and found.is_along_tokens == like.along_tokens
         return len(like.rows) == 1 or bool(is_alike and batch.size(found.size) == sum(like.rows))

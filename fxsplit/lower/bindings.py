@@ -53,7 +53,7 @@ def quickest(op: Any, arguments: tuple[Any, ...]) -> Callee:
 
 
 def _kind(value: Any) -> Any:
-    """All of an argument that decides which overload torch picks. A tensor of one number may pass for a number."""
+    """The properties of an argument that decide torch's overload. It may take a one-element tensor for a number."""
     if isinstance(value, Node) and "tensor" in value.meta:
         tensor = info(value)
         return (tensor.dtype, tensor.requires_grad, len(tensor.shape)) if set(tensor.shape) <= {1} else torch.Tensor

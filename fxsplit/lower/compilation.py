@@ -1,7 +1,7 @@
 """Hands a stage's ops to ``torch.compile``, one repeated layer at a time.
 
-Equal layers are then compiled once. And since compiled code returns all its gradients at the end, a whole stage would
-hold a second copy of them.
+Equal layers are then compiled once. It also saves memory: compiled code returns all its gradients at the end of its
+backward, so a stage that was compiled whole would hold a second copy of them.
 """
 
 from __future__ import annotations

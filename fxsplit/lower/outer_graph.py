@@ -198,7 +198,7 @@ class _ProgramBuilder(Builder):
         return sorted(nodes, key=lambda node: self.places[node].stage)
 
     def _add_whole(self, nodes: Sequence[Node], device: Device) -> None:
-        """Add ops of the whole batch. Inline, each tensor arrives at its first use and is freed at its last."""
+        """Add ops of the whole batch. Inlined, each tensor is sent at its first use and freed at its last."""
         if device.backend.runs_python:
             add_ops(self, nodes)
             return

@@ -39,7 +39,7 @@ class Place:
     """Where an op runs.
 
     Attributes:
-        stage: A graph that needs a device out of the plan's order goes round the plan's stages again, and counts on.
+        stage: Its index, modulo the plan's number of stages. It is larger if the graph returns to an earlier device.
         region: Neighbouring ops of one region are recomputed together in backward.
         fallback: A device of another type, which runs the op if ``device`` has no kernel for it.
         compiled: Neighbouring ops that have the same one go to ``torch.compile`` as one graph.
@@ -124,7 +124,7 @@ def _fallback(device: Device, devices: Sequence[Device]) -> torch.device | None:
 
 
 def _check_local(program: Program, node: Node, device: Device) -> None:
-    """Other tensors can be sent to a node, but not those that it changes, or that it reaches by itself."""
+    """Raise if an op is not on the device of a weight or buffer that it writes, or that its opaque layer reads."""
     needed = node.all_input_nodes[1:] if isinstance(node.target, OpaqueLayer) else map(base_of, writes(node))
     for operand in needed:
         if operand.op == "get_attr" and program.tensors[str(operand.target)].device != device.location:

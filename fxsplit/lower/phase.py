@@ -110,7 +110,7 @@ def _watched_layers(
 
 
 def _threaded(nodes: Sequence[Node], places: Mapping[Node, Place]) -> frozenset[Device]:
-    """On most cards, a grouped product makes the host wait for its offsets, while the other devices need work."""
+    """The devices that need a thread: CPU workers, and cards whose grouped products make the host wait for them."""
     devices = {places[node].device for node in nodes}
     waited_for = {places[node].device for node in nodes if is_grouped_product(node) and len(devices) > 1}
     return frozenset(each for each in devices if each.threads or (each.is_accelerator and each in waited_for))

@@ -102,7 +102,7 @@ def add_ops(builder: Builder, nodes: Sequence[Node]) -> None:
 
 
 def _outermost(builder: Builder, node: Node) -> Place:
-    """Compiled ops go inside a region. No compiler may see an op that carries state, or that draws from a seed."""
+    """The op's place, without its compiler if it is in a region (which compiles inside), carries state or is seeded."""
     place, op = builder.places[node], node.all_input_nodes[0] if node.target is operator.getitem else node
     if place.compiled is None:
         return place
@@ -126,7 +126,7 @@ def _add_region(builder: Builder, nodes: list[Node]) -> None:
     # A pipeline takes its snapshots once, for all micro-batches.
     snapshots = () if builder.divisions else snapshots_of(nodes, places)
     tensors = [builder.kept_operand(node, location, snapshots) for node in region.inputs]
-    arguments = (
+    arguments: tuple[Any, ...] = (
         builder.module_node(f"region_{nodes[0].name}", region.graph),
         [location] if builder.draw_key is None and any(map(may_draw, nodes)) else [],
         tensors[: region.buffer_count],

@@ -1,7 +1,7 @@
 """Runs work with the right device current, and leaves the calling thread as it was found.
 
 ATen ops select their operands' device themselves. Triton kernels, and many other custom ops, launch on the current
-one. Streams and events also select it when they are done, which on CUDA creates a context on a GPU that may be unused.
+one. Streams and events reselect it when they are done, which on CUDA creates a context on a GPU that may be unused.
 """
 
 from __future__ import annotations
@@ -64,7 +64,7 @@ def placed(op: Callable[..., Any], device: torch.device, other: torch.device | N
 
 
 def autocasting(op: Callable[..., Any], device: torch.device, dtype: torch.dtype) -> Callable[..., Any]:
-    """``op`` as a function that runs under autocast. Only ops that cast inside need it: other casts are nodes."""
+    """``op`` as a function that runs under autocast. This is for composite ops, whose casts are not in the graph."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         with torch.autocast(device.type, dtype, cache_enabled=False):

@@ -17,11 +17,11 @@ from fxsplit.runtime.draws import DRAWING, drawing_from, replayable_state
 def recompute(
     region: GraphModule, drawing_on: Sequence[torch.device], buffers: Sequence[torch.Tensor], *operands: Any
 ) -> Any:
-    """``region(*buffers, *operands)`` under a checkpoint. A repeat starts from the state that the first run found.
+    """``region(*buffers, *operands)`` under a checkpoint, which runs it again from the same buffers and random state.
 
     Args:
         drawing_on: The devices whose own generators the region draws from.
-        buffers: What it updates in place, such as batch norm's mean. A repeat updates copies.
+        buffers: What it updates in place, such as batch norm's mean. The second run updates copies.
     """
     if not (drawing_on or buffers):
         return _checkpoint(region.forward, operands)
@@ -36,7 +36,7 @@ def recompute(
             with drawing_from(states):
                 return region.forward(*(each.clone() for each in values), *operands)
 
-    # The buffers are not among its arguments, which it checks for changes.
+    # The buffers are not passed as arguments, because the checkpoint would raise once those have changed.
     return _checkpoint(run, operands)
 
 

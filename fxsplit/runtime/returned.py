@@ -45,7 +45,8 @@ def results_to(device: torch.device | None, results: Any, staying: Collection[in
     sources, detours = _sources(tensors, device), _Detours()
     observers: dict[Tensor, Observer] = {}
     consumed = {source for each in sources.values() for source in each}
-    for tensor in (*(each for each in tensors if each not in sources), *sources):
+    # A tensor comes after those that it was computed from, and a detached one after its base.
+    for tensor in dict.fromkeys([*(each for each in bases.values() if each not in sources), *sources, *tensors]):
         # The model may have turned gradients on for itself.
         with torch.set_grad_enabled(tensor.requires_grad):
             if (base := bases.get(tensor, tensor)) is not tensor:
@@ -73,7 +74,7 @@ def _common_bases(tensors: Collection[Tensor]) -> dict[Tensor, Tensor]:
     for each in tensors if len(tensors) > 1 and not private.is_transforming() else ():
         if type(each) is Tensor and each.layout == torch.strided and not (each.is_nested or each.is_conj()):
             groups[private.storage_id(each), each.dtype].append(each)
-    bases = {}
+    bases: dict[Tensor, Tensor] = {}
     for group in (each for each in groups.values() if len(each) > 1):
         base = max(map(private.view_base, group), key=lambda each: (each.requires_grad, each.numel()))
         size = base.untyped_storage().nbytes() // base.element_size()
@@ -162,8 +163,8 @@ class _Detours:
             for observer, part in zip(wanted, found, strict=True):
                 add_gradient(state.due, observer, None if part is None else transfer(part, gradient.device))
         due = [state.due.pop(each, None) for each in copies]
-        for observer, part in zip(copies, due, strict=True):
-            add_gradient(state.sent, observer, part)
+        for observer, sent in zip(copies, due, strict=True):
+            add_gradient(state.sent, observer, sent)
         return due
 
     def _take_out(self, observer: Observer, gradients: Gradients) -> Gradients | None:

@@ -12,7 +12,7 @@ from fxsplit.runtime.wiring import Wiring
 
 
 class SharedInputs:
-    """Nothing is prepared before a stage needs it, so that the first stage does not wait for the host.
+    """Each input is prepared when a stage first reads it, so that the first stage does not wait for them all.
 
     Attributes:
         pending: For each stage, the weight gradients that its device has yet to compute.

@@ -52,7 +52,7 @@ class Tape:
         self.outputs: list[GradientEdge | None] = []
 
     def watch(self, tensor: torch.Tensor, key: int, anchor: torch.Tensor) -> torch.Tensor:
-        """``tensor`` as an input of the graph. A leaf would stay alive until backward, and copy its gradient."""
+        """``tensor`` as an input of the graph. Unlike a leaf, it can be freed early, and its gradient is not copied."""
         return _Watch.apply(anchor, tensor, self.gradients, key)
 
     def end(self, outputs: Sequence[torch.Tensor]) -> list[bool]:
@@ -64,7 +64,7 @@ class Tape:
         pairs = zip(self.outputs, gradients, strict=True)
         if roots := [(edge, gradient) for edge, gradient in pairs if edge is not None and gradient is not None]:
             edges, given = zip(*roots, strict=True)
-            # Autograd's device threads would only add a hand-over.
+            # A tape is on one device, so handing it to that device's autograd thread would only cost time.
             with torch.autograd.set_multithreading_enabled(False):
                 torch.autograd.backward(edges, given, retain_graph=retain_graph)
 

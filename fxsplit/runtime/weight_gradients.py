@@ -14,14 +14,14 @@ import torch
 
 from fxsplit._compat.torch_private import aten_linear
 
-#: The attribute of a watched weight.
+#: The attribute in which a watched weight holds its ``PendingGradients``.
 _PENDING = "_fxsplit_pending"
-#: An embedding collects rows of gradients until they take this share of the bytes that its table does.
+#: An embedding's rows of gradients are added to ``.grad`` once they take this share of the table's bytes.
 _ROWS_SHARE = 0.25
 
 
 class PendingGradients:
-    """The weights' gradients that backward has met on one device, and that are not yet in ``.grad``.
+    """One device's weight gradients whose factors backward has computed, but that are not yet in ``.grad``.
 
     Attributes:
         is_putting_off: Whether products wait for ``multiply``. Otherwise each is computed at once.

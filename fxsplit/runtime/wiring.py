@@ -58,7 +58,7 @@ class Result:
         return info(self.node).requires_grad
 
     def join(self, parts: Sequence[torch.Tensor], batch: Batch) -> torch.Tensor:
-        """The whole, with the unsplit model's strides, which the caller's ``view`` may count on."""
+        """The micro-batches as one tensor, with the unsplit model's strides, which a ``view`` may need."""
         order = self._order
         if order == sorted(order):
             return batch.join(parts, self.share).contiguous()
@@ -89,10 +89,10 @@ class Wiring:
         generators: The devices whose own generators the stages may draw from.
         takes_seed: Whether any stage draws from the call's seed instead.
         casts: The shared inputs that their one stage reads in another dtype.
-        watched: The shared inputs whose gradients are computed apart from autograd.
+        watched: The shared inputs whose gradients ``weight_gradients`` computes, instead of autograd.
         threaded: The devices whose stages run on a thread of that device's own.
-        compiles_on_threads: Whether stages on several threads may call ``torch.compile``, which is not safe at once.
-        warm: The passes that have had their turn to compile.
+        compiles_on_threads: Whether stages on several threads use ``torch.compile``, which is not thread-safe.
+        warm: The kinds of pass that have run once, and so have nothing left to compile.
     """
 
     stages: tuple[WiredStage, ...]

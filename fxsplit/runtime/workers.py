@@ -1,6 +1,7 @@
 """The threads that run tasks.
 
-Each CPU worker has its own. The caller's can keep every accelerator busy, unless their ops make it wait for them.
+Each CPU worker has a thread. Accelerators share the calling thread, which only queues their work, unless their ops make
+the host wait. A *lane* is the list of tasks that one thread runs.
 """
 
 from __future__ import annotations
@@ -31,12 +32,12 @@ class _AbandonedError(Exception):
 
 
 class Board:
-    """Where tasks leave values for each other."""
+    """A mailbox, in which tasks leave values for tasks on any thread."""
 
     def __init__(self) -> None:
         self.abandoned = False
         self._posted: dict[Hashable, tuple[Any, int]] = {}
-        # Ctrl-C can come between a Condition's __enter__ taking the lock and returning, but not a lock's own.
+        # The lock is entered directly. A Condition's __enter__ is Python code, in which Ctrl-C would leave it held.
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
 
@@ -92,7 +93,7 @@ def run_tasks(tasks: Iterable[Task], board: Board, threaded: Collection[Device])
 
 
 def run_on(device: Device, function: Callable[..., T], *args: Any) -> T:
-    """Call ``function`` as a task of ``device`` would be."""
+    """Call ``function`` on the thread that runs the tasks of ``device``, with that device current."""
     if device.threads:
         return _thread_of(device).submit(function, *args).result()
     with made_current(device.location):

@@ -97,6 +97,14 @@ def test_a_write_to_a_result_reaches_all_that_shares_its_memory(options, mode):
         assert_close(ours, theirs)
 
 
+@every_way
+def test_a_detached_result_comes_back_with_the_one_whose_memory_it_shares(options):
+    seen = [each(batch()) for each in both(lambda self, x, h: (h.detach(), h, self.c(h)), **options)]
+    for detached, features, _ in seen:
+        assert detached.is_set_to(features)
+        assert (detached.device, detached.requires_grad) == (torch.device("sim:0"), False)
+
+
 def test_a_state_in_a_plain_attribute_is_the_tensor_that_the_caller_gets():
     def finish(self, x, h):
         self.state = h + getattr(self, "state", 0)
