@@ -14,6 +14,7 @@ from cost_models.catalogue import Card
 from cost_models.link import Link
 from fxsplit.devices import torch_copies
 from fxsplit.devices.torch_copies import made_current as made_current
+from fxsplit.weights.origins import FileBacked
 
 CPU = torch.device("cpu")
 
@@ -44,7 +45,7 @@ class Backend:
     #: If not, it runs only stage graphs of ATen ops, through ``runner``.
     runs_python = True
     #: The classes of the device's ordinary tensors.
-    tensor_types: tuple[type, ...] = (torch.Tensor, nn.Parameter)
+    tensor_types: tuple[type, ...] = (torch.Tensor, nn.Parameter, FileBacked)
 
     def free_bytes(self) -> int:
         """What could still be allocated."""

@@ -19,7 +19,6 @@ from fxsplit.frontend.saving import Saved
 from fxsplit.residency.aliases import leave_host_aliases
 from fxsplit.runtime.eager.operands import Colocate
 from fxsplit.runtime.returned import results_to
-from fxsplit.weights.origins import check_file_of
 
 #: The attribute of a compiled model that holds its ``Split``. Pickled models store this name.
 STATE = "_fxsplit"
@@ -81,20 +80,15 @@ class CompiledForward(Method, part="forward"):
         return unbound
 
 
-class CompiledApply(Saved, part="convert"):
+class CompiledApply(Method, part="convert"):
     """A compiled model's ``_apply``, which is behind ``to``, ``cuda`` and ``half``. It changes dtypes only."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
-
-    def to_saved(self) -> tuple[Any, ...]:
-        return (self.model,)
+    __name__ = CONVERT
 
     def __call__(self, function: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> nn.Module:
         refused: list[torch.device] = []
 
         def in_place(tensor: torch.Tensor) -> torch.Tensor:
-            check_file_of(tensor)
             empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
             sample = function(empty)
             # A tensor on another machine has a device that no tensor here can have.
@@ -104,14 +98,14 @@ class CompiledApply(Saved, part="convert"):
                 refused.append(sample.device)
             return tensor.to(sample.dtype)
 
-        getattr(type(self.model), CONVERT)(self.model, in_place, recurse)
+        self.original(in_place, recurse)
         if refused:
-            leave_host_aliases(self.model)
+            leave_host_aliases(self.__self__)
             warn(
                 f"The model is split by fxsplit, so it was not moved to {refused[0]}. Its inputs may be on any "
                 f'device. To undo the split, call fxsplit.restore(model, "{refused[0]}").'
             )
-        return self.model
+        return self.__self__
 
 
 class _Route:

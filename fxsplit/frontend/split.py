@@ -42,7 +42,7 @@ from fxsplit.residency.moving import move
 from fxsplit.residency.placing import place, update_relatives, with_peers_aside
 from fxsplit.residency.request import Request
 from fxsplit.runtime.eager.call import current_call
-from fxsplit.weights.origins import FileOrigin, check_file_of
+from fxsplit.weights.origins import FileOrigin
 
 T = TypeVar("T")
 Function = Callable[..., Any]
@@ -259,8 +259,6 @@ class Split(Saved, part="split"):
 
     def to_saved(self) -> tuple[Any, ...]:
         """Graphs and guards are rebuilt after loading."""
-        for parameter in self.model.parameters() if self.account.origins else ():
-            check_file_of(parameter)
         settings: dict[str, Any] = dict(self.account.settings)
         if isinstance(optimizer := settings.get("optimizer"), OptimizerCost):
             settings["optimizer"] = dataclasses.asdict(optimizer)

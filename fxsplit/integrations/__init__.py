@@ -16,22 +16,18 @@ from fxsplit.integrations.diffusers_pipelines import (
 from fxsplit.integrations.generation import Lengths, can_generate, generation_patches, lengths_of, prompt_device
 from fxsplit.integrations.huggingface import (
     announce,
+    check_not_offloaded,
     drop_repeated_hooks,
     is_collecting,
-    remove_hooks,
     take_over,
     tracing_patches,
     withdraw,
 )
-from fxsplit.integrations.offloaded import check_not_offloaded, declared_ties, offloaded_tensors, stop_offloading
-from fxsplit.integrations.pretrained import has_own_loader, initialize, load_state
 from fxsplit.integrations.quantized import (
     OpaqueLayer,
     WeightFormat,
     assume_packed,
-    has_4_bits,
     is_packed,
-    move_companions,
     opaque_layer,
     stored_bytes,
 )

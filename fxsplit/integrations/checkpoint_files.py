@@ -12,7 +12,6 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from fxsplit.errors import FxsplitError
-from fxsplit.integrations.private_names import optional
 
 SETTINGS = ("config.json", "generation_config.json")
 #: What transformers, timm and diffusers call the weights, in the order in which they look for them.
@@ -42,29 +41,13 @@ def library_files(path: Path) -> list[Path]:
     if path.is_dir() and (path / "adapter_config.json").is_file():
         raise FxsplitError(f"{path} holds an adapter too. Give weights= {main}, and add the adapter after compiling.")
     files = [folder / name for name in _shards(main)] if main.suffix.lower() == ".json" else [main]
-    files = (path.is_dir() and _ask_transformers(path)) or files
     if missing := next((file for file in files if not os.path.isfile(file)), None):
         raise FxsplitError(f"The checkpoint in {folder} lists {missing.name}, which is missing. Fetch it again.")
     return files + [folder / name for name in extra if (folder / name).is_file()]
 
 
-def _ask_transformers(folder: Path) -> list[Path]:
-    """Its own choice, where it has one. The rules here serve other libraries, downloads and hosts without it."""
-    if "transformers.modeling_utils" not in sys.modules or not (folder / "config.json").is_file():
-        return []
-    resolve = optional("transformers.modeling_utils:_get_resolved_checkpoint_files", "ask which files to load")
-    unset = dict.fromkeys(("variant", "gguf_file", "user_agent", "is_remote_code"))
-    try:
-        files, _ = resolve(
-            folder, use_safetensors=True, transformers_explicit_filename=_named_by_config(folder)[0], **unset
-        )
-    except (OSError, ValueError, LookupError, TypeError):
-        return []
-    return list(map(Path, files))
-
-
 def _main_file(folder: Path) -> Path | None:
-    """The file or the index that the config names, or else the usual one, or else the only index, as of a variant."""
+    """The file or the index that the config names, or else the usual one, or else the only index."""
     if (named := _named_by_config(folder)[0]) is not None:
         return folder / named
     usual = [folder / name for name in _USUAL_NAMES if (folder / name).is_file()]

@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
-import functools
 import re
-import sys
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
 from fxsplit.errors import FxsplitError
-from fxsplit.integrations.private_names import optional
+from fxsplit.integrations.model_device import override_device
+from fxsplit.integrations.private_names import loaded_class, optional
 
-_CLASSES = {
-    "diffusers.pipelines.pipeline_utils": "DiffusionPipeline",
-    "diffusers.modular_pipelines.modular_pipeline": "ModularPipeline",
-}
-#: For each model of a compiled pipeline: where pipelines that hold it make their tensors, while it is compiled.
+_CLASSES = (
+    "diffusers.pipelines.pipeline_utils:DiffusionPipeline",
+    "diffusers.modular_pipelines.modular_pipeline:ModularPipeline",
+)
+#: ``pipeline.device``, by model and not by pipeline, so that it also holds for those that ``from_pipe`` makes.
 _DEVICES: weakref.WeakKeyDictionary[nn.Module, torch.device] = weakref.WeakKeyDictionary()
 
 
 def is_pipeline(candidate: object) -> bool:
-    return _library_class(candidate) is not None
+    return isinstance(candidate, tuple(map(loaded_class, _CLASSES)))
 
 
 def models_of(pipeline: Any) -> dict[str, nn.Module]:
@@ -61,7 +59,7 @@ def take_over_pipeline(pipeline: Any) -> None:
 
 def hold_device(pipeline: Any, device: torch.device) -> None:
     """Fix ``pipeline.device``, where it makes its latents. It would follow the first weight, which planning moves."""
-    _patch_device(_library_class(pipeline))
+    override_device(next(kind for kind in map(loaded_class, _CLASSES) if isinstance(pipeline, kind)), _held_device)
     _DEVICES.update(dict.fromkeys(models_of(pipeline).values(), device))
 
 
@@ -69,18 +67,6 @@ def release_device(model: nn.Module) -> None:
     _DEVICES.pop(model, None)
 
 
-@functools.cache
-def _patch_device(kind: Any) -> None:
-    own: Callable[[Any], torch.device] = kind.device.fget
-
-    @functools.wraps(own)
-    def device(pipeline: Any) -> torch.device:
-        models = (each for each in vars(pipeline).values() if isinstance(each, nn.Module))
-        return next(filter(None, map(_DEVICES.get, models)), None) or own(pipeline)
-
-    kind.device = property(device)
-
-
-def _library_class(candidate: object) -> Any:
-    kinds = (getattr(sys.modules.get(module), name, ()) for module, name in _CLASSES.items())
-    return next((kind for kind in kinds if isinstance(candidate, kind)), None)
+def _held_device(pipeline: Any) -> torch.device | None:
+    models = (each for each in vars(pipeline).values() if isinstance(each, nn.Module))
+    return next(filter(None, map(_DEVICES.get, models)), None)

@@ -5,25 +5,28 @@ from __future__ import annotations
 import functools
 import sys
 import traceback
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from fxsplit._compat.features import find
+from fxsplit.errors import FxsplitError
 from fxsplit.integrations.caches import let_caches_take_any_device
 from fxsplit.integrations.diffusers_pipelines import release_device
-from fxsplit.integrations.hub_kernels import resume_kernels, suspend_kernels
-from fxsplit.integrations.offloaded import check_not_offloaded
 from fxsplit.integrations.pretrained import is_pretrained
 from fxsplit.integrations.private_names import optional
-from fxsplit.interrupts import Patch
+from fxsplit.interrupts import Patch, with_cleanup, with_patches
 
 _MARK = "_fxsplit"
 _FIND_PACKED = "transformers.masking_utils:find_packed_sequence_indices"
 _COLLECTOR = "transformers.utils.output_capturing:_active_collector"
-_HANDLES = "_require_grads_hooks"
+_RESET_KERNELS = "transformers:PreTrainedModel.reset_kernels"
+_HAD_KERNELS = "_fxsplit_suspended_kernels"
+#: For each model, the hooks that its ``enable_input_require_grads`` has been seen to register.
+_INPUT_HOOKS: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
 
 
 def announce(model: nn.Module) -> None:
@@ -63,46 +66,80 @@ def withdraw(model: nn.Module) -> None:
     """Undo ``announce`` and ``take_over``."""
     vars(model).pop("hf_device_map", None)
     release_device(model)
-    resume_kernels(model)
+    for module in model.modules():
+        # The kernels return at the next train() or eval(), for the device that the model is on by then.
+        if vars(module).pop(_HAD_KERNELS, False):
+            vars(module)["_use_kernels"] = True
 
 
 def take_over(model: nn.Module) -> None:
     """Remove the hooks of accelerate's ``device_map``, and the kernels that were chosen for one device."""
     check_not_offloaded(model)
     remove_hooks(model)
-    suspend_kernels(model)
+    for module in filter(is_pretrained, model.modules()):
+        is_default = getattr(module, "use_kernels", False) and getattr(module, "kernel_config", None) is None
+        if is_default and _HAD_KERNELS not in vars(module) and optional(_RESET_KERNELS, "turn hub kernels off"):
+            _suspend_kernels(module)
+
+
+def _suspend_kernels(model: Any) -> None:
+    """Hub kernels would fail in layers on another type of device, and a graph cannot hold their backward."""
+    vars(model)[_HAD_KERNELS] = True
+    # Resetting would also remove a forward that the user has put on a layer.
+    own = [(at, at.forward) for at in model.modules() if "forward" in vars(at) and "_kernel_repo" not in vars(at)]
+    with_cleanup(
+        lambda: with_patches([(model, "_kernels_device", torch.device("cpu"))], model.reset_kernels),
+        lambda: [setattr(layer, "forward", forward) for layer, forward in own],
+    )
 
 
 def remove_hooks(model: nn.Module) -> None:
-    for _, module in _hooked(model):
-        sys.modules["accelerate"].hooks.remove_hook_from_module(module)
-        if vars(module).get("forward") == type(module).forward.__get__(module):
-            del module.forward
+    for module in model.modules():
+        if {"_hf_hook", "_old_forward"} <= vars(module).keys():
+            sys.modules["accelerate"].hooks.remove_hook_from_module(module)
+            if vars(module).get("forward") == type(module).forward.__get__(module):
+                del module.forward
 
 
-def _hooked(model: nn.Module) -> list[tuple[str, Any]]:
-    return [(path, each) for path, each in model.named_modules() if {"_hf_hook", "_old_forward"} <= vars(each).keys()]
+def offloading_hooks(model: nn.Module) -> Iterator[tuple[str, nn.Module, Any]]:
+    """accelerate's hooks that load a module's weights for each call, with that module's path and the module."""
+    for path, module in model.named_modules():
+        outer = vars(module).get("_hf_hook")
+        yield from ((path, module, at) for at in getattr(outer, "hooks", [outer]) if getattr(at, "offload", False))
+
+
+def check_not_offloaded(model: nn.Module) -> None:
+    for path, _, _ in offloading_hooks(model):
+        raise FxsplitError(
+            f"{path or 'The model'} is offloaded by accelerate's device_map, so its weights are not in memory. "
+            "Pass offload=True, load the model without device_map, or build it on the meta device and pass weights=."
+        )
+
+
+def declared_ties(model: nn.Module) -> Iterator[list[str]]:
+    """The paths of each parameter that transformers ties, and of the one that it is tied to."""
+    for path, module in model.named_modules():
+        for pair in vars(module).get("all_tied_weights_keys", {}).items():
+            yield [f"{path}.{name}".lstrip(".") for name in pair]
 
 
 def drop_repeated_hooks(module: nn.Module) -> None:
     """Remove the redundant hooks that would keep ``module``'s graph from being reused.
 
     Each ``gradient_checkpointing_enable`` adds one more hook that makes the embeddings require gradients, and DPO and
-    GRPO call it at every step. A copy does nothing if it directly follows one whose handle has been dropped.
+    GRPO call it at every step. The model forgets the handle of its earlier hook, which therefore stays for good, and
+    makes the copies that directly follow it redundant.
     """
-    for handle in vars(module).get(_HANDLES) or ():
-        hooks = handle.hooks_dict_ref() or {}
-        if len(hooks) > 1 and handle.id in hooks:
-            code = hooks[handle.id].__code__
-            removable = {each.id for inner in module.modules() for each in vars(inner).get(_HANDLES) or ()}
-            is_repeat = False
+    for handle in vars(module).get("_require_grads_hooks") or ():
+        if (latest := (hooks := handle.hooks_dict_ref() or {}).get(handle.id)) is not None:
+            own, is_redundant = _INPUT_HOOKS.setdefault(module, weakref.WeakSet()), False
             for key, hook in list(hooks.items()):
-                if getattr(hook, "__code__", None) is not code:
-                    is_repeat = False
-                elif is_repeat:
+                is_copy = getattr(hook, "__code__", None) is latest.__code__
+                if is_copy and is_redundant:
                     del hooks[key]
                 else:
-                    is_repeat = key not in removable
+                    is_redundant = is_copy and hook in own and hook is not latest
+            own.add(latest)
 
 
 def is_collecting() -> bool:

@@ -16,10 +16,11 @@ from torch import Tensor, nn
 
 from fxsplit._compat.torch_private import swap_contents, without_any_mode
 from fxsplit.errors import FxsplitError, some_of, warn
-from fxsplit.integrations.private_names import required
+from fxsplit.integrations.private_names import loaded_class, required
 from fxsplit.interrupts import with_patches
 from fxsplit.plans.paths import is_within
 
+DIFFUSERS_MODEL = "diffusers.models.modeling_utils:ModelMixin"
 _PURPOSE = "load weights= as from_pretrained does"
 _TRANSFORMERS_NAMES = (
     "core_model_loading:convert_and_load_state_dict_in_model",
@@ -31,17 +32,17 @@ _TRANSFORMERS_NAMES = (
 
 
 def is_pretrained(module: object) -> bool:
-    modeling = sys.modules.get("transformers.modeling_utils")
-    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
-
-
-def _is_diffusers_model(module: nn.Module) -> bool:
-    modeling = sys.modules.get("diffusers.models.modeling_utils")
-    return modeling is not None and isinstance(module, modeling.ModelMixin)
+    """Whether ``module`` is a transformers model."""
+    return isinstance(module, loaded_class("transformers.modeling_utils:PreTrainedModel"))
 
 
 def has_own_loader(module: nn.Module) -> bool:
-    return is_pretrained(module) or _is_diffusers_model(module)
+    return is_pretrained(module) or isinstance(module, loaded_class(DIFFUSERS_MODEL))
+
+
+def members(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters and buffers, each under all of its names."""
+    return {**dict(model.named_parameters(remove_duplicate=False)), **dict(model.named_buffers(remove_duplicate=False))}
 
 
 def load_state(
@@ -62,7 +63,7 @@ def load_state(
         _adopt_generation_settings(model, settings)
         _uncast_buffers(model, own)
         return _load_into_transformers(model, state, own)
-    if _is_diffusers_model(model):
+    if has_own_loader(model):
         _rebuild_constants(model, own, values)
         return _load_into_diffusers(model, state)
     return model.load_state_dict(state, strict=False).unexpected_keys
@@ -204,7 +205,10 @@ def initialize(model: nn.Module, empty: Collection[str], filled: Collection[str]
         saved = inner.state_dict(keep_vars=True)
         if path in loaded:
             stacks = {_stack_of(name.removeprefix(prefix)) for name in filled if is_within(name, path)} - {None}
-            absent = _not_optional(inner, [name for name in names if name in saved])
+            # The library knows which keys a checkpoint need not have.
+            info = SimpleNamespace(missing_keys=saved.keys() & names, unexpected_keys=set())
+            inner._adjust_missing_and_unexpected_keys(info)
+            absent = [name for name in names if name in info.missing_keys]
             # A new head is usual. A gap in a stack of layers means a wrong config, or a part of a checkpoint.
             if any(_stack_of(name) in stacks and saved[name].dim() > 1 for name in absent):
                 continue
@@ -216,7 +220,7 @@ def initialize(model: nn.Module, empty: Collection[str], filled: Collection[str]
             _initialize(inner, names)
 
 
-def _outermost_pretrained(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+def _outermost_pretrained(module: nn.Module, path: str) -> Iterator[tuple[str, Any]]:
     if is_pretrained(module):
         yield path, module
     else:
@@ -230,18 +234,9 @@ def _stack_of(name: str) -> str | None:
     return numbered[1] if numbered else None
 
 
-def _not_optional(model: Any, names: Collection[str]) -> list[str]:
-    info = SimpleNamespace(missing_keys=set(names), unexpected_keys=set())
-    model._adjust_missing_and_unexpected_keys(info)
-    return [name for name in names if name in info.missing_keys]
-
-
 def _initialize(model: Any, names: Collection[str]) -> None:
     """Give the tensors ``names`` memory, and run the model's initialization on them alone."""
-    tensors = {
-        **dict(model.named_parameters(remove_duplicate=False)),
-        **dict(model.named_buffers(remove_duplicate=False)),
-    }
+    tensors = members(model)
     for tensor in tensors.values():
         tensor._is_hf_initialized = True
     for tensor in {tensors[name] for name in names}:

@@ -1,12 +1,19 @@
-"""Looks up other libraries' private names when they are first needed. ``purpose`` ends "fxsplit needs it to"."""
+"""Looks up other libraries' names when they are first needed. A ``purpose`` completes "fxsplit needs it to ..."."""
 
 from __future__ import annotations
 
 import functools
+import sys
 from typing import Any
 
 from fxsplit._compat.features import Feature
 from fxsplit.errors import warn
+
+
+def loaded_class(path: str) -> Any:
+    """The class at ``"module:name"`` if the user has imported it. Otherwise ``()``, of which nothing is an instance."""
+    module, _, name = path.partition(":")
+    return getattr(sys.modules.get(module), name, ())
 
 
 def required(path: str, purpose: str) -> Any:

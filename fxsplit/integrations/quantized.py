@@ -6,7 +6,6 @@ A layer of bitsandbytes is one opaque node of a graph. A model with wrapper subc
 from __future__ import annotations
 
 import copy
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +13,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
+
+from fxsplit.integrations.private_names import loaded_class
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,9 @@ def opaque_layer(module: nn.Module) -> OpaqueLayer | None:
     if weight is not None and (format := _assumed(weight)):
         out_features, in_features = weight.shape if isinstance(module, nn.Linear) else reversed(weight.shape)
         return OpaqueLayer(module, in_features, out_features, format.mixes_samples, stored_bytes(weight))
-    bitsandbytes = sys.modules.get("bitsandbytes")
-    if bitsandbytes is None or not isinstance(module, bitsandbytes.nn.Linear4bit | bitsandbytes.nn.Linear8bitLt):
+    if not isinstance(
+        module, (loaded_class("bitsandbytes.nn:Linear4bit"), loaded_class("bitsandbytes.nn:Linear8bitLt"))
+    ):
         return None
     if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters()):
         return None

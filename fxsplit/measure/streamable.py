@@ -14,6 +14,7 @@ from fxsplit import solve
 from fxsplit.capture.program import Program, alias_of, base_of, info, origin, writes
 from fxsplit.integrations.quantized import can_be_streamed, streamed_bytes
 from fxsplit.measure.optimizers import OptimizerCost
+from fxsplit.weights.origins import FileBacked
 from fxsplit.weights.sharing import overlapping
 
 #: What the runtime's Python takes for one load.
@@ -33,7 +34,7 @@ def streamable_weights(model: nn.Module) -> set[torch.Tensor]:
     return {
         each
         for each in model.parameters()
-        if can_be_streamed(each)
+        if (can_be_streamed(each) or type(each) is FileBacked)
         and each.dim() > 1
         and each.numel()
         and each.layout == torch.strided

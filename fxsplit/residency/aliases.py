@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from fxsplit._compat import torch_private as private
 from fxsplit.capture.tracing import named_tensors
 from fxsplit.runtime.eager.operands import Colocate
+from fxsplit.weights.origins import FileBacked
 from fxsplit.weights.sharing import by_storage
 
 #: The aliases that do not move with their weights, by id.
@@ -72,11 +73,11 @@ def aliases_of(tensors: Collection[Tensor]) -> list[Tensor]:
             shared.add(storage)
     if not shared:
         return []
-    known, kinds = {*map(id, tensors), *_LEFT_BEHIND}, set(map(id, (Tensor, nn.Parameter, MovedAlias)))
+    known, kinds = {*map(id, tensors), *_LEFT_BEHIND}, set(map(id, (Tensor, nn.Parameter, FileBacked, MovedAlias)))
     found = by_storage(each for each in gc.get_objects() if id(type(each)) in kinds and id(each) not in known)
     return [alias for storage in shared for alias in found.get(storage, ())]
 
 
 def mark_moved(alias: Tensor) -> None:
-    if type(alias) is Tensor:
+    if type(alias) in (Tensor, FileBacked):
         alias.__class__ = MovedAlias

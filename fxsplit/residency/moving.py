@@ -29,7 +29,7 @@ from fxsplit.residency.aliases import aliases_of, mark_moved
 from fxsplit.residency.optimizer_state import align_state, live_optimizers, optimizer_states
 from fxsplit.runtime.streaming.shelves import Shelf, Shelves
 from fxsplit.trees import tensors_in
-from fxsplit.weights.origins import check_file_of, guard_state_dicts, is_in_file
+from fxsplit.weights.origins import check_file_of, is_in_file, mark_file_backed
 from fxsplit.weights.sharing import overlapping, rebind
 
 #: A device for each parameter and buffer, by path.
@@ -124,7 +124,7 @@ def _shelve(model: nn.Module, weights: Sequence[torch.Tensor], groups: Groups, s
                 for inner in quantized.inner_tensors(weight):
                     rebind(groups.get(inner, [inner]), functools.partial(shelves.shelved, weight))
 
-    with_cleanup(put, lambda: guard_state_dicts(model))
+    with_cleanup(put, lambda: mark_file_backed(model))
 
 
 def _move_or_undo(

@@ -7,10 +7,10 @@ The loader that the model would usually get, ``from_pretrained``'s or ``load_sta
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Self
 
 import torch
@@ -19,9 +19,9 @@ from torch.nn.parameter import is_lazy
 
 from fxsplit._compat import torch_private as private
 from fxsplit.errors import FxsplitError, some_of
-from fxsplit.integrations.safetensors_files import read_view
+from fxsplit.integrations.pretrained import members
 from fxsplit.weights.checkpoints import Checkpoint, Location
-from fxsplit.weights.dry_run import Loaded, assign, dry_run, members
+from fxsplit.weights.dry_run import Loaded, assign, dry_run
 from fxsplit.weights.origins import FileOrigin
 from fxsplit.weights.recipes import Recipe
 
@@ -57,7 +57,7 @@ class Weights:
                 undo.callback(private.restorer(module))
             before = members(model)
             # An RNN lists its weights once more, and an assignment changes that list in place.
-            undo.callback(_assign_all, model, before)
+            undo.callback(assign, model, before)
             outcomes = dry_run(model, sources)
             _take_form(model, before, outcomes, undo)
             named = {name: outcomes[name] for name, _ in (*model.named_parameters(), *model.named_buffers())}
@@ -76,42 +76,31 @@ class Weights:
             checkpoint, recipe = self.stored[name]
             values = checkpoint.make(recipe)
         # Always a copy, since a view of the file would change when the model is saved over it.
-        return torch.empty_like(_tensor(self.model, name), device=device).copy_(values)
+        return torch.empty_like(attrgetter(name)(self.model), device=device).copy_(values)
 
     def origins(self) -> dict[Tensor, FileOrigin]:
         """The origin of each tensor that a file holds in the very dtype and layout that the model needs."""
-        found = {}
-        for name, (checkpoint, recipe) in self.stored.items():
-            tensor = _tensor(self.model, name)
-            if recipe.key is not None and (entry := checkpoint.tensors[recipe.key]).shape == tensor.shape:
-                read = functools.partial(read_view, os.path.abspath(entry.file), recipe.key)
-                if (origin := FileOrigin.of(entry.file, entry.dtype, read)).can_hold(tensor):
-                    found[tensor] = origin
-        return found
+        return {
+            tensor: checkpoint.tensors[recipe.key]
+            for name, (checkpoint, recipe) in self.stored.items()
+            if recipe.key and checkpoint.tensors[recipe.key].can_hold(tensor := attrgetter(name)(self.model))
+        }
 
     def leave_in_files(self, origins: Mapping[Tensor, FileOrigin]) -> None:
         """Make these tensors views of their files."""
-        with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as undo:
-            for tensor, origin in origins.items():
-                _swap(tensor, origin.view(), undo)
-            undo.pop_all()
+        _fill((tensor, origin.view()) for tensor, origin in origins.items())
 
     def load(self, targets: Mapping[str, torch.device]) -> None:
-        """Fill each tensor in ``targets`` that there are values for, on its device: all of them, or on failure none."""
-        with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as undo:
-            for name in filter(self.__contains__, targets):
-                _swap(_tensor(self.model, name), self.read(name, targets[name]), undo)
-            undo.pop_all()
+        """Fill each tensor in ``targets`` that there are values for, on its device."""
+        _fill((attrgetter(name)(self.model), self.read(name, targets[name])) for name in targets if name in self)
 
 
-def _tensor(model: nn.Module, name: str) -> Tensor:
-    owner, _, member = name.rpartition(".")
-    return getattr(model.get_submodule(owner), member)
-
-
-def _assign_all(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
-    for name, tensor in tensors.items():
-        assign(model, name, tensor)
+def _fill(contents: Iterable[tuple[Tensor, Tensor]]) -> None:
+    """Give each tensor its values: all of them, or on failure none."""
+    with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as undo:
+        for tensor, values in contents:
+            _swap(tensor, values, undo)
+        undo.pop_all()
 
 
 def _sources(model: nn.Module, source: Source) -> list[tuple[str, Location]]:
@@ -150,7 +139,7 @@ def _take_form(
                     _swap(tensor, torch.empty_like(form, device="meta"), undo)
                 chosen[form] = tensor
                 unclaimed.discard(tensor)
-            assign(model, name, chosen[form])
+    assign(model, {name: chosen[outcome.stand_in] for name, outcome in outcomes.items()})
 
 
 def _swap(tensor: Tensor, contents: Tensor, undo: contextlib.ExitStack) -> None:

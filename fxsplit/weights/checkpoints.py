@@ -10,7 +10,7 @@ import torch
 
 from fxsplit.errors import FxsplitError
 from fxsplit.integrations.checkpoint_files import SETTINGS, library_files, locate
-from fxsplit.integrations.safetensors_files import Stored, read_header, read_view
+from fxsplit.weights.origins import FileOrigin, read_header
 from fxsplit.weights.recipes import Recipe
 
 Location = str | os.PathLike[str]
@@ -21,7 +21,7 @@ class Checkpoint:
     """The headers of a checkpoint, and the config files beside it. No tensor is read until asked for."""
 
     source: str
-    tensors: Mapping[str, Stored]
+    tensors: Mapping[str, FileOrigin]
     settings: Mapping[str, bytes] = field(default_factory=dict)
 
     @classmethod
@@ -31,8 +31,8 @@ class Checkpoint:
         files = chosen or sorted(each for each in path.glob("[!.]*") if each.suffix.lower() == ".safetensors")
         if not files:
             raise FxsplitError(f"{path} has no .safetensors file. Save the model with save_pretrained or safetensors.")
-        tensors: dict[str, Stored] = {}
-        for file in map(str, files):
+        tensors: dict[str, FileOrigin] = {}
+        for file in files:
             header = read_header(file)
             if not chosen and (key := min(header.keys() & tensors.keys(), default=None)):
                 raise FxsplitError(f"{tensors[key].file} and {file} both hold {key}. Give weights= one of them.")
@@ -40,8 +40,5 @@ class Checkpoint:
         beside = [(path if path.is_dir() else path.parent) / name for name in SETTINGS]
         return cls(os.fspath(source), tensors, {file.name: file.read_bytes() for file in beside if file.is_file()})
 
-    def read(self, key: str) -> torch.Tensor:
-        return read_view(self.tensors[key].file, key)
-
     def make(self, recipe: Recipe) -> torch.Tensor:
-        return recipe.make(self.read)
+        return recipe.make(lambda key: self.tensors[key].view())

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from fxsplit import integrations
 from fxsplit.errors import FxsplitError, some_of, warn
+from fxsplit.integrations.pretrained import has_own_loader, initialize, load_state, members
 from fxsplit.weights.checkpoints import Checkpoint
 from fxsplit.weights.recipe_recorder import RecipeRecorder
 from fxsplit.weights.recipes import Recipe
@@ -43,7 +43,7 @@ def dry_run(model: nn.Module, sources: Sequence[tuple[str, Checkpoint]]) -> dict
         outcomes = _outcomes(model, recorder, own)
         if empty := [name for name in members(model) if name not in outcomes]:
             filled = [name for name, outcome in outcomes.items() if outcome.stored]
-            integrations.initialize(model, empty, filled, [path for path, _ in sources])
+            initialize(model, empty, filled, [path for path, _ in sources])
             outcomes = _outcomes(model, recorder, own) | outcomes
         for module, name, tensor in _meta_attributes(model):
             if recorder.has_values(tensor):
@@ -52,18 +52,14 @@ def dry_run(model: nn.Module, sources: Sequence[tuple[str, Checkpoint]]) -> dict
     return {name: outcomes[name] for name in members(model)}
 
 
-def members(model: nn.Module) -> dict[str, Tensor]:
-    """The parameters and buffers, each under all of its names."""
-    return {**dict(model.named_parameters(remove_duplicate=False)), **dict(model.named_buffers(remove_duplicate=False))}
-
-
-def assign(model: nn.Module, name: str, tensor: Tensor) -> None:
-    owner, _, member = name.rpartition(".")
-    setattr(model.get_submodule(owner), member, tensor)
+def assign(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        owner, _, member = name.rpartition(".")
+        setattr(model.get_submodule(owner), member, tensor)
 
 
 def _put_stand_ins(model: nn.Module, recorder: RecipeRecorder) -> dict[Tensor, int]:
-    """Replace each tensor by a meta one. Return those whose originals have values, with their revisions."""
+    """Replace each tensor by a meta one. Return those whose originals have values, with ``recorder.revision``."""
     made: dict[Any, Tensor] = {}
     own = {}
     for name, tensor in members(model).items():
@@ -71,7 +67,7 @@ def _put_stand_ins(model: nn.Module, recorder: RecipeRecorder) -> dict[Tensor, i
             made[identity] = _stand_in(tensor)
             if not tensor.is_meta and not is_lazy(tensor):
                 own[made[identity]] = recorder.revision(made[identity])
-        assign(model, name, made[identity])
+        assign(model, {name: made[identity]})
     return own
 
 
@@ -95,7 +91,7 @@ def _load(module: nn.Module, checkpoint: Checkpoint, recorder: RecipeRecorder, o
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
-            unused = integrations.load_state(module, state, checkpoint.settings, own, recorder.values)
+            unused = load_state(module, state, checkpoint.settings, own, recorder.values)
     except FxsplitError:
         raise
     except Exception as error:
@@ -117,13 +113,16 @@ def _load(module: nn.Module, checkpoint: Checkpoint, recorder: RecipeRecorder, o
 
 
 def _check_kept(module: nn.Module, source: str, filled: Collection[str], own: Mapping[Tensor, int]) -> None:
-    """A layer keeps its own values only if it alone was built off the meta device, or if its library allows that."""
+    """Refuse a checkpoint that lacks keys, even where the model has values, which may be random.
+
+    Exceptions are a library's own loader, and a layer that was built with values while others are on the meta device.
+    """
     saved = {name: each for name, each in module.state_dict(keep_vars=True).items() if torch.is_tensor(each)}
     # Batch norm's own loader adds its counter to an old checkpoint.
     kept = [name for name, each in saved.items() if each in own and name not in filled and "num_batches" not in name]
     on_meta = {name.rpartition(".")[0] for name, each in saved.items() if each not in own}
     unmeant = [name for name in kept if not on_meta or name.rpartition(".")[0] in on_meta]
-    if unmeant and not integrations.has_own_loader(module):
+    if unmeant and not has_own_loader(module):
         raise FxsplitError(
             f"{source} has no values for {some_of(unmeant)}. Give a checkpoint that was saved from this model, "
             "or build only the layers that it holds on the meta device."

@@ -100,11 +100,22 @@ def test_a_caches_methods_take_tensors_from_any_device():
     assert_close(*map(stacked, caches))
 
 
-def test_repeated_gradient_hooks_act_as_if_all_were_kept():
-    model, reference = llama(mode="eager")
-    for each in (model, reference):
-        each.requires_grad_(False).model.enable_input_require_grads()
-        each.enable_input_require_grads()
-        each(zoo.tokens(1, 4))
-        each.model.disable_input_require_grads()
-        assert each(zoo.tokens(1, 4)).logits.requires_grad
+@pytest.mark.parametrize("disabled", ["", "model"])
+@pytest.mark.parametrize("enabled", [("model", ""), ("", "model")])
+def test_repeated_gradient_hooks_act_as_if_all_were_kept(enabled, disabled):
+    model, _ = llama(mode="eager")
+    for path in enabled:
+        model.requires_grad_(False).get_submodule(path).enable_input_require_grads()
+    model(zoo.tokens(1, 4))
+    model.get_submodule(disabled).disable_input_require_grads()
+    assert model(zoo.tokens(1, 4)).logits.requires_grad
+
+
+def test_a_gradient_hook_that_is_added_at_every_step_changes_nothing():
+    model, _ = llama(mode="eager")
+    tables = []
+    for _ in range(3):
+        model.enable_input_require_grads()
+        model(zoo.tokens(1, 4))
+        tables.append(dict(model.get_input_embeddings()._forward_hooks))
+    assert tables[0] == tables[1] == tables[2]

@@ -15,7 +15,7 @@ from torch import nn
 
 import fxsplit
 from examples.benchmarks.architectures import ARCHITECTURES
-from fxsplit.weights.dry_run import members
+from fxsplit.integrations.pretrained import members
 from tests import zoo
 from tests.support import TWO, assert_close
 

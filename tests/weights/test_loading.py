@@ -17,6 +17,7 @@ from torch import nn
 
 import fxsplit
 from fxsplit.weights import Weights
+from fxsplit.weights.origins import FileOrigin
 from tests import zoo
 from tests.support import THREE, TWO, assert_close, assert_same_step, devices_of
 
@@ -96,16 +97,14 @@ def test_a_hub_name_is_fetched(saved, tmp_path, monkeypatch):
 
 
 def test_one_tensor_is_in_host_memory_at_a_time(saved, monkeypatch):
-    from fxsplit.weights.checkpoints import Checkpoint
+    read, earlier = FileOrigin.view, []
 
-    read, earlier = Checkpoint.read, []
-
-    def read_alone(self, key):
+    def read_alone(self):
         assert all(each() is None for each in earlier)
-        earlier.append(weakref.ref(tensor := read(self, key)))
+        earlier.append(weakref.ref(tensor := read(self)))
         return tensor
 
-    monkeypatch.setattr(Checkpoint, "read", read_alone)
+    monkeypatch.setattr(FileOrigin, "view", read_alone)
     fxsplit.compile(on_meta(mlp), devices=TWO, weights=saved[1])
     assert len(earlier) == len(saved[0].state_dict())
 

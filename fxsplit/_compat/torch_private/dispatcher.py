@@ -31,6 +31,7 @@ pop_function_mode = CALLS.needs("torch._C:_pop_torch_function_stack")
 function_mode_depth = CALLS.needs("torch._C:_len_torch_function_stack")
 _function_mode_at = CALLS.needs("torch._C:_get_function_stack_at")
 without_function_modes = GRAPHS.needs("torch._C:DisableTorchFunction")
+without_function_subclasses = CALLS.needs("torch._C:DisableTorchFunctionSubclass")
 #: Unlike entering a dispatch mode, these set no flag that other threads see.
 push_dispatch_mode = GRAPHS.needs("torch._C:_push_on_torch_dispatch_stack")
 pop_dispatch_mode = functools.partial(GRAPHS.needs("torch._C:_pop_torch_dispatch_stack"), None)

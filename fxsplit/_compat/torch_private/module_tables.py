@@ -25,14 +25,6 @@ def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
     return [hook for table in tables for hook in table.values()]
 
 
-def set_state_dict_pre_hook(module: nn.Module, key: Any, hook: Callable[..., Any] | None) -> None:
-    """Unlike a handle, ``key`` finds the hook in a copy of the module too. None removes it."""
-    if hook is None:
-        module._state_dict_pre_hooks.pop(key, None)
-    else:
-        module._state_dict_pre_hooks[key] = hook
-
-
 def remove_state_dict_hooks(module: nn.Module, unwanted: Sequence[Callable[..., Any]]) -> None:
     for key in [key for key, hook in module._state_dict_hooks.items() if hook in unwanted]:
         del module._state_dict_hooks[key]

@@ -46,6 +46,7 @@ def test_the_host_holds_no_more_than_its_share(model, reference):
     assert_close(model(X), reference(X))
     assert 256 << 10 <= in_memory_bytes(model) <= 600 << 10
     assert report(model)["offload"]["file_bytes"] > 1 << 20
+    assert report(model)["mode"] == "graph"
 
 
 def test_a_change_to_a_weight_is_used_and_never_reaches_the_file(model, reference, file):
@@ -68,7 +69,8 @@ def overwrite(file):
 def test_a_file_that_changes_is_an_error_and_never_wrong_values(model, file, change):
     model(X)
     change(file)
-    for use in (lambda: model(X), model.state_dict, model.half, lambda: fxsplit.restore(model)):
+    weight = next(filter(is_in_file, model.parameters()))
+    for use in (weight.sum, lambda: model(X), model.state_dict, model.half, lambda: fxsplit.restore(model)):
         with pytest.raises(fxsplit.FxsplitError, match=r"model\.safetensors has (changed|vanished)"):
             use()
 
@@ -78,6 +80,7 @@ def test_a_restored_model_no_longer_needs_its_file(model, reference, file):
     fxsplit.restore(model)
     overwrite(file)
     assert_close(model(X), reference(X))
+    assert {type(each) for each in model.parameters()} == {torch.nn.Parameter}
     assert list(model.state_dict()) == list(reference.state_dict())
 
 
