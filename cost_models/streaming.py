@@ -21,28 +21,24 @@ class Use(NamedTuple):
     load_s: float = 0.0
 
 
-class Wait(NamedTuple):
-    """When a load ends, counted from the start of the work, and how long the device has waited for it."""
+def waits(uses: Iterable[Use], buffer_bytes: int, *, prefilled: bool) -> Iterator[tuple[float, float]]:
+    """For each use: when its load ends, counted from the start of the work, and how long the device waits for it.
 
-    end_s: float = 0.0
-    wait_s: float = 0.0
-
-
-def waits(uses: Iterable[Use], buffer_bytes: int, *, prefilled: bool) -> Iterator[Wait]:
-    """One for each use. A buffer is ``prefilled`` if it was loaded while other work ran."""
+    A buffer is ``prefilled`` if it was loaded while other work ran.
+    """
     held: deque[tuple[int, float]] = deque()
     now_s = link_s = 0.0
     room_bytes = buffer_bytes
     for compute_s, size_bytes, load_s in uses:
         if not size_bytes:
             now_s += compute_s
-            yield Wait()
+            yield 0.0, 0.0
             continue
         while held and room_bytes < size_bytes:
             freed_bytes, freed_s = held.popleft()
             room_bytes, link_s, prefilled = room_bytes + freed_bytes, max(link_s, freed_s), False
         link_s += 0.0 if prefilled else load_s
-        yield Wait(link_s, max(link_s - now_s, 0.0))
+        yield link_s, max(link_s - now_s, 0.0)
         now_s = max(now_s, link_s) + compute_s
         room_bytes -= size_bytes
         held.append((size_bytes, now_s))

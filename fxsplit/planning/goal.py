@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from fxsplit import solve
 from fxsplit.errors import FxsplitError, warn
@@ -35,17 +36,18 @@ def stages_by_hand(step: Step, options: Options) -> tuple[solve.Stage, ...] | No
         starts.append(first_site(cut, step, options))
         if starts[-1] < starts[-2]:
             raise FxsplitError(f"split_at names {cut} after a module that runs later. List the cuts in running order.")
-    stages = stages_starting_at(starts, len(step.sites))
-    for stage, cut in zip(stages, ("", *options.split_at), strict=True):
-        if not stage.sites:
-            name = options.devices[stage.device].name
-            warn(f"split_at leaves {name} nothing to run from {cut or 'the start'} to the next cut.")
-    return tuple(stage for stage in stages if stage.sites)
+    for device, (cut, span) in enumerate(
+        zip(("the start", *options.split_at), pairwise([*starts, len(step.sites)]), strict=True)
+    ):
+        if span[0] == span[1]:
+            warn(f"split_at leaves {options.devices[device].name} nothing to run from {cut} to the next cut.")
+    return stages_starting_at(starts, len(step.sites))
 
 
-def stages_starting_at(starts: Sequence[int], sites: int) -> list[solve.Stage]:
-    spans = zip(starts, [*starts[1:], sites], strict=True)
-    return [solve.Stage((device,), tuple(range(*span))) for device, span in enumerate(spans)]
+def stages_starting_at(starts: Sequence[int], sites: int) -> tuple[solve.Stage, ...]:
+    """One on each device in turn, but for those that would be empty."""
+    spans = enumerate(pairwise([*starts, sites]))
+    return tuple(solve.Stage((device,), tuple(range(start, end))) for device, (start, end) in spans if start < end)
 
 
 def first_site(cut: str, step: Step, options: Options) -> int:

@@ -32,10 +32,8 @@ def chain_of(
 
     def site(path: str) -> solve.SiteCosts:
         memory = weights_memory(layers[path].values(), options.optimizer, trained=training)
-        allowed, cost = (
-            allowed_devices(Site(path, ()), layers[path], options),
-            solve.Cost(0.0, 0.0, 0.0, 0.0, memory, memory),
-        )
+        allowed = allowed_devices(Site(path, ()), layers[path], options)
+        cost = solve.Cost(0.0, memory=memory, recomputing=memory)
         return solve.SiteCosts(path, tuple(cost if at in allowed else None for at in range(len(options.devices))))
 
     chain = tuple(solve.Value(index - 1, (index,), 0, False, False) for index in range(1, len(layers)))
@@ -45,7 +43,5 @@ def chain_of(
 
 
 def balancing(paths: Sequence[str], options: Options) -> solve.Goal:
-    if options.split_at is None:
-        return solve.Goal("memory", False)
-    stages = stages_starting_at([0, *map(paths.index, options.split_at)], len(paths))
-    return solve.Goal("memory", False, tuple(stage for stage in stages if stage.sites))
+    starts = [0, *map(paths.index, options.split_at or ())]
+    return solve.Goal("memory", False, None if options.split_at is None else stages_starting_at(starts, len(paths)))

@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray as Array
@@ -38,15 +37,11 @@ PAIR_BLOCKS, PAIR_DEVICES = 12, 4
 STREAM_BLOCKS, STREAM_REACH, STREAM_BRANCHES, STREAM_GAP = 24, 2, 50, 0.01
 
 
-class Decision(NamedTuple):
-    """Ever better assignments, beginning with the start, and a value that none as long as the last goes below."""
+def decide(search: Search, start: Assignment, interleave: bool) -> tuple[list[Assignment], float]:
+    """Ever better assignments, from ``start`` on, and a lower bound for their number of stages.
 
-    assignments: list[Assignment]
-    bound: float
-
-
-def decide(search: Search, start: Assignment, interleave: bool) -> Decision:
-    """Without ``interleave``, a device runs several stages only if it does so in ``start``."""
+    Without ``interleave``, a device runs several stages only if it does so in ``start``.
+    """
     decider = Decider(search, start, interleave)
     bound = search.objective.bound(search.graph, len(start.places))
     if search.gap(start, bound) > TIE and decider.value < math.inf:
@@ -56,7 +51,7 @@ def decide(search: Search, start: Assignment, interleave: bool) -> Decision:
             bound = max(bound, decider.solve_whole(TOLERANCE))
         else:
             decider.solve_in_parts()
-    return Decision(decider.assignments, bound)
+    return decider.assignments, bound
 
 
 def decide_streams(

@@ -32,7 +32,7 @@ def streaming(
     weights, links = worth_streaming(problem), problem.host.links if problem.host else ()
     chosen = weights.keys() if sites is None else set(sites)
     own = [tuple(site for site in stage.sites if site in chosen and links[stage.device]) for stage in stages]
-    sizes = defaultdict(list)
+    sizes = defaultdict[int, list[int]](list)
     for stage, streamed in zip(stages, own, strict=True):
         sizes[stage.device] += [weights[site].size_bytes for site in streamed]
     buffer_bytes = {device: min(depth * max(each, default=0), sum(each)) for device, each in sizes.items()}
