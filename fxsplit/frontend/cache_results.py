@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,39 +12,31 @@ from torch import Tensor
 
 from fxsplit import integrations
 from fxsplit._compat import torch_private as private
-from fxsplit._compat.features import find
 from fxsplit.capture.packing import Packing
 from fxsplit.devices import CPU
 from fxsplit.errors import FxsplitError
 from fxsplit.runtime.draws import drawing_from, random_state
 from fxsplit.trees import flatten
 
-_storage_users = find("torch._C:_storage_Use_Count", otherwise=lambda _: None)
+#: The tensors of a cache that was computed late, each with its table of hooks. The first hook is fxsplit's.
+_Cached = list[tuple[weakref.ref[Tensor], dict[int, Any]]]
 
 
 def write_back(leaves: Sequence[Any], originals: Sequence[Tensor]) -> Sequence[Any]:
     """Give the caller's tensors their final values, the last ``leaves``, and put them in those leaves' place."""
     replaced = {}
     for original, final in zip(reversed(originals), reversed(leaves), strict=False):
-        is_plain = type(final) is type(original) is Tensor
-        if final.device == original.device:
-            if not is_plain or final.data_ptr() != original.data_ptr():
-                original.copy_(final)
-        elif original.is_cpu and not original.dim():
+        is_plain, has_moved = type(final) is type(original) is Tensor, final.device != original.device
+        if has_moved and original.is_cpu and not original.dim():
             continue  # A new cache's length, which the unsplit model too replaces by one on its device.
-        elif is_plain and not (final.requires_grad or _has_views(original)):
-            # The tensor follows its layer, or every step would send it there and back.
+        if has_moved and is_plain and not final.requires_grad and private.tensors_on_storage(original) == 1:
+            # The tensor follows its layer, or every step would send it there and back. Its views could not follow.
             with torch.inference_mode(original.is_inference()):
                 original.data = final.clone()
-        else:
+        elif has_moved or not is_plain or final.data_ptr() != original.data_ptr():
             original.copy_(final)
         replaced[id(final)] = original
     return [replaced.get(id(leaf), leaf) for leaf in leaves] if replaced else leaves
-
-
-def _has_views(tensor: Tensor) -> bool:
-    # The tensor is one user, and the Python object of its storage another.
-    return _storage_users(private.storage_id(tensor)) != 2
 
 
 class Repetition:
@@ -60,7 +53,10 @@ class Repetition:
 
     def expect(self, results: Sequence[Any]) -> None:
         """Keep a few of the first run's values. They reveal writes that no version counts, as to ``.data``."""
-        self._sample = _sample(results).clone()
+        self._sample, self._gaps = _sample(results).clone(), [at for at, leaf in enumerate(results) if leaf is ...]
+        self._cached: _Cached = []
+        for node in (each.grad_fn for each in results if isinstance(each, Tensor) and each.grad_fn):
+            node.register_prehook(functools.partial(_refuse_if_watched, self._cached))
 
     def __call__(self) -> Sequence[Any]:
         if _stamps(self._operands) == self._stamps:
@@ -69,11 +65,30 @@ class Repetition:
                     leaves = self._run()
                 first, second = self._sample.nan_to_num(0, 0, 0), _sample(leaves).nan_to_num(0, 0, 0)
                 if (first - second).abs().max() <= max(2 * torch.finfo(first.dtype).eps, 1e-5) * first.abs().max():
-                    return leaves
+                    return self._guarded(leaves)
         raise FxsplitError(
             "The KV cache of a training call is computed when it is first read, but the call's weights or inputs "
             "have changed since. Pass use_cache=True to the model, or read the cache before the optimizer's step."
         )
+
+    def _guarded(self, leaves: Sequence[Any]) -> list[Any]:
+        """The first run's loss does not go through the cache's tensors, so nobody may look at their gradients."""
+        trained = (leaves[at] for at in self._gaps if isinstance(leaves[at], Tensor) and leaves[at].requires_grad)
+        views = {id(tensor): tensor.view_as(tensor) for tensor in trained}
+        for view in views.values():
+            view.register_hook(functools.partial(_refuse_if_watched, self._cached))
+            self._cached.append((weakref.ref(view), private.hook_table(view)))
+        return [views.get(id(leaf), leaf) for leaf in leaves]
+
+
+def _refuse_if_watched(cached: _Cached, _gradient: Any) -> None:
+    requested = set(private.requested_nodes()) if cached else set()
+    for weak, hooks in cached:
+        if len(hooks) > 1 or ((tensor := weak()) is not None and (tensor.retains_grad or tensor.grad_fn in requested)):
+            raise FxsplitError(
+                "The KV cache of a training call is computed when it is first read, so its tensors would miss the "
+                "gradient of that call's results. Pass use_cache=True to the model to get their gradients."
+            )
 
 
 def _stamps(tensors: Sequence[Tensor]) -> list[tuple[int, torch.device]]:
@@ -90,7 +105,8 @@ def _sample(leaves: Sequence[Any]) -> Tensor:
 def with_lazy_cache(packing: Packing, leaves: Sequence[Any], compute: Callable[[], Sequence[Any]]) -> Any:
     """The result for ``leaves``, which have ``...`` for the cache's tensors. Reading one calls ``compute``."""
     result, caches = packing.build_with_caches(leaves)
-    lazy = {at: weakref.ref(each) for at, each in enumerate(caches) if _lacks_tensors(each)}
+    contents = (flatten(vars(cache))[0] for cache in caches)
+    lazy = {at: weakref.ref(caches[at]) for at, held in enumerate(contents) if any(leaf is ... for leaf in held)}
 
     def fill() -> None:
         complete = compute()
@@ -102,7 +118,3 @@ def with_lazy_cache(packing: Packing, leaves: Sequence[Any], compute: Callable[[
     for at in lazy:
         integrations.fill_on_use(caches[at], fill)
     return result
-
-
-def _lacks_tensors(cache: Any) -> bool:
-    return any(leaf is ... for leaf in flatten(vars(cache))[0])

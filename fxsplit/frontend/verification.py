@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import math
 import re
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,9 +18,12 @@ from fxsplit.devices import CPU
 from fxsplit.errors import FxsplitError
 from fxsplit.frontend.overrides import STATE
 from fxsplit.frontend.split import split_of
+from fxsplit.integrations import is_cache
 from fxsplit.report import Report
 from fxsplit.report.quantities import duration
-from fxsplit.trees import tensors_in
+from fxsplit.runtime.draws import drawing_from, random_state
+from fxsplit.trees import flatten, reachable_tensors, tensors_in
+from fxsplit.weights.origins import FileBacked
 
 TIMED_STEPS = 3
 
@@ -79,25 +81,30 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
 
     Gradients are compared too, unless grad is disabled. The model, the inputs and the random state stay as they were.
     """
-    if not isinstance(model, nn.Module) or split_of(model) is None:
+    if not isinstance(model, nn.Module) or (state := split_of(model)) is None:
         raise FxsplitError("verify needs a compiled model. Call fxsplit.compile(model, devices=...) first.")
     inputs, with_grad = (args, kwargs), torch.is_grad_enabled()
-    random_state = _keeping_random_state([*model.parameters(), *tensors_in(inputs)])
+    devices = [*(each.location for each in state.options.devices), *(each.device for each in _tensors(inputs))]
+    accelerators = {device for device in devices if device.type != "cpu"}
+    kinds = ["cpu", *(device.type for device in accelerators)]
+    cast_to = next((torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)), None)
+    same_draws_after = drawing_from({device: random_state(device) for device in (CPU, *accelerators)})
     # Copies made in inference mode could not be traced.
-    with random_state, torch.inference_mode(False), torch.set_grad_enabled(with_grad):
+    with same_draws_after, torch.inference_mode(False), torch.set_grad_enabled(with_grad):
         # The split copy shares the weights' memory, because the model may fill its devices.
         split = _twin(model, torch.Tensor.detach)
         whole = _twin(model, lambda weight: weight.detach().to("cpu", copy=True))
         vars(whole)[STATE].restore(whole, CPU)
-        with _autocast_on_cpu():
+        with torch.autocast("cpu", dtype=cast_to, enabled=cast_to is not None):
             _remove_randomness(split, whole, inputs)
             want_outputs, want_gradients = _results(whole, _fresh(inputs, "cpu"))
         outputs, gradients = _results(split, _fresh(inputs))
-        measured_s = statistics.median(_timed_step_s(split, _fresh(inputs)) for _ in range(TIMED_STEPS))
+        measured_s = statistics.median(_timed_step_s(split, _fresh(inputs), accelerators) for _ in range(TIMED_STEPS))
+    has_16_bits = cast_to is not None or any(weight.element_size() <= 2 for weight in model.parameters())
     return Verification(
         outputs=_difference(outputs, want_outputs),
         gradients=_difference(gradients, want_gradients, shared_floor=True) if gradients or want_gradients else None,
-        tolerance=TOLERANCE_16_BIT if _computes_in_16_bits(model) else TOLERANCE,
+        tolerance=TOLERANCE_16_BIT if has_16_bits else TOLERANCE,
         measured_s=measured_s,
         predicted_s=Report(vars(split)[STATE].plan).to_dict()["step_time_s"],
     )
@@ -105,7 +112,7 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
 
 def _twin(model: nn.Module, data_of: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:
     """A copy with its own buffers, attributes and gradients, and with dropout off."""
-    plain = (weight for weight in model.parameters() if type(weight) is nn.Parameter)
+    plain = (weight for weight in model.parameters() if type(weight) in (nn.Parameter, FileBacked))
     memo: dict[int, Any] = {id(weight): nn.Parameter(data_of(weight), weight.requires_grad) for weight in plain}
     # Forward may have left results on a module, and deepcopy refuses a tensor with a history.
     for module in model.modules():
@@ -116,9 +123,8 @@ def _twin(model: nn.Module, data_of: Callable[[torch.Tensor], torch.Tensor]) -> 
         raise FxsplitError(f"verify works on copies of the model, and copy.deepcopy failed: {error}") from error
     for module in twin.modules():
         for name, value in vars(module).items():
-            if isinstance(value, float) and _DROPOUT_RATE.search(
-                type(module).__name__.lower() if name == "p" else name
-            ):
+            label = type(module).__name__.lower() if name == "p" else name
+            if isinstance(value, float) and _DROPOUT_RATE.search(label):
                 vars(module)[name] = 0.0
     return twin
 
@@ -138,7 +144,7 @@ def _is_random(model: nn.Module, inputs: Any) -> bool:
     def outputs() -> list[torch.Tensor]:
         args, kwargs = _fresh(inputs, "cpu")
         with torch.no_grad():
-            return tensors_in(_twin(model, torch.Tensor.detach)(*args, **kwargs))
+            return _tensors(_twin(model, torch.Tensor.detach)(*args, **kwargs), is_cache)
 
     before = torch.get_rng_state()
     first = outputs()
@@ -149,7 +155,7 @@ def _fresh(inputs: Any, device: str | None = None) -> Any:
     """A copy for one call, which may change its arguments in place."""
     copies = {
         id(each): each.detach().to(device or each.device, copy=True).requires_grad_(each.requires_grad)
-        for each in tensors_in(inputs)
+        for each in _tensors(inputs)
     }
     return copy.deepcopy(inputs, copies)
 
@@ -157,7 +163,7 @@ def _fresh(inputs: Any, device: str | None = None) -> Any:
 def _step(model: nn.Module, inputs: Any) -> list[torch.Tensor]:
     """Forward, and backward from every output along a fixed direction, so that no error can cancel in a sum."""
     args, kwargs = inputs
-    outputs = tensors_in(model(*args, **kwargs))
+    outputs = _tensors(model(*args, **kwargs), is_cache)
     if ends := [each for each in outputs if each.requires_grad]:
         torch.autograd.backward(ends, [_direction(each) for each in ends])
     return outputs
@@ -170,17 +176,17 @@ def _direction(output: torch.Tensor) -> torch.Tensor:
 
 
 def _results(model: nn.Module, inputs: Any) -> tuple[Tensors, Tensors]:
+    given = _tensors(inputs)
     outputs = {f"output {index}": each.detach().cpu() for index, each in enumerate(_step(model, inputs))}
-    leaves = [*model.named_parameters(), *((f"input {index}", each) for index, each in enumerate(tensors_in(inputs)))]
+    leaves = [*model.named_parameters(), *((f"input {index}", each) for index, each in enumerate(given))]
     return outputs, {name: leaf.grad.to_dense().cpu() for name, leaf in leaves if leaf.grad is not None}
 
 
-def _timed_step_s(model: nn.Module, inputs: Any) -> float:
+def _timed_step_s(model: nn.Module, inputs: Any, accelerators: Iterable[torch.device]) -> float:
     model.zero_grad()
-    devices = _accelerators([*model.parameters(), *tensors_in(inputs)])
 
     def now_s() -> float:
-        for device in devices:
+        for device in accelerators:
             torch.accelerator.synchronize(device)
         return time.perf_counter()
 
@@ -191,13 +197,9 @@ def _timed_step_s(model: nn.Module, inputs: Any) -> float:
 
 def _difference(got: Tensors, want: Tensors, shared_floor: bool = False) -> Difference:
     """With ``shared_floor``, a tensor that is only rounding noise beside the others is not held to its own norm."""
-    for name in got | want:
-        if (
-            name not in got
-            or name not in want
-            or (got[name].shape, got[name].dtype) != (want[name].shape, want[name].dtype)
-        ):
-            return Difference(math.inf, math.inf, name)
+    forms = [{(name, each.shape, each.dtype) for name, each in side.items()} for side in (got, want)]
+    if unlike := sorted(name for name, _, _ in forms[0] ^ forms[1]):
+        return Difference(math.inf, math.inf, unlike[0])
     norms = {name: _wide(each).nan_to_num(0, 0, 0).norm().item() for name, each in want.items()}
     floor = max(1e-3 * max(norms.values(), default=0) * shared_floor, 1e-30)
     each_tensor = []
@@ -215,26 +217,6 @@ def _wide(tensor: torch.Tensor) -> torch.Tensor:
     return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).double()
 
 
-def _accelerators(tensors: list[torch.Tensor]) -> set[torch.device]:
-    return {each.device for each in tensors if each.device.type not in ("cpu", "meta")}
-
-
-def _keeping_random_state(tensors: list[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
-    devices = _accelerators(tensors)
-    return torch.random.fork_rng(
-        [device.index for device in devices], device_type=next(iter(devices)).type if devices else None
-    )
-
-
-def _autocast_dtype() -> torch.dtype | None:
-    accelerator = torch.accelerator.current_accelerator()
-    kinds = ["cpu", *([accelerator.type] if accelerator else [])]
-    return next((torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)), None)
-
-
-def _autocast_on_cpu() -> torch.autocast:
-    return torch.autocast("cpu", dtype=_autocast_dtype(), enabled=_autocast_dtype() is not None)
-
-
-def _computes_in_16_bits(model: nn.Module) -> bool:
-    return _autocast_dtype() is not None or any(weight.element_size() <= 2 for weight in model.parameters())
+def _tensors(tree: Any, skip: Callable[[Any], bool] = lambda _: False) -> list[torch.Tensor]:
+    """Also those inside objects of the user's classes."""
+    return reachable_tensors(flatten(tree)[0], skip)

@@ -62,6 +62,17 @@ def test_outputs_that_differ_are_caught():
     assert "DIFFERS" in str(result)
 
 
+@pytest.mark.filterwarnings("ignore:fxsplit runs the model eagerly")
+def test_outputs_inside_an_object_are_compared():
+    class Box:
+        def __init__(self, result):
+            self.result = result
+
+    model = split(Net(lambda model, hidden: hidden if hidden.is_cpu else hidden.flip(0)))
+    model.register_forward_hook(lambda model, args, result: Box(result))
+    assert fxsplit.verify(model, torch.randn(8, 16)).outputs.relative > 0.1
+
+
 def test_gradients_that_differ_are_caught_and_named_though_the_outputs_agree():
     model = split(Net(lambda model, hidden: hidden if hidden.is_cpu else 2 * hidden - hidden.detach()))
     result = fxsplit.verify(model, torch.randn(8, 16))

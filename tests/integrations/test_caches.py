@@ -66,6 +66,24 @@ def test_a_cache_that_is_read_late_has_its_calls_dropout_and_never_other_weights
             stacked(cache)
 
 
+def test_the_gradient_of_a_cache_is_whole_or_refused():
+    (model, reference), ids = llama(microbatches=2), zoo.tokens(2, 6)
+
+    def gradient(each, way, **settings):
+        first, seen = each(ids[:, :4], labels=ids[:, :4], **settings), []
+        keys, loss = first.past_key_values.layers[0].keys, first.loss
+        if way == "grad":
+            return torch.autograd.grad(loss + keys.square().sum().to(loss.device), keys)[0]
+        keys.retain_grad() if way == "retain" else keys.register_hook(seen.append)
+        loss.backward()
+        return keys.grad if way == "retain" else seen[0]
+
+    for way in ("retain", "hook", "grad"):
+        assert_close(gradient(model, way, use_cache=True), gradient(reference, way))
+        with pytest.raises(fxsplit.FxsplitError, match="use_cache=True"):
+            gradient(model, way)
+
+
 @pytest.mark.parametrize("made", ["by the model", "beforehand", "beforehand, and viewed"])
 @torch.no_grad()
 def test_a_static_cache_keeps_its_tensors(made):

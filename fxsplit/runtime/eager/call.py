@@ -24,7 +24,7 @@ from fxsplit.runtime.draws import following
 from fxsplit.runtime.eager.autocast import Setting, SharedAutocast
 from fxsplit.runtime.eager.autograd_patches import PATCHES, RUNNING, Resume
 from fxsplit.runtime.eager.operands import Colocate
-from fxsplit.runtime.eager.user_objects import Delivery
+from fxsplit.runtime.eager.user_objects import ResultMover
 from fxsplit.runtime.eager.whereabouts import ModelMap
 from fxsplit.runtime.streaming.loader import Loader
 
@@ -63,10 +63,10 @@ class EagerCall:
         """Make the call. ``function`` is ``module``'s own Python."""
         autocast = self._mode.autocast
         setting = (autocast.dtype, autocast.dtype) if autocast else None
-        delivery = Delivery(self._home, self._map.devices, self._map.holders, module, (args, kwargs))
+        mover = ResultMover(self._home, self._map.devices, self._map.holders, module, (args, kwargs))
         with following(self._home, self.accelerators):
             results = self._as_current(setting, functools.partial(self._run_python, module, function, args, kwargs))
-        return delivery.bring(results)
+        return mover.bring(results)
 
     def run_module(
         self, module: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -19,7 +19,7 @@ from fxsplit.runtime.returned import results_to
 from fxsplit.trees import flatten, reachable_tensors, replace_tensors, tensors_in
 
 
-class Delivery:
+class ResultMover:
     """Takes the results of one call, of ``module`` on ``arguments``, to ``home``. It is made before the call.
 
     Args:
@@ -41,7 +41,8 @@ class Delivery:
         self._versions = {tensor: private.version(tensor) for _, _, tensor in _held_by(holders)}
 
     def bring(self, results: Any) -> Any:
-        # A new attribute can be replaced by the caller's copy. A buffer, or what was written in place, cannot.
+        # A tensor that the call has stored as an attribute moves with the results. One that it has updated in place,
+        # and a buffer that it has replaced, stay where they are.
         returned, attributes, state = set(tensors_in(results)), [], set()
         for holder, name, tensor in _held_by(self._holders):
             if tensor not in self._versions and (name in vars(holder) or tensor.requires_grad):
@@ -78,7 +79,10 @@ def _objects_in(tree: Any) -> list[Any]:
 
 
 def _held_elsewhere(objects: Sequence[Any], module: nn.Module, arguments: Any, given: Sequence[Tensor]) -> set[Tensor]:
-    """Tensors whose replacement would be noticed: inputs, weights and shared state, in objects that others hold."""
+    """The tensors that must not be replaced by copies: inputs, weights, and those that the model holds twice.
+
+    An object that the call has made is nobody else's yet, so its tensors may be.
+    """
     lasting: dict[int, Any] = {}
 
     def note(value: Any) -> bool:
