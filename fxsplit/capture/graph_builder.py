@@ -24,8 +24,8 @@ MAX_NODES = 200_000
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class GraphBuilder(abc.ABC):
-    """A graph in the making, and the real ``tensors`` that it names. Subclasses know which node stands for a tensor."""
+class GraphBuilder(private.TorchDispatchMode, abc.ABC):
+    """A dispatch mode that builds a graph. ``tensors`` are the real ones that its ``get_attr`` nodes name."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,13 +1,11 @@
-"""In-place ops. Most become out-of-place ones. The rest keep together the nodes that must see their writes."""
+"""In-place ops. Most become out-of-place ones. Where another tensor sees the write, its readers stay with it."""
 
 from __future__ import annotations
 
-import bisect
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -18,7 +16,7 @@ from torch.fx.node import map_aggregate
 from fxsplit._compat.torch_private import OpOverload, schema, without_autocast
 from fxsplit.capture.audit.origins import FallbackReason
 from fxsplit.capture.ops import may_raise
-from fxsplit.capture.program import alias_of, base_of, info, infos, origin, views_to_base, writes
+from fxsplit.capture.program import alias_of, base_of, info, infos, origin, redirect, views_to_base, writes
 from fxsplit.weights.sharing import overlapping
 
 aten = torch.ops.aten
@@ -34,19 +32,14 @@ def functionalize(
     """
     reasons: list[FallbackReason] = []
     shared = overlapping(tensors.values())
-    position = {node: index for index, node in enumerate(graph.nodes)}
-    for base, family in _families(graph).items():
-        is_own = base.op == "call_function" or base in carried
-        for writer in family.writers if base not in carried else ():
-            reasons += filter(None, [_fallback_reason(writer, base, tensors, shared)])
-        reads = (max((position.get(user, -1) for user in alias.users), default=-1) for alias in family.aliases)
-        last_reads = list(accumulate(reads, max, initial=-1))
-        writers = [node for node in family.writers if not _is_private(node, family, position, last_reads)]
-        if is_own and not writers:
-            for writer in family.writers:
+    for base, (aliases, writers) in _written_memory(graph).items():
+        if base not in carried:
+            reasons += (reason for writer in writers for reason in _fallback_reasons(writer, base, tensors, shared))
+        if (base.op == "call_function" or base in carried) and _are_unseen(writers, aliases):
+            for writer in writers:
                 _make_pure(graph, writer)
-        elif base in carried or (is_own and base.all_input_nodes and "tensor" in base.meta):
-            _write_to_copy(graph, base)
+        elif base in carried or (base.all_input_nodes and "tensor" in base.meta):
+            _use_copy(graph, base)
     if prune:
         graph.eliminate_dead_code(is_impure_node=_has_effect)
     return reasons
@@ -54,59 +47,45 @@ def functionalize(
 
 def write_groups(graph: Graph) -> list[tuple[list[Node], list[Node]]]:
     """For each tensor that is written: the nodes that must run together, in order, and its later readers."""
-    position = {node: index for index, node in enumerate(graph.nodes)}
     groups = []
-    for family in _families(graph).values():
-        last = max(map(position.__getitem__, family.writers))
-        touching = sorted(
-            {*family.aliases, *(user for alias in family.aliases for user in alias.users)}, key=position.__getitem__
-        )
-        ops = [node for node in touching if node.op == "call_function"]
-        groups.append(
-            ([node for node in ops if position[node] <= last], [node for node in ops if position[node] > last])
-        )
+    for aliases, (*_, last) in _written_memory(graph).values():
+        ops = sorted({node for alias in aliases for node in (alias, *alias.users) if node.op == "call_function"})
+        groups.append(([node for node in ops if node <= last], [node for node in ops if node > last]))
     return groups
 
 
-@dataclasses.dataclass
-class _Family:
-    """The nodes that share one block of memory, and those that write to it."""
-
-    aliases: list[Node] = dataclasses.field(default_factory=list)
-    writers: list[Node] = dataclasses.field(default_factory=list)
-
-
-def _families(graph: Graph) -> dict[Node, _Family]:
-    families: dict[Node, _Family] = defaultdict(_Family)
-    bases: dict[Node, Node] = {}
+def _written_memory(graph: Graph) -> dict[Node, tuple[list[Node], list[Node]]]:
+    """By the node that allocated it: the nodes that share the memory, and those that write to it. Both are in order."""
+    aliases, writers, bases = defaultdict(list), defaultdict(list), dict[Node | None, Node]()
     for node in graph.nodes:
-        parent = alias_of(node)
-        bases[node] = node if parent is None else bases[parent]
-        families[bases[node]].aliases.append(node)
+        bases[node] = bases.get(alias_of(node), node)
+        aliases[bases[node]].append(node)
         for target in writes(node):
-            families[bases[target]].writers.append(node)
-    return {base: family for base, family in families.items() if family.writers}
+            writers[bases[target]].append(node)
+    return {base: (nodes, writers[base]) for base, nodes in aliases.items() if base in writers}
 
 
-def _is_private(writer: Node, family: _Family, position: Mapping[Node, int], last_reads: Sequence[int]) -> bool:
-    """Whether only the writer's own result is used from here on.
-
-    The first n aliases in the family are read until position ``last_reads[n]``.
-    """
-    if writes(writer) != (alias_of(writer),) or "tensor" not in writer.meta:
-        return False
-    earlier = bisect.bisect_left(family.aliases, position[writer], key=position.__getitem__)
-    return last_reads[earlier] <= position[writer]
+def _are_unseen(writers: Sequence[Node], aliases: Sequence[Node]) -> bool:
+    """Whether each writer returns the tensor that it writes, and no older alias of that tensor is read after it."""
+    last_read = aliases[0]
+    for alias in aliases:
+        if writes(alias) and last_read > alias:
+            return False
+        last_read = max([last_read, *alias.users])
+    return all(writes(each) == (alias_of(each),) and "tensor" in each.meta for each in writers)
 
 
 def _make_pure(graph: Graph, writer: Node) -> None:
+    """Use the op's out-of-place variant. If none gives the same dtype, let the op write to a clone."""
     (target,) = writes(writer)
     assert isinstance(writer.target, OpOverload)
     pure = _pure_variant(writer.target)
-    changes_metadata = torch.Tag.inplace_view in writer.target.tags
-    if pure is not None and _result_dtype(pure, writer) == info(writer).dtype:
+    keeps_dtype, keeps_strides = _what_is_kept(pure, writer) if pure else (False, False)
+    if pure and keeps_dtype:
         writer.target = pure
-        writer.meta.update(writes=(), alias_of=target if changes_metadata else None)
+        writer.meta.update(writes=(), alias_of=target if pure.is_view else None)
+        if not keeps_strides:
+            _use_copy(graph, writer)
         return
     with graph.inserting_before(writer):
         fresh = graph.call_function(aten.clone.default, (target,))
@@ -115,18 +94,26 @@ def _make_pure(graph: Graph, writer: Node) -> None:
     writer.meta.update(writes=(fresh,), alias_of=fresh)
 
 
-def _result_dtype(op: OpOverload, node: Node) -> torch.dtype:
-    """What ``op`` gives for the node's operands. In place, even a comparison keeps the dtype of its target."""
-    if torch.Tag.pointwise not in op.tags:
-        return functools.reduce(torch.promote_types, (info(operand).dtype for operand in node.all_input_nodes))
+def _what_is_kept(pure: OpOverload, writer: Node) -> tuple[bool, bool]:
+    """Whether ``pure`` gives the dtype of the writer's target, and whether it is sure to give its order of strides.
+
+    In place, every op keeps both. Out of place, a comparison gives booleans, and ``masked_fill`` a contiguous tensor.
+    """
+    dtype = functools.reduce(torch.promote_types, (info(operand).dtype for operand in writer.all_input_nodes))
+    # Small tensors of ones show it, unless the op takes indices, draws random numbers or is a view.
+    is_unary = len(writer.all_input_nodes) == 1 and torch.Tag.nondeterministic_seeded not in pure.tags
+    if torch.Tag.pointwise not in pure.tags and (info(writer).is_row_major or pure.is_view or not is_unary):
+        return dtype == info(writer).dtype, info(writer).is_row_major or pure.is_view
 
     def sample(value: Any) -> Any:
-        if isinstance(value, Node):
-            return torch.ones([1] * len(info(value).shape), dtype=info(value).dtype, device="cpu")
-        return 1 if isinstance(value, sympy.Basic) else value
+        if not isinstance(value, Node):
+            return 1 if isinstance(value, sympy.Basic) else value
+        shape = [min(size, 2) for size in info(value).example]
+        return torch.empty_permuted(shape, info(value).order, dtype=info(value).dtype, device="cpu").fill_(1)
 
     with without_autocast():
-        return op(*map_aggregate(node.args, sample), **map_aggregate(node.kwargs, sample)).dtype
+        got, want = pure(*map_aggregate(writer.args, sample), **map_aggregate(writer.kwargs, sample)), sample(writer)
+    return got.dtype == want.dtype, got.permute(info(writer).order).is_contiguous()
 
 
 def _pure_variant(op: OpOverload) -> OpOverload | None:
@@ -148,46 +135,41 @@ def copy_in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     return torch.empty_permuted(tensor.shape, list(order), dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
-def _write_to_copy(graph: Graph, base: Node) -> None:
-    """Redirect all uses to a copy, so that the layer that made the tensor need not run with its writers."""
-    if base.op == "placeholder":
-        first = min(base.users)
+def _use_copy(graph: Graph, node: Node) -> None:
+    """Give the node's users a copy of it, with the traced strides. The layer that made it need not run with them."""
+    if node.op == "placeholder":
+        first = min(node.users)
         place, where = graph.inserting_before(first), origin(first)
     else:
-        place, where = graph.inserting_after(base), dataclasses.replace(origin(base), calls=origin(base).calls[:-1])
+        place, where = graph.inserting_after(node), dataclasses.replace(origin(node), calls=origin(node).calls[:-1])
     with place:
-        fresh = graph.call_function(copy_in_order, (base, info(base).order))
-    fresh.meta.update(tensor=info(base), origin=where)
-    for user in [user for user in base.users if user is not fresh]:
-        user.replace_input_with(base, fresh)
-        user.meta["writes"] = tuple(fresh if each is base else each for each in writes(user))
-        if alias_of(user) is base:
-            user.meta["alias_of"] = fresh
+        fresh = graph.call_function(copy_in_order)
+    redirect(node, fresh)
+    fresh.args = node, info(node).order
+    fresh.meta.update(tensor=info(node), origin=where, elementwise=True)
 
 
-def _fallback_reason(
+def _fallback_reasons(
     writer: Node, base: Node, tensors: Mapping[str, torch.Tensor], shared: Collection[torch.Tensor]
-) -> FallbackReason | None:
-    where = origin(writer)
-    # A write through `.data` also changes what earlier ops saved for backward.
-    views = (view for target in writes(writer) for view in views_to_base(target))
-    if base.op == "call_function" and any(view.meta.get("is_data") for view in views):
-        return FallbackReason("changes an activation through .data", where.source, where.calls)
-    if base.meta.get("is_borrowed"):
-        return FallbackReason("changes a NumPy array through a tensor", where.source, where.calls)
+) -> Iterator[FallbackReason]:
+    """Why a graph cannot make this write to ``base``, if it cannot."""
+    source, calls, name = origin(writer).source, origin(writer).calls, str(base.target)
     if base.op == "placeholder":
-        return FallbackReason(f"changes its input {base.target} in place", where.source, where.calls[:1])
-    if base.op == "get_attr" and isinstance(tensors[str(base.target)], torch.nn.Parameter):
-        return FallbackReason(f"changes the parameter {base.target} in place", where.source, where.calls)
-    if base.op == "get_attr" and tensors[str(base.target)] in shared:
-        return FallbackReason(
-            f"changes {base.target}, which shares its memory with another tensor", where.source, where.calls
-        )
-    if base.op == "get_attr" and where.checkpoint is not None:
-        return FallbackReason(f"changes {base.target} inside a checkpoint", where.source, where.calls[:1])
-    if base.op == "get_attr" and alias_of(writer) is not None and info(writer).requires_grad:
-        return FallbackReason(f"gives {base.target} a gradient history", where.source, where.calls)
-    return None
+        yield FallbackReason(f"changes its input {name} in place", source, calls[:1])
+    elif base.op == "call_function":
+        # A write through `.data` also changes what earlier ops saved for backward.
+        if any(view.meta.get("is_data") for target in writes(writer) for view in views_to_base(target)):
+            yield FallbackReason("changes an activation through .data", source, calls)
+        elif base.meta.get("is_borrowed"):
+            yield FallbackReason("changes a NumPy array through a tensor", source, calls)
+    elif isinstance(tensors[name], torch.nn.Parameter):
+        yield FallbackReason(f"changes the parameter {name} in place", source, calls)
+    elif tensors[name] in shared:
+        yield FallbackReason(f"changes {name}, which shares its memory with another tensor", source, calls)
+    elif origin(writer).checkpoint is not None:
+        yield FallbackReason(f"changes {name} inside a checkpoint", source, calls[:1])
+    elif alias_of(writer) is not None and info(writer).requires_grad:
+        yield FallbackReason(f"gives {name} a gradient history", source, calls)
 
 
 def _has_effect(node: Node) -> bool:

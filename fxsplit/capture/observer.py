@@ -37,7 +37,7 @@ aten = torch.ops.aten
 _MODULE_CALL = getattr(nn.Module, private.CALL).__code__
 
 
-class Observer(GraphBuilder, private.TorchDispatchMode):
+class Observer(GraphBuilder):
     """Builds the graph of one eager call, as if it were on one device. It keeps none of the call's tensors alive.
 
     Args:

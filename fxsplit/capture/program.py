@@ -154,6 +154,14 @@ def copy_node(graph: Graph, node: Node, copies: dict[Node, Node]) -> Node:
     return new
 
 
+def redirect(old: Node, new: Node) -> None:
+    """Make the users of ``old`` read, view and write ``new`` instead."""
+    for user in old.replace_all_uses_with(new):
+        user.meta["writes"] = tuple(new if each is old else each for each in writes(user))
+        if alias_of(user) is old:
+            user.meta["alias_of"] = new
+
+
 def base_of(node: Node) -> Node:
     """The node that allocated the memory of this node's result."""
     while (parent := alias_of(node)) is not None:

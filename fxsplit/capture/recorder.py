@@ -78,13 +78,14 @@ class Recorder(GraphBuilder):
         with private.without_autocast():
             self._plain_dispatch = private.remember_dispatch_keys()
         self._autocast: torch.dtype | None = None
+        self._has_cpu_autocast = False
         self._cpu_tensor = torch.empty(0, device=devices.CPU)
         self._paused = False
         self._is_symbolic = False
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        with _Ops(self), _Functions(self), private.below_autograd():
+        with self, _Functions(self), private.below_autograd():
             yield
 
     def add_input(self, name: str, like: torch.Tensor, shape: list[Any]) -> torch.Tensor:
@@ -176,7 +177,7 @@ class Recorder(GraphBuilder):
         if name == "contiguous":
             # Called even if it has nothing to do now: a micro-batch or a copy may be laid out otherwise.
             return aten.contiguous.default(*args, **kwargs)
-        if self._autocast and self._is_sent(ops.tensors_of((args, kwargs))):
+        if self._autocast and self._are_on_cpu(ops.tensors_of((args, kwargs))):
             # The accelerator's autocast leaves ops on the CPU alone.
             with torch.autocast(self.device.type, enabled=False):
                 self._autocast = None
@@ -194,10 +195,12 @@ class Recorder(GraphBuilder):
         kind = self.device.type
         enabled = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
         self._autocast = torch.get_autocast_dtype(kind) if enabled else None
+        self._has_cpu_autocast = torch.is_autocast_enabled("cpu")
 
     # ---- what the dispatch mode sees: ATen ops, after autocast and before autograd ---------------
 
-    def on_op(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if self._paused or op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
         self._op_count += 1
@@ -216,7 +219,7 @@ class Recorder(GraphBuilder):
             result = self._run(op, args, kwargs, autocast)
             if self._needs_node(op, ops.tensors_of((args, kwargs)), result):
                 _under(autocast, self._add_op(op, (args, kwargs), operands, result))
-            self._follow_to_cpu(named, result)
+            self._follow_to_cpu(op, named, result)
             return result
 
     def _check(self, op: OpOverload, kwargs: dict[str, Any]) -> None:
@@ -264,20 +267,27 @@ class Recorder(GraphBuilder):
         self._registered_backwards.update(each.grad_fn for each in ops.tensors_of(result) if op.namespace != "aten")
         return True
 
-    def _follow_to_cpu(self, named: dict[str, Any], result: Any) -> None:
-        """The unsplit model has a new result on the device that is named, or else on the CPU if all operands are."""
+    def _follow_to_cpu(self, op: OpOverload, named: dict[str, Any], result: Any) -> None:
+        """Note whether the unsplit model has the result on the CPU: it names that device, or all operands are there."""
         inputs, device = ops.tensors_of(named), named.get("device")
         is_on_cpu = device.type == "cpu" if device else all(id(each) in self._on_cpu for each in inputs)
+        # A graph would run the op on an accelerator. That is as good only for views, copies and elementwise ops.
+        is_cpu_work = self._are_on_cpu(inputs) and ops.is_substantial(op) and op is not aten._to_copy.default
+        if is_cpu_work and (self._has_cpu_autocast or self._is_sent(inputs)):
+            self._audit.fall_back(f"runs {op.overloadpacket} on the CPU")
         for tensor in ops.tensors_of(result):
             if is_on_cpu:
                 self._on_cpu[id(tensor)] = bool(inputs) if device else self._is_sent(inputs)
             elif device:
                 self._on_cpu.pop(id(tensor), None)
 
+    def _are_on_cpu(self, fakes: Sequence[torch.Tensor]) -> bool:
+        """Whether the unsplit model has all of them on the CPU, although it runs on an accelerator."""
+        return bool(fakes) and self.device.type != "cpu" and all(id(each) in self._on_cpu for each in fakes)
+
     def _is_sent(self, fakes: Sequence[torch.Tensor]) -> bool:
-        """Whether the unsplit model has all of them on the CPU, and has sent one of them there."""
-        states = {self._on_cpu.get(id(each)) for each in fakes}
-        return True in states and None not in states and self.device.type != "cpu"
+        """Like ``_are_on_cpu``, and one of them is there because the model asked for it, as with ``.cpu()``."""
+        return self._are_on_cpu(fakes) and any(self._on_cpu[id(each)] for each in fakes)
 
     def _operand(self, fake: torch.Tensor) -> Node:
         node = self.node_of(fake)
@@ -335,7 +345,8 @@ class Recorder(GraphBuilder):
         # Left on the CPU, a scalar keeps its value and may be branched on.
         fake = aten.lift_fresh.default(real)
         fake = fake.to(self.device) if fake.dim() else fake
-        self._on_cpu[id(fake)] = False
+        if real.is_cpu:
+            self._on_cpu[id(fake)] = False
         stored = self.graph.create_node("get_attr", name)
         stored.meta["tensor"] = self._describe(fake)
         # One that cannot be resized shares its memory with a NumPy array.
@@ -369,15 +380,6 @@ class _Functions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         caller = sys._getframe(1)
         return self.recorder.on_function(private.really_called(func, caller), args, kwargs or {}, caller)
-
-
-class _Ops(private.TorchDispatchMode):
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self.recorder = recorder
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.recorder.on_op(func, args, kwargs or {})
 
 
 def _under(autocast: torch.dtype | None, node: Node) -> Node:

@@ -65,23 +65,60 @@ def test_a_tensor_made_like_another_has_its_strides():
         assert got.stride() == want.stride()
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda y: y.masked_fill_(torch.eye(8, device=y.device) > 0, 0.0),
+        lambda y: y.tril_(),
+        lambda y: y.cumsum_(-1),
+        lambda y: F.hardswish(y, inplace=True).masked_fill_(y > 0.1, 0.0).mul_(2),
+    ],
+)
+def test_an_op_in_place_keeps_the_strides_of_its_target(write):
+    model, reference = split(
+        Ending(lambda _, y: write((y[:, None] * y[..., None]).mT)), split_at=["last"], microbatches=1
+    )
+    x = torch.randn(4, 8)
+    assert_close(model(x).mT.view(-1), reference(x).mT.view(-1))
+    assert report(model)["mode"] == "graph"
+
+
 def sending(_, y):
     sent = y.cpu()
     back = sent.to(y.device)
     sent += 1
     made = torch.empty(4, 8, device="cpu").copy_(y)
+    return y, sent, back, made, y.detach().to("cpu").T.double(), y.sum().cpu() * y
+
+
+def computing_on_the_cpu(_, y):
+    sent = y.cpu()
     with torch.autocast(HOME.partition(":")[0], torch.bfloat16):
         product = sent @ sent.T
-    return y, sent, back, made, product, y.detach().to("cpu").topk(2).values, y[sent.argmax(0)], y.sum().cpu() * y
+    with torch.autocast("cpu", torch.bfloat16):
+        return product, sent @ sent.T, sent.topk(2).values, y[sent.argmax(0)]
 
 
 @pytest.mark.parametrize("devices", [TWO, [HOME, "cpu"]], ids=",".join)
-@pytest.mark.parametrize("mode", ["graph", "eager"])
-def test_what_forward_sends_to_the_cpu_comes_back_there(mode, devices):
-    model, reference = split(Ending(sending), devices, split_at=["last"], mode=mode)
+@pytest.mark.parametrize(("end", "mode"), [(sending, "graph"), (sending, "eager"), (computing_on_the_cpu, "auto")])
+def test_what_forward_sends_to_the_cpu_comes_back_there(end, mode, devices):
+    model, reference = split(Ending(end), devices, split_at=["last"], mode=mode)
     x = torch.randn(4, 8, device=HOME)
     for got, want in zip(model(x), reference.to(HOME)(x), strict=True):
-        assert got.device == want.device
+        assert (got.device, got.dtype) == (want.device, want.dtype)
+        assert_close(got, want)
+
+
+def test_the_accelerators_autocast_leaves_tensors_made_on_the_cpu_alone():
+    def end(_, y):
+        on_cpu, moved = torch.arange(300.0)[:, None], torch.tensor([[257.0]], device=y.device)
+        with torch.autocast(y.device.type, torch.bfloat16):
+            return y, (on_cpu @ on_cpu.T).to(y.device), moved @ moved
+
+    model, reference = split(Ending(end), split_at=["last"], mode="graph")
+    x = torch.randn(4, 8, device=HOME)
+    for got, want in zip(model(x), reference.to(HOME)(x), strict=True):
+        assert got.dtype == want.dtype
         assert_close(got, want)
 
 
