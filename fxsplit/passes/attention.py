@@ -63,12 +63,14 @@ class Causal:
         return keys.shape[dim], keys.example[dim]
 
 
-def hiding_margin(dtypes: Iterable[torch.dtype]) -> float:
+def hiding_margin(scores: torch.dtype, masks: Iterable[torch.dtype]) -> float:
     """How much more than another key a mask must lower one to hide it, given the dtypes of the scores and masks.
 
-    Scores have to be about to overflow before they make up for ``finfo.min``. They could make up for ``-1e4``.
+    A score that made up for this much would be about to overflow, or so large that rounding it changes its softmax
+    weight several times over. In float32 that is 8e7: ``-1e9`` hides a key, and ``-1e4`` may not.
     """
-    return min(torch.finfo(each).max for each in (torch.float32, *dtypes) if each.is_floating_point) / 2
+    largest = min(torch.finfo(each).max for each in (scores, *masks) if each.is_floating_point)
+    return min(largest / 2, 10 / torch.finfo(torch.promote_types(scores, torch.float32)).eps)
 
 
 def find_causal(program: Program) -> dict[Node, Causal]:
@@ -118,7 +120,9 @@ class _Finder:
         check = Check(masks, info(last).dtype)
         if (verdict := self._is_causal(check)) is False:
             return
-        for product, by_query, by_key in chain([_with_keys(scores[0])], *map(self._with_values, weights)):
+        by_query, by_key = (divide_result(scores[0], Share(rank_of(scores[0]) - back)) for back in (2, 1))
+        products = [(scores[0], by_query, by_key)]
+        for product, by_query, by_key in chain(products, *map(self._with_values, weights)):
             if not by_query or not by_key or not isinstance(by_query.result, Share):
                 continue
             read = [each for each in by_key.shares if each not in by_query.operands and each is not addend(product)]
@@ -173,7 +177,7 @@ class _Finder:
     def _is_causal(self, check: Check) -> bool | None:
         """Whether the masks hide every later key. None means that it depends on the call's values."""
         if check not in self._verdicts:
-            margin = hiding_margin([check.dtype, *(info(mask.node).dtype for mask in check.masks)])
+            margin = hiding_margin(check.dtype, (info(mask.node).dtype for mask in check.masks))
             self._verdicts[check] = self._prove(check.masks, margin)
         return self._verdicts[check]
 
@@ -240,14 +244,6 @@ def _path_to_product(node: Node) -> list[Node] | None:
     operands = node.all_input_nodes if _is_copy(node) or op_name(node) in (*_SCALINGS, "where", "masked_fill") else ()
     paths = [path for path in map(_path_to_product, operands) if path]
     return [*paths[0], node] if len(paths) == 1 else None
-
-
-def _with_keys(product: Node) -> _Product:
-    return (
-        product,
-        divide_result(product, Share(rank_of(product) - 2)),
-        divide_result(product, Share(rank_of(product) - 1)),
-    )
 
 
 def _head_repeats(node: Node) -> int:

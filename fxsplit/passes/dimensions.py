@@ -133,7 +133,7 @@ def _class_loss(node: Node, named: dict[str, Any]) -> Labelled:
 
 
 @_rule(
-    "softmax log_softmax cumsum cumprod logcumsumexp slice narrow cat concat concatenate split split_with_sizes "
+    "softmax log_softmax cumsum cumprod logcumsumexp slice narrow split split_with_sizes "
     "chunk tensor_split flip roll sort argsort topk glu diff gather scatter scatter_add repeat_interleave index_select"
 )
 def _along(node: Node, named: dict[str, Any]) -> Labelled:
@@ -165,6 +165,14 @@ def _reduction(node: Node, named: dict[str, Any]) -> Labelled:
     return [
         (operand, tuple(None if dim in dims else dim - sum(d < dim for d in dims) for dim in range(rank_of(operand))))
     ]
+
+
+@_rule("cat concat concatenate")
+def _join(node: Node, named: dict[str, Any]) -> Labelled:
+    """A tensor that is joined to empty ones, as by the first update of a KV cache, keeps all its dimensions."""
+    parts, dim = [each for each in operands_of(node) if rank_of(each) == rank_of(node)], named["dim"] % rank_of(node)
+    filled = [each for each in parts if info(each).shape[dim] != 0]
+    return [(each, _without(each, () if filled == [each] else [dim])) for each in parts]
 
 
 @_rule("stack")

@@ -42,8 +42,6 @@ def divide(node: Node, operand: Node, share: Share) -> Division | None:
         return None
     elif _is_reshape(node):
         result = _reshaped(info(operand).shape, share, info(node).shape)
-    elif _joins_only_empty(node, operand, share):
-        result = share
     elif tiles := _tiles(node, share):
         result = replace(share, outer=tiles * share.outer)
     else:
@@ -106,17 +104,6 @@ def _is_reshape(node: Node) -> bool:
     if op_name(node) == "slice":
         return info(node).shape == info(node.all_input_nodes[0]).shape
     return op_name(node) in RESHAPES and node.target is not aten.view.dtype
-
-
-def _joins_only_empty(node: Node, operand: Node, share: Share) -> bool:
-    """Whether the node joins ``operand`` to nothing, as the first update of a KV cache does."""
-    if op_name(node) != "cat":
-        return False
-    shapes = [info(each).shape for each in operands_of(node) if each is not operand]
-    along = arguments(node)["dim"] % len(info(node).shape) == share.dim
-    return len(shapes) == len(operands_of(node)) - 1 and all(
-        shape == (0,) or (along and shape[share.dim] == 0) for shape in shapes
-    )
 
 
 def _tiles(node: Node, share: Share) -> int:

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Hashable
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -22,13 +24,11 @@ from fxsplit.capture.program import (
     info,
     op_name,
     origin,
+    redirect,
     views_to_base,
     writes,
-    written_bases,
 )
 from fxsplit.passes.division import RESHAPES
-from fxsplit.passes.fills import Fill, find_fills
-from fxsplit.passes.norms import find_rms_norms
 
 aten = torch.ops.aten
 
@@ -48,62 +48,67 @@ def simplified(program: Program) -> Program:
 
 class _Simplifier:
     def __init__(self, program: Program) -> None:
-        self._program = program
-        self._written = written_bases(program.graph)
+        self._program, self._graph = program, program.graph
+        #: The ops that write to each tensor, through any view.
+        self._writers: dict[Node, list[Node]] = defaultdict(list)
+        for node in program.ops:
+            for target in writes(node):
+                self._writers[base_of(target)].append(node)
         kept = [*program.output.all_input_nodes, *program.cache_bytes]
         self._returned = {each for node in kept for each in views_to_base(node)}
         #: For each distinct view or cast: its node, its position, and how many nodes it stands for.
         self._seen: dict[Hashable, tuple[Node, int, int]] = {}
 
     def run(self) -> None:
-        for fill in find_fills(self._program.graph):
-            self._concatenate(fill)
+        for blank in [node for node in self._writers if node.target is aten.empty.memory_format]:
+            self._concatenate(blank, self._writers[blank])
         for position, node in enumerate(self._program.ops):
             if self._is_private(node) and (same := self._unchanged_operand(node) or self._earlier(node, position)):
-                self._replace(node, same)
-        for softmax in self._program.graph.find_nodes(op="call_function", target=aten.softmax.int):
-            if (shift := _shift_before(softmax)) and self._is_private(shift[0]):
-                softmax.replace_input_with(shift[0], shift[0].all_input_nodes[0])
-                for node in shift:
-                    self._program.graph.erase_node(node)
-        for norm in find_rms_norms(self._program.graph):
-            *inner, last = norm.nodes
-            if all(map(self._is_private, inner)) and last not in self._written:
+                redirect(node, same)
+                self._graph.erase_node(node)
+        for softmax in self._graph.find_nodes(op="call_function", target=aten.softmax.int):
+            if (shift := _shift_before(softmax)) and self._is_private(shift[-1]):
+                softmax.replace_input_with(shift[-1], shift[-1].all_input_nodes[0])
+                self._erase(shift)
+        for root in self._graph.find_nodes(op="call_function", target=aten.rsqrt.default):
+            *inner, last = _rms_norm_around(root) or [root]
+            if inner and all(map(self._is_private, inner)) and last not in self._writers:
+                eps = arguments(root.all_input_nodes[0])["other"]
                 last.target, last.kwargs = aten.rms_norm.default, {}
-                last.args = inner[0].args[0], [info(last).shape[-1]], None, norm.eps
-                for node in reversed(inner):
-                    self._program.graph.erase_node(node)
+                last.args = inner[0].args[0], [info(last).shape[-1]], None, float(eps)
+                self._erase(inner)
 
-    def _concatenate(self, fill: Fill) -> None:
-        graph, target, blank = self._program.graph, fill.target, base_of(fill.target)
-        writers = {node for node in self._program.ops if blank in map(base_of, writes(node))}
-        if writers != set(fill.copies) or not self._written.isdisjoint(map(base_of, fill.sources)):
+    def _concatenate(self, blank: Node, copies: Sequence[Node]) -> None:
+        """Make a ``cat`` of an empty tensor that is filled slice by slice. That can run on micro-batches."""
+        # Under a dispatch mode, torch may detach a factory's result before it returns that.
+        user, *others = blank.users
+        target = user if user.target is aten.detach.default and not others else blank
+        if (dim := _filled_dimension(target, copies)) is None:
             return
-        max(fill.copies).append(target)
-        target.target, target.args, target.kwargs = aten.cat.default, (fill.sources, fill.dim), {}
-        requires_grad = any(info(each).requires_grad for each in fill.sources)
-        target.meta["tensor"] = dataclasses.replace(info(target), requires_grad=requires_grad)
-        target.meta.update(origin=origin(max(fill.copies)), alias_of=None)
-        for node in (*fill.copies, *(each.all_input_nodes[0] for each in fill.copies), *{blank} - {target}):
-            graph.erase_node(node)
-        self._written.remove(blank)
+        slices, sources = ([each.all_input_nodes[at] for each in copies] for at in (0, 1))
+        if any(base_of(each) in self._writers for each in sources):
+            return
+        copies[-1].append(target)
+        target.target, target.args, target.kwargs = aten.cat.default, (sources, dim), {}
+        tensor = dataclasses.replace(info(target), requires_grad=any(info(each).requires_grad for each in sources))
+        target.meta.update(tensor=tensor, origin=origin(copies[-1]), alias_of=None)
+        self._erase([*{blank} - {target}, *slices, *copies])
+        del self._writers[blank]
 
     def _is_private(self, node: Node) -> bool:
         """Whether it is an op with one result that the caller never sees, and nothing writes to it or its operands."""
         if node.op != "call_function" or "tensor" not in node.meta or node in self._returned:
             return False
-        return self._written.isdisjoint(map(base_of, (node, *node.all_input_nodes)))
+        return self._writers.keys().isdisjoint(map(base_of, (node, *node.all_input_nodes)))
 
     def _unchanged_operand(self, node: Node) -> Node | None:
         """The operand of an op that does nothing, such as a reshape to the same shape or a product with 1."""
         operand = node.args[0] if node.args else None
-        if not isinstance(operand, Node) or "tensor" not in operand.meta or not _is_alike(node, operand):
+        if not isinstance(operand, Node) or "tensor" not in operand.meta or _form(node) != _form(operand):
             return None
         if op_name(node) in _VIEWS:
             return operand
-        # The other ops make a copy, which is needless only if nobody can change the operand before backward.
-        if node.target is aten.clone.default and operand.op == "get_attr":
-            return operand if operand.target in self._program.constants else None
+        # A product is a copy, which is needless only if nobody can change the operand before backward.
         is_scaling = node.target in (aten.mul.Tensor, aten.div.Tensor) and type(node.args[1]) in (int, float)
         is_exact = is_scaling and node.args[1] == 1 and not info(node).dtype.is_complex
         return operand if is_exact and self._is_private(base_of(operand)) else None
@@ -125,28 +130,83 @@ class _Simplifier:
         self._seen[key] = first, made_at, count + 1
         return first
 
-    def _replace(self, node: Node, same: Node) -> None:
-        for user in node.users:
-            if alias_of(user) is node:
-                user.meta["alias_of"] = same
-        node.replace_all_uses_with(same)
-        self._program.graph.erase_node(node)
+    def _erase(self, nodes: Sequence[Node]) -> None:
+        for node in reversed(nodes):
+            self._graph.erase_node(node)
+
+
+def _filled_dimension(target: Node, copies: Sequence[Node]) -> int | None:
+    """The dimension whose slices ``copies`` fill, from its start to its end, before anything reads ``target``."""
+    dims, end = set(), 0
+    for copy in copies:
+        if copy.target is not aten.copy_.default or len(copy.all_input_nodes) != 2 or copy.users:
+            return None
+        part, source = copy.all_input_nodes
+        if _operand_of(part, aten.slice.Tensor) is not target or origin(copy).checkpoint != origin(target).checkpoint:
+            return None
+        named = arguments(part)
+        is_alike = (info(part).shape, info(part).dtype) == (info(source).shape, info(source).dtype)
+        if (named["start"] or 0) != end or named["step"] != 1 or not is_alike:
+            return None
+        dims.add(dim := named["dim"] % len(info(target).shape))
+        end += info(source).shape[dim]
+    is_unread = sum(user < copies[-1] for user in target.users) == len(copies)
+    # The result of `cat` is contiguous, unless all its operands are channels-last.
+    sources = (info(copy.all_input_nodes[1]) for copy in copies)
+    is_contiguous = info(target).is_row_major and any(each.stride[-1] == 1 < each.example[-1] for each in sources)
+    return dim if dims == {dim} and end == info(target).shape[dim] and is_unread and is_contiguous else None
 
 
 def _shift_before(softmax: Node) -> list[Node]:
-    """The ops of ``x - x.max(-1, keepdim=True)``, last first, if they only feed ``softmax``, which needs no shift."""
+    """The ops of ``x - x.max(-1, keepdim=True)``, if they only feed ``softmax``, which needs no such shift."""
     (shifted,) = softmax.all_input_nodes
     if shifted.target is not aten.sub.Tensor or shifted.kwargs or len(shifted.all_input_nodes) != 2:
         return []
     scores, largest = shifted.all_input_nodes
-    nodes = [shifted, largest, *(largest.all_input_nodes if largest.target is operator.getitem else ())]
+    nodes = [*(largest.all_input_nodes if largest.target is operator.getitem else ()), largest, shifted]
     shape = info(shifted).shape
-    is_largest = nodes[-1].target in (aten.max.dim, aten.amax.default) and nodes[-1].all_input_nodes == [scores]
+    is_largest = nodes[0].target in (aten.max.dim, aten.amax.default) and nodes[0].all_input_nodes == [scores]
     is_by_row = arguments(softmax)["dim"] in (-1, len(shape) - 1) and info(largest).shape == (*shape[:-1], 1)
     is_alone = all(len(node.users) == 1 for node in nodes) and info(largest).dtype.is_floating_point
-    return nodes if is_largest and is_by_row and is_alone and _is_alike(shifted, scores) else []
+    return nodes if is_largest and is_by_row and is_alone and _form(shifted) == _form(scores) else []
 
 
-def _is_alike(a: Node, b: Node) -> bool:
-    form = operator.attrgetter("shape", "significant_strides", "dtype", "requires_grad")
-    return form(info(a)) == form(info(b))
+def _rms_norm_around(root: Node) -> list[Node]:
+    """The ops of ``x * rsqrt(mean(x ** 2, -1, keepdim=True) + eps)``, if nothing else reads the steps between."""
+    shifted = _operand_of(root, aten.rsqrt.default)
+    mean = _operand_of(shifted, aten.add.Tensor)
+    square = _operand_of(mean, aten.mean.dim)
+    x = _operand_of(square, aten.pow.Tensor_Scalar)
+    if x is None or shifted is None or mean is None or square is None:
+        return []
+    (product,), rank = root.users, len(info(x).shape)
+    is_norm = (
+        isinstance(shifted.args[1], int | float)
+        and product.target is aten.mul.Tensor
+        and set(product.args) == {x, root}
+        and square.args[1] == 2
+        and list(arguments(mean)["dim"] or ()) in ([-1], [rank - 1])
+        and len(info(mean).shape) == rank > 0
+        and arguments(shifted)["alpha"] == 1
+        and info(x).dtype == info(mean).dtype in (torch.float32, torch.float64)
+        and info(x).is_row_major  # As the result of `rms_norm` is.
+    )
+    nodes = [square, mean, shifted, root, product]
+    # `rms_norm` computes half precision in float32 by itself, so it can replace the casts there and back too.
+    narrow, user = _operand_of(x, aten.to.dtype, users=2), next(iter(product.users), None)
+    if narrow and user and user.target is aten.to.dtype and len(product.users) == 1:
+        is_half = info(narrow).dtype == info(user).dtype in (torch.float16, torch.bfloat16)
+        nodes = [x, *nodes, user] if is_half and info(x).dtype == torch.float32 and info(user).is_row_major else nodes
+    return nodes if is_norm and len({origin(node).checkpoint for node in nodes}) == 1 else []
+
+
+def _operand_of(node: Node | None, op: Any, users: int = 1) -> Node | None:
+    """The first operand of ``node``, if that is a call of ``op`` and has so many users."""
+    if node is None or node.target is not op or len(node.users) != users:
+        return None
+    return node.args[0] if isinstance(node.args[0], Node) else None
+
+
+def _form(node: Node) -> tuple[Any, ...]:
+    """What another tensor must have in common with the node's to stand in for it."""
+    return info(node).shape, info(node).dtype, info(node).significant_strides, info(node).requires_grad

@@ -35,9 +35,7 @@ def _safe_cuts(masks: Sequence[MaskValues], dtype: torch.dtype, parts: Sequence[
     best = torch.stack([keys.amax(-1) for keys in lowering.split(list(parts), -1)], -1)
     best = best.to(torch.promote_types(best.dtype, torch.float32))
     before, after = best.cummax(-1).values[..., :-1], best.flip(-1).cummax(-1).values.flip(-1)[..., 1:]
-    is_hidden = (after == -torch.inf) | (
-        before - after >= hiding_margin([dtype, *(mask.dtype for mask, _, _ in masks)])
-    )
+    is_hidden = (after == -torch.inf) | (before - after >= hiding_margin(dtype, (mask.dtype for mask, _, _ in masks)))
     ends = list(accumulate(parts))[:-1]
     return torch.stack([is_hidden[..., :end, cut].all() for cut, end in enumerate(ends)])
 

@@ -40,7 +40,7 @@ def rms(x, dim=-1):
 
 
 def test_ops_that_do_nothing_are_left_out():
-    model = run(lambda x: [(x.view(x.shape).expand(-1, -1, -1).tanh() * 1.0).reshape(x.shape) + torch.tensor([1.0])])
+    model = run(lambda x: [(x.view(x.shape).expand(-1, -1, -1).tanh() * 1.0).reshape(x.shape) + 1])
     assert ops_of(model) == {"linear": 2, "tanh": 1, "add": 1}
 
 

@@ -75,6 +75,7 @@ CAUSAL = {
     "added": lambda q, k, v, given: (scores(q, k) + additive(back(q) >= 0)).softmax(-1) @ v,
     "filled": lambda q, k, v, given: scores(q, k).masked_fill(ones(q).triu(1), LOWEST).softmax(-1) @ v,
     "chosen": lambda q, k, v, given: torch.where(ones(q).tril(), scores(q, k), LOWEST).softmax(-1) @ v,
+    "filled with -1e9": lambda q, k, v, given: scores(q, k).masked_fill(ones(q).tril() == 0, -1e9).softmax(-1) @ v,
     "einsum": by_einsum,
     "sink": lambda q, k, v, given: with_sink(q, k, v),
 }
@@ -82,6 +83,7 @@ BY_VALUE = {
     "given": lambda q, k, v, given: sdpa(q, k, v, given),
     "given, added": lambda q, k, v, given: sdpa(q, k, v, additive(given)),
     "given, written out": lambda q, k, v, given: (scores(q, k) + additive(given)).softmax(-1) @ v,
+    "given, with -1e9": lambda q, k, v, given: (scores(q, k) + (1 - given.float()) * -1e9).softmax(-1) @ v,
     "given, with a sink": lambda q, k, v, given: with_sink(q, k, v, mask=given),
     "padding filled last": lambda q, k, v, given: (
         scores(q, k).masked_fill(back(q) < 0, -torch.inf).masked_fill(~given[..., -1:, :], LOWEST).softmax(-1) @ v
