@@ -24,7 +24,7 @@ MAX_NODES = 200_000
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class GraphBuilder(private.TorchDispatchMode, abc.ABC):
+class GraphBuilder(private.TorchDispatchMode):
     """A dispatch mode that builds a graph. ``tensors`` are the real ones that its ``get_attr`` nodes name."""
 
     def __init__(self) -> None:

@@ -54,7 +54,7 @@ def by_size(
     if op in _SHAPED_AS:
         return _SHAPED_AS[op], (args[0], list(args[1].shape)), {}
     if op is aten.cat.default and (parts := [each for each in args[0] if not _is_placeholder(each)]):
-        # Only its dtype can matter. A cache begins as such a tensor.
+        # A KV cache begins as an empty tensor, which affects nothing but the result's dtype.
         return op, (parts if len({each.dtype for each in args[0]}) == 1 else args[0], *args[1:]), kwargs
     if op is aten.type_as.default:
         return aten.to.dtype, (args[0], args[1].dtype), {}

@@ -349,8 +349,8 @@ class Recorder(GraphBuilder):
             self._on_cpu[id(fake)] = False
         stored = self.graph.create_node("get_attr", name)
         stored.meta["tensor"] = self._describe(fake)
-        # One that cannot be resized shares its memory with a NumPy array.
         copy = self._bind(fake, self._add(aten.clone.default, (stored,), {}))
+        # A storage that cannot be resized belongs to a NumPy array.
         copy.meta["is_borrowed"] = not real.untyped_storage().resizable()
         return fake
 

@@ -30,6 +30,7 @@ class Divider:
         self._fastest = functools.lru_cache(maxsize=4096)(self._fastest_count)
 
     def divide(self, batch: Batch, *, is_train_step: bool) -> Batch:
+        """``batch`` with its micro-batches. Tokens are divided only if that gives more of them than samples would."""
         count, may_cut = self._count, may_divide_tokens(self._plan, self._options, is_train_step=is_train_step)
         if count == 1 and not may_cut:
             return batch

@@ -58,7 +58,7 @@ class Causal:
 
     @property
     def tokens(self) -> tuple[Size, int]:
-        """Their number as a formula, and in the traced call."""
+        """The length of the sequence: as a formula, and in the traced call."""
         keys, dim = info(self.division.carried[0].operand), self.division.carried[0].prefix.dim
         return keys.shape[dim], keys.example[dim]
 
@@ -170,7 +170,7 @@ class _Finder:
         return Mask(mask, hides, float(fill)) if fill is not None and fill.is_Number else None
 
     def _carry(self, node: Node, operand: Node, dim: int, *, padded: bool) -> Carry:
-        # Repeating the heads anew for each part would make backward save a copy for each, unless it recomputes the op.
+        # Repeated heads are carried once, unless backward would then save a repeated copy for each part.
         is_saved = self._program.training and origin(node).checkpoint is None
         return Carry(node, operand, Prefix(dim, padded, 1 if is_saved else _head_repeats(operand)))
 
@@ -187,14 +187,14 @@ class _Finder:
         last_fill = max((at for at, mask in enumerate(masks) if mask.fill != -math.inf), default=0)
         if any(each == -sympy.oo for each in later[last_fill:]):
             return True
-        # A finite mask hides nothing from a query for which it hides every key.
+        # Softmax ignores what is added to a whole row, so later keys must be lowered more than the query's own.
         margin = sympy.Add(*(self._lowering(mask, _QUERY) for mask in masks)) - sum(later)
         if margin.is_Number and not last_fill:
             return margin is not sympy.nan and bool(margin >= enough)
         for mask, each in zip(masks, later, strict=True):
             if each.is_Number and each is not sympy.nan and each <= -enough:
                 return None
-            # Values can make a mask causal only if it looks up both the query and the key, as padding does not.
+            # Only a mask whose values depend on both query and key can turn out causal. A padding mask cannot.
             looked_up = {at for data in each.atoms(Data) for at in data.args}
             if looked_up >= {_QUERY, _QUERY + 1 + _GAP} and mask.fill <= -enough and mask.node not in self._learned:
                 return None

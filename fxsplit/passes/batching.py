@@ -99,7 +99,7 @@ def with_tokens(program: Program, samples: Batching, whole: Collection[Node] = (
     tokens = _along_tokens(program, whole)
     if tokens is None:
         return samples
-    # With a single sequence, what seemed to be the samples may have been its tokens.
+    # With a single sequence, the search for samples may have followed its tokens instead. That is then dropped.
     return replace(samples if samples.share > tokens.share / 2 else Batching(share=1.0), tokens=tokens)
 
 
@@ -115,7 +115,7 @@ def returned_views(program: Program) -> set[Node]:
     views: set[Node] = set()
     for base, results in chains.items():
         is_nested = base in results or any(each in results[other] - {other} for each in results for other in results)
-        # Pieces that the model goes on with, such as a mean and a variance, are not worth emptying the pipeline for.
+        # Slices that later ops read too, as a VAE's mean and variance, stay in the pipeline and come back as copies.
         is_final = all(len(each.users) == 1 for each in results)
         if base.op != "call_function" or (len(results) > 1 and (is_nested or is_final)):
             views.update(*results.values())

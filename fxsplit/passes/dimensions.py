@@ -205,15 +205,10 @@ def _linear(node: Node, named: dict[str, Any]) -> Labelled:
     return [(input, (*range(last), "k")), (weight, (last, "k")), *added]
 
 
-@_rule("layer_norm rms_norm")
-def _norm(node: Node, named: dict[str, Any]) -> Labelled:
-    return _all_but_last(named["input"], len(named["normalized_shape"]))
-
-
-@_rule(" ".join(_READ_LAST))
+@_rule(" ".join([*_READ_LAST, "layer_norm", "rms_norm"]))
 def _over_last(node: Node, named: dict[str, Any]) -> Labelled:
-    count = _READ_LAST[op_name(node)]
-    return _all_but_last(_first(node), count) if rank_of(_first(node)) >= count else []
+    count = len(named["normalized_shape"]) if "normalized_shape" in named else _READ_LAST[op_name(node)]
+    return _all_but_last(_first(node), count)
 
 
 @_rule("pad constant_pad_nd")

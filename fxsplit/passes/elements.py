@@ -51,7 +51,7 @@ class Elements:
         own = index[len(index) - len(shape) :]
         own = tuple(sympy.S.Zero if size == 1 else at for size, at in zip(shape, own, strict=True))
         if (node, own) not in self._known:
-            # Readers count too, since two of them may find different values in one tensor.
+            # Nor is an op on a written tensor known: two equal ops may read it before and after the write.
             is_constant = self._written.isdisjoint(map(base_of, (node, *node.all_input_nodes)))
             value = self._evaluate(node, own, depth + 1) if is_constant and depth < _MAX_DEPTH else None
             value = Data(sympy.Symbol(node.name), *own) if value is None else value

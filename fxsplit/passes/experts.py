@@ -36,7 +36,8 @@ class _Role(enum.Enum):
 
 @dataclass(frozen=True, eq=False)
 class ExpertLayer:
-    """
+    """The ops from a sort of tokens by expert to where they are back in their own order.
+
     Attributes:
         choices: What is sorted: the chosen experts, ``per_token`` of them for each token.
         nodes: Its ops, in the model's order.
@@ -67,11 +68,8 @@ class ExpertLayer:
 
 
 def find_experts(program: Program) -> list[ExpertLayer]:
-    sorts = [
-        node for node in program.ops if op_name(node) in ("sort", "argsort") and rank_of(node.all_input_nodes[0]) == 1
-    ]
-    ascending = (sort for sort in sorts if not arguments(sort)["descending"])
-    return [layer for sort in ascending if (layer := _Follower(sort).follow())]
+    sorts = (node for node in program.ops if op_name(node) in ("sort", "argsort") and rank_of(node) == 1)
+    return [layer for sort in sorts if not arguments(sort)["descending"] and (layer := _Follower(sort).follow())]
 
 
 def is_grouped_product(node: Node) -> bool:
@@ -107,11 +105,11 @@ class _Follower:
     def _count_unsorted(self, choices: Node) -> None:
         """Take in the ops that count each expert's rows from ``choices`` itself, and not from its sorted copy."""
         for user in choices.users:
-            if self._is_count(user):
+            if _is_count(user):
                 self._nodes.add(user)
                 self._unsorted.add(choices)
                 self._is(user, _Role.COUNTS, PARTIAL)
-            elif self._is_cast(user):
+            elif _is_cast(user):
                 self._count_unsorted(user)
 
     def _add(self, node: Node) -> bool:
@@ -126,14 +124,12 @@ class _Follower:
             return is_first and self._is(node, _Role.TOKENS)
         if role is _Role.ORDER and name == "argsort" and not named["descending"]:
             return self._is(node, _Role.INVERSE)
-        if role is _Role.EXPERTS and self._is_cast(node):
-            return self._is(node, _Role.EXPERTS)
-        if role is _Role.EXPERTS and self._is_count(node):
+        if role is _Role.EXPERTS and _is_count(node):
             return self._is(node, _Role.COUNTS, PARTIAL)
         if role is _Role.COUNTS and name == "cumsum":
             return self._is(node, _Role.OFFSETS, PARTIAL)
-        if role in (_Role.COUNTS, _Role.OFFSETS) and self._is_cast(node):
-            return self._is(node, role, PARTIAL)
+        if role in (_Role.EXPERTS, _Role.COUNTS, _Role.OFFSETS) and _is_cast(node):
+            return self._is(node, role, self._placements[node.all_input_nodes[0]])
         if is_grouped_product(node):
             return self._add_product(node, *node.all_input_nodes)
         return self._add_indexing(node, name, named) or self._add_rowwise(node)
@@ -167,11 +163,11 @@ class _Follower:
         if name not in ("index_put", "index_copy", "index_add") or (role is _Role.TOKENS and not adds):
             return False
         if self._is_rows(source) and rank_of(source) == rank_of(node):
-            made = self._made_afresh(tensor, FACTORIES - {"arange"})
+            made = _made_afresh(tensor, FACTORIES - {"arange"})
             self._unsorted.update([node, tensor, *made])
             self._nodes.update(made)
             return True
-        blank, positions = self._made_afresh(tensor, FACTORIES), self._made_afresh(source, {"arange"})
+        blank, positions = _made_afresh(tensor, FACTORIES), _made_afresh(source, {"arange"})
         if adds or not (blank and positions) or rank_of(node) != 1 or info(source).shape != (self._count,):
             return False
         self._nodes.update([*blank, *positions])
@@ -195,21 +191,17 @@ class _Follower:
     def _is_rows(self, node: Any) -> bool:
         return self._roles.get(node) is _Role.ROWS and self._placements[node] == _BY_ROW
 
-    @staticmethod
-    def _is_cast(node: Node) -> bool:
-        return op_name(node) in ("to", "_to_copy") and info(node).dtype.itemsize >= 4
 
-    @staticmethod
-    def _is_count(node: Node) -> bool:
-        """Without a range, ``histc`` would take its bins from the values."""
-        named = arguments(node)
-        return op_name(node) == "histc" and named["min"] <= 0 < named["max"]
+def _is_cast(node: Node) -> bool:
+    return op_name(node) in ("to", "_to_copy") and info(node).dtype.itemsize >= 4
 
-    def _made_afresh(self, node: Node, factories: set[str]) -> list[Node]:
-        """The ops that make ``node`` from nothing, for one user. Inside the layer they make a micro-batch of it."""
-        if len(node.users) == 1 and op_name(node) in factories:
-            return [node]
-        if len(node.users) == 1 and op_name(node) == "detach":
-            made = self._made_afresh(node.all_input_nodes[0], factories)
-            return [node, *made] if made else []
-        return []
+
+def _is_count(node: Node) -> bool:
+    """Without a range, ``histc`` would take its bins from the values."""
+    return op_name(node) == "histc" and arguments(node)["min"] <= 0 < arguments(node)["max"]
+
+
+def _made_afresh(node: Node, factories: set[str]) -> list[Node]:
+    """The ops that make ``node`` from nothing, for one user. Inside the layer they make a micro-batch of it."""
+    made = [node, *node.all_input_nodes] if op_name(node) == "detach" else [node]
+    return made if op_name(made[-1]) in factories and all(len(each.users) == 1 for each in made) else []

@@ -1,4 +1,4 @@
-"""The *sites* of a model: the groups of ops that a plan places. They are named by modules, and not by one graph.
+"""The *sites* of a model: the groups of ops that a plan places. Their names hold for all of the model's graphs.
 
 A site begins with a call of a layer, which is a module that has no children or one with adapters, or with an op that
 reads a parameter outside any such call. Other ops follow their latest operand. Ops that follow nothing, such as masks,
@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import ChainMap, Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 from torch.fx import Node
@@ -25,7 +25,8 @@ from fxsplit.passes.experts import is_grouped_product
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """
+    """Ops that a plan puts on one device.
+
     Attributes:
         name: A module's or a parameter's path. Its later uses end in ``@1``, ``@2``.
         position: When its first own op ran.
@@ -72,9 +73,7 @@ def find_sites(program: Program, uncut: Collection[nn.Module] = ()) -> list[Site
     members: list[list[Node]] = [[] for _ in starts]
     for node in program.ops:
         members[index_of[node]].append(node)
-    return [
-        Site(each.name, tuple(nodes), each.position, each.source) for each, nodes in zip(starts, members, strict=True)
-    ]
+    return [replace(start, nodes=tuple(nodes)) for start, nodes in zip(starts, members, strict=True)]
 
 
 def layers_of(model: nn.Module, uncut: Collection[nn.Module]) -> dict[str, str]:
@@ -118,11 +117,9 @@ def _start(block: Block, uncut: Collection[nn.Module], weights: Mapping[Node, st
         operands = [base_of(each) if is_grouped_product(node) else each for each in node.all_input_nodes]
         named = [weights[operand] for operand in operands if operand in weights]
         if named and any(operand not in weights and operand.op != "get_attr" for operand in node.all_input_nodes):
-            earlier = uses[named[0]]
+            name = f"{named[0]}@{uses[named[0]]}" if uses[named[0]] else named[0]
             uses[named[0]] += 1
-            return Site(
-                f"{named[0]}@{earlier}" if earlier else named[0], (), origin(node).position, origin(node).source
-            )
+            return Site(name, (), origin(node).position, origin(node).source)
     return None
 
 

@@ -1,4 +1,4 @@
-"""The work on weights that a pipeline takes over from autograd, so that it can choose when that is done."""
+"""Finds the casts and gradients of weights that a pipeline computes itself, so that it can choose when."""
 
 from __future__ import annotations
 

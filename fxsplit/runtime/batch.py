@@ -20,7 +20,8 @@ _source_of = functools.lru_cache(maxsize=4096)(source_of)
 
 @dataclass(frozen=True)
 class Batch:
-    """
+    """One call's sizes and micro-batches.
+
     Attributes:
         sizes: This call's value for each of the program's symbolic sizes.
         rows: The number of samples in each micro-batch, or of each sample's tokens.

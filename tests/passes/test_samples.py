@@ -20,8 +20,22 @@ N = 4  # Every dimension is as long as the batch, so that a rule which confuses 
 INDEX = torch.tensor([2, 0, 3, 3])
 TABLE = torch.randn(N, N)
 KERNEL = torch.randn(N, N, 3, 3)
+EXPERTS = torch.randn(N, 2 * N, 2 * N).bfloat16()
+
+
+def by_experts(x, put_back, counted=lambda chosen, order: chosen[order]):
+    """An expert layer written by hand, in which each row of ``x`` goes to two of four experts."""
+    rows = x.reshape(-1, 2 * N)
+    order = (chosen := rows[:, :N].topk(2).indices.flatten()).argsort()
+    offsets = counted(chosen, order).float().histc(N, 0, N - 1).cumsum(0).int()
+    return put_back(F.grouped_mm(rows[order // 2].bfloat16(), EXPERTS, offs=offsets).float(), order, rows)
+
 
 APART = {
+    "experts, unsorted": lambda x: by_experts(x, lambda out, order, rows: out[order.argsort()]),
+    "experts, added up": lambda x: by_experts(
+        x, lambda out, order, rows: torch.zeros_like(rows).index_add_(0, order // 2, out), lambda chosen, _: chosen
+    ),
     "view": lambda x: x.view(-1, N * N).softmax(1),
     "batch merged inside": lambda x: x.transpose(0, 1).reshape(N * N, N, N).softmax(-1).view(N, N, -1),
     "squeeze": lambda x: x[:, :1, :1].squeeze(),
@@ -39,6 +53,7 @@ APART = {
     "norms": lambda x: F.group_norm(F.instance_norm(F.layer_norm(x, (N, N))), 2),
     "pad": lambda x: F.pad(x, (1, 1, 0, 2, 1, 0)).tril(),
     "masked fill in place": lambda x: (x + 1).masked_fill_(TABLE > 0, 0.0),
+    "filled while transposed": lambda x: (x + 1).mT.masked_fill_(TABLE > 0, 0.0),
     "whole operand": lambda x: x * torch.arange(N**4).view(N, N, N, N) + torch.zeros_like(x),
     "sample losses": lambda x: F.cross_entropy(x[:, :, 0, 0], INDEX, reduction="none"),
     "repeat": lambda x: x.repeat(2, 1, 3, 1).view(2, N, -1).cumsum(0),
@@ -52,10 +67,15 @@ APART = {
             for a, b in zip(x.flatten(0, 1).split(5), x.flatten(0, 1)[..., 0].split(5), strict=True)
         ]
     ),
+    "joined to nothing": lambda x: (
+        torch.cat([x.new_zeros(0, N, N, N), x.sin()]) + torch.cat([torch.tensor([]).half(), x], 1)
+    ),
     "empty slice": lambda x: torch.cat([x.sin(), x[..., N:]], -1),
     "complex": lambda x: torch.view_as_real(torch.view_as_complex(x.view(N, -1, 2)) * 1j),
 }
 MIXED = {
+    "experts, left sorted": lambda x: by_experts(x, lambda out, order, rows: out),
+    "experts, sorted twice": lambda x: by_experts(x, lambda out, order, rows: out[order]),
     "select": lambda x: x[0] + x,
     "slice": lambda x: x[1:],
     "strided slice": lambda x: x[::2],
@@ -73,6 +93,7 @@ MIXED = {
     "triangle": lambda x: x[:, 0, 0].tril(),
     "repeat across": lambda x: x.repeat(2, 1, 1, 1).view(N, -1).softmax(1),
     "regrouped": lambda x: x.view(2, -1).softmax(1),
+    "joined to itself": lambda x: torch.cat([x, x]).view(N, -1).softmax(1),
     "flat roll": lambda x: x.roll(1),
     "flat repeat": lambda x: x.repeat_interleave(2),
     "argmax of all": lambda x: x * x.argmax(keepdim=True),
