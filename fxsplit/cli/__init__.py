@@ -12,6 +12,8 @@ from fxsplit.cli import explain, serve
 from fxsplit.errors import DoesNotFitError, FxsplitError
 
 app = typer.Typer(
+    help="Pipeline a PyTorch model over unequal devices.",
+    epilog='\b\nExample:\n  fxsplit explain google-bert/bert-base-uncased --devices "2x Titan Xp"',
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -22,25 +24,12 @@ app.command()(explain.explain)
 app.command()(serve.serve)
 
 
-@app.callback()
-def _fxsplit() -> None:
-    """Pipeline a PyTorch model over unequal devices.
-
-    \b
-    Example:
-      fxsplit explain google-bert/bert-base-uncased --devices "2x Titan Xp"
-    """
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     """Run a command and exit: with 1 if it failed, and with 2 if its flags were wrong."""
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: typer.echo(f"Warning: {message}", err=True)
             app(argv, prog_name="fxsplit")
-    except DoesNotFitError as error:
-        typer.echo(error, err=True)
-        sys.exit(1)
     except FxsplitError as error:
-        typer.echo(f"Error: {error}", err=True)
+        typer.echo(error if isinstance(error, DoesNotFitError) else f"Error: {error}", err=True)
         sys.exit(1)

@@ -1,128 +1,87 @@
-"""The flags of ``fxsplit explain``, and the options of ``fxsplit.plan`` that they stand for."""
+"""The flags of ``fxsplit explain``. Typer reads them, and the command's help, from the class."""
 
-from __future__ import annotations
-
-import re
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
-import torch
+import typer
 
-from fxsplit.backends.names import parse_devices
-from fxsplit.cli.example_inputs import dtype_called
-from fxsplit.cli.failures import suggestion
 from fxsplit.errors import FxsplitError
-from fxsplit.options import load_catalogue
+
+
+def _flag(metavar: str | None, help: str, *names: str, default: Any = None, **limits: Any) -> Any:
+    return typer.Option(default, *names, metavar=metavar, help=help, case_sensitive=False, dir_okay=False, **limits)
 
 
 @dataclass(frozen=True)
 class Flags:
-    """The flags that affect planning, as they were typed."""
+    """Show whether a model fits, how fast it runs, where it is cut, and why.
 
-    devices: Sequence[str]
-    inputs: Sequence[str]
-    batch: int | None
-    seq: int | None
-    inference: bool
-    generate: int | None
-    lora: int | None
-    quantize: str | None
-    dtype: str | None
-    objective: str
-    max_memory: Sequence[str]
-    microbatches: str
-    split_at: Sequence[str]
-    pin: Sequence[str]
-    keep_together: Sequence[str]
-    optimizer: str
-    recompute: str
-    offload: bool
-    link: str | None
-    catalogue: str | None
-    nodes: int | None
-    network: str | None
-    mesh: str | None
+    \b
+    MODEL is one of:
+      file.py:name         a model, or a function or class that builds one
+      package.module:name  the same, from an installed module
+      org/name, a folder   a Hugging Face model; only its config is read
+      plan.json            a saved plan
+
+    \b
+    Examples:
+      fxsplit explain net.py:build --input 64x3x224x224 -d rtx4090,rtx3090
+      fxsplit explain google-bert/bert-base-uncased --batch 32 --seq 128 \\
+          --devices "2x Titan Xp" --html report.html --save plan.json
+      fxsplit explain ./llama --batch 1 --lora 16 --quantize 4bit -d 3090,4090
+      fxsplit explain ./llama --seq 2000 --generate 500 -d "4x A100 80GB" --link nvlink
+      fxsplit explain ./llama --batch 32 -d "8x H100" --link nvlink --nodes 16
+      fxsplit explain plan.json --json
+    """
+
+    target: str = typer.Argument(metavar="MODEL", show_default=False)
+    devices: list[str] | None = _flag(
+        "LIST",
+        'Real devices (cuda:0,cuda:1), which are measured, or cards ("2x T4,A100 80GB"), which are estimated. '
+        "Default: all visible accelerators.",
+        *("--devices", "-d"),
+    )
+    input: list[str] | None = _flag("SHAPE", "As 8x3x224x224 or tokens=8x128:int64. Repeat for more.", "--input", "-i")
+    batch: int | None = _flag("N", "The batch size, in place of --input.", min=1)
+    seq: int | None = _flag("N", "The number of tokens in a sample.", min=1)
+    inference: bool = _flag(None, "Plan a forward pass, not a training step.", "--inference", default=False)
+    generate: int | None = _flag("TOKENS", "Plan generating this many after a prompt of --seq.", min=1, max=1 << 24)
+    lora: int | None = _flag("RANK", "Train only adapters, with checkpointing.", min=1, max=4096)
+    quantize: Literal["4bit", "8bit"] | None = _flag(None, "Count the linear layers as quantized.")
+    dtype: str | None = _flag("NAME", "Cast the model, as to bfloat16.")
+    objective: Literal["time", "memory"] = _flag(None, "The shortest step, or the lowest peak.", default="time")
+    max_memory: list[str] | None = _flag("[DEVICE=]SIZE", "A limit, as 10GiB or cuda:0=10GiB. Repeat for more.")
+    microbatches: str = _flag("N", "How many parts to divide the batch into.", default="auto")
+    split_at: list[str] | None = _flag("LIST", "Cut by hand, before these modules or indices.")
+    pin: list[str] | None = _flag("MODULE=DEVICES", "Keep a module on these devices. Repeat for more.")
+    keep_together: list[str] | None = _flag("LIST", "Modules, by name or class, that no cut may enter.")
+    optimizer: str = _flag("NAME", "The torch.optim class to leave room for.", default="AdamW")
+    recompute: Literal["auto", "on", "off"] = _flag(None, "Recompute activations to save memory.", default="auto")
+    offload: bool = _flag(
+        None, "Let weights stay on the host, up to --max-memory cpu=SIZE.", "--offload", default=False
+    )
+    link: str | None = _flag("NAME", "Between cards: pcie (the default), nvlink, pcie3-x8, 10gbe, ...")
+    catalogue: Path | None = _flag("FILE", "A TOML file of your own cards and links.")
+    nodes: int | None = _flag("N", "Plan a torchrun job on N nodes, each with the cards in --devices.", min=1)
+    network: str | None = _flag("NAME", "Between nodes: 100gbe (the default), infiniband, ...")
+    mesh: str | None = _flag("SIZES", "The job's mesh, as pp=2,dp=4,tp=2, or auto for the fastest.")
+    json: bool = _flag(None, "Print the report as JSON.", "--json", default=False)
+    html: Path | None = _flag("FILE", "Also write the report as a page.")
+    save: Path | None = _flag("FILE", "Save the plan, for fxsplit.compile(plan=FILE).")
 
     @property
-    def is_for_a_job(self) -> bool:
-        return bool(self.nodes or self.network or self.mesh)
+    def job(self) -> dict[str, Any]:
+        """The options that describe a job of many ranks. Empty for one process."""
+        return {name: value for name in ("nodes", "network", "mesh") if (value := getattr(self, name))}
 
     def __post_init__(self) -> None:
-        if self.inputs and (self.batch or self.seq):
+        if self.input and (self.batch or self.seq):
             raise FxsplitError("Give either --input, or --batch and --seq, not both.")
-        if self.generate and self.is_for_a_job:
-            raise FxsplitError("A job of many ranks does not generate. Leave out --nodes, --network and --mesh.")
-
-
-def options_of(flags: Flags) -> dict[str, Any]:
-    return _job_options(flags) if flags.is_for_a_job else _options(flags)
-
-
-def in_terms_of_flags(advice: str) -> str:
-    """Advice that names options of ``fxsplit.compile``, for the command line."""
-    advice = re.sub(r"`(\w+)`", lambda match: f"--{match[1].replace('_', '-')}", advice)
-    return re.sub(
-        r'\b(\w+)=(?:True\b|"?(?:torch\.optim\.)?(\w+)"?)', lambda m: f"--{m[1]} {m[2] or ''}".strip(), advice
-    )
-
-
-def _options(flags: Flags) -> dict[str, Any]:
-    named = ",".join(flags.devices) if flags.devices else None
-    # A wrong name is refused now, not after the model has been built.
-    devices = parse_devices(named, load_catalogue(flags.catalogue))
-    if flags.link and not devices[0].card:
-        raise FxsplitError("--link is for cards from the catalogue. The links between real devices are measured.")
-    limits = flags.max_memory or ()
-    for_all = {device.name: limit for limit in limits if "=" not in limit for device in devices}
-    return {
-        "devices": named,
-        "objective": flags.objective,
-        "max_memory": for_all | _pairs("--max-memory", "DEVICE=SIZE", [each for each in limits if "=" in each]),
-        "microbatches": flags.microbatches,
-        "split_at": ",".join(flags.split_at) if flags.split_at else None,
-        "pin": _pairs("--pin", "MODULE=DEVICE", flags.pin or ()),
-        "keep_together": ",".join(flags.keep_together or ()),
-        "optimizer": _optimizer(flags.optimizer),
-        "recompute": {"auto": "auto", "on": True, "off": False}[flags.recompute],
-        "offload": flags.offload,
-        "link": flags.link,
-        "catalogue": flags.catalogue,
-    }
-
-
-def _job_options(flags: Flags) -> dict[str, Any]:
-    if flags.pin or flags.offload or flags.objective != "time" or any("=" in each for each in flags.max_memory or ()):
-        raise FxsplitError(
-            "A job of many ranks takes no --pin, no --objective, no --offload, and one --max-memory for all ranks."
-        )
-    options = {name: value for name, value in _options(flags).items() if name not in ("pin", "objective", "offload")}
-    job = {name: value for name in ("nodes", "network", "mesh") if (value := getattr(flags, name))}
-    return options | job | {"max_memory": flags.max_memory[-1] if flags.max_memory else None}
-
-
-def _pairs(flag: str, form: str, texts: Sequence[str]) -> dict[str, str]:
-    """Also reads ``a=x,b=y`` as two pairs, and ``a=x,y`` as one."""
-    items = [item for text in texts for item in re.split(r",(?=[^,=]+=)", text)]
-    pairs = {key.strip(): value.strip() for key, _, value in (item.partition("=") for item in items)}
-    if not all(key and value for key, value in pairs.items()):
-        raise FxsplitError(f"Write each {flag} as {form}.")
-    return pairs
-
-
-def floating_dtype(name: str) -> torch.dtype:
-    if not (dtype := dtype_called(name)).is_floating_point:
-        raise FxsplitError(f"--dtype {name} is not a floating-point type. Try bfloat16.")
-    return dtype
-
-
-def _optimizer(name: str) -> type[torch.optim.Optimizer]:
-    known = {each.__name__.lower(): each for each in vars(torch.optim).values() if _is_optimizer(each)}
-    name = name.strip().lower().removeprefix("torch.optim.")
-    if name not in known:
-        raise FxsplitError(f"torch.optim has no optimizer called {name!r}.{suggestion(name, known)}")
-    return known[name]
-
-
-def _is_optimizer(candidate: object) -> bool:
-    return isinstance(candidate, type) and torch.optim.Optimizer in candidate.__mro__[1:]
+        if self.job and self.save:
+            raise FxsplitError("A job plans as it starts, so there is no plan to --save. Pass it the mesh instead.")
+        by_device = any("=" in each for each in self.max_memory or ())
+        if self.job and (self.generate or self.pin or self.offload or self.objective != "time" or by_device):
+            raise FxsplitError(
+                "A job of many ranks takes no --generate, --pin, --objective or --offload, and one --max-memory."
+            )

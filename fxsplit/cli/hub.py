@@ -6,32 +6,25 @@ import copy
 import inspect
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-from fxsplit.cli.adapting import Quantization
+from fxsplit.backends.names import listed
 from fxsplit.cli.example_inputs import InputSpec
 from fxsplit.cli.failures import failing_as
+from fxsplit.cli.flags import Flags
 from fxsplit.errors import FxsplitError, warn
-from fxsplit.integrations import is_packed
 
 DEFAULT_BATCH = 8
 DEFAULT_SEQ = 512
 AUDIO_SAMPLES = 160_000
 
-_TASKS_LABELLED_BY_TOKEN = (
-    "CAUSAL_LM",
-    "MASKED_LM",
-    "SEQ_TO_SEQ_CAUSAL_LM",
-    "TOKEN_CLASSIFICATION",
-    "IMAGE_TEXT_TO_TEXT",
-    "SPEECH_SEQ_2_SEQ",
-)
 _TASKS_LABELLED_BY_SAMPLE = ("SEQUENCE_CLASSIFICATION", "IMAGE_CLASSIFICATION", "AUDIO_CLASSIFICATION")
 _GENERATING_TASKS = ("SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "IMAGE_TEXT_TO_TEXT", "CAUSAL_LM")
+_TASKS_LABELLED_BY_TOKEN = (*_GENERATING_TASKS, "MASKED_LM", "TOKEN_CLASSIFICATION")
 _TASKS_BY_ENDING = {
     "CausalLM": ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT"),
     "LMHeadModel": ("CAUSAL_LM", "MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM"),
@@ -92,28 +85,21 @@ def _model_class(config: Any, generates: bool) -> Any:
     return kind
 
 
-def quantization_of(model: Any) -> Quantization | None:
-    """What the model's own config says, unless its layers are quantized already."""
-    configs = [model.config, model.config.get_text_config()]
-    settings = next(filter(None, (getattr(each, "quantization_config", None) for each in configs)), None)
-    if not isinstance(settings, Mapping) or any(map(is_packed, model.parameters())):
-        return None
-    if (quantization := Quantization.of(settings)) is None:
-        warn("The config's quantization does not give the width of a weight, so it is not counted. Try --quantize.")
-    return quantization
+def enable_checkpointing(model: Any) -> bool:
+    """Turn on the model's own gradient checkpointing, if it has that."""
+    if is_supported := getattr(model, "supports_gradient_checkpointing", False):
+        # The method was renamed during transformers 5.
+        (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
+    return is_supported
 
 
 def is_hub_model(model: nn.Module) -> bool:
     return hasattr(model, "main_input_name") and hasattr(model, "config")
 
 
-def example_inputs(model: Any, batch: int | None, seq: int | None, training: bool, new: int = 0) -> list[InputSpec]:
-    """The model's main input and, for training, labels: the loss can take more memory than a layer.
-
-    Args:
-        new: How many tokens are generated after the input.
-    """
-    config, batch = model.config, batch or DEFAULT_BATCH
+def example_inputs(model: Any, flags: Flags) -> list[InputSpec]:
+    """The model's main input and, for training, labels: the loss can take more memory than a layer."""
+    config, seq, new = model.config, flags.seq, flags.generate or 0
     text = config.get_text_config()
     longest = getattr(text, "max_position_embeddings", None) or getattr(text, "max_target_positions", None)
     if seq and longest and seq > longest > 0:
@@ -127,11 +113,11 @@ def example_inputs(model: Any, batch: int | None, seq: int | None, training: boo
         shapes["pixel_values"] = _sample_shape("pixel_values", config.vision_config, seq)
     if getattr(config, "is_encoder_decoder", False) and "decoder_input_ids" in accepted:
         shapes["decoder_input_ids"] = (seq,)
-    if training and _does(model, _TASKS_LABELLED_BY_TOKEN):
+    if model.training and _does(model, _TASKS_LABELLED_BY_TOKEN):
         shapes["labels"] = (seq,)
-    elif training and _does(model, _TASKS_LABELLED_BY_SAMPLE):
+    elif model.training and _does(model, _TASKS_LABELLED_BY_SAMPLE):
         shapes["labels"] = ()
-    return [InputSpec(name, (batch, *shape)) for name, shape in shapes.items()]
+    return [InputSpec(name, (flags.batch or (1 if new else DEFAULT_BATCH), *shape)) for name, shape in shapes.items()]
 
 
 def _sample_shape(name: str, config: Any, seq: int) -> tuple[int, ...]:
@@ -150,9 +136,6 @@ def _sample_shape(name: str, config: Any, seq: int) -> tuple[int, ...]:
 def _does(model: nn.Module, tasks: tuple[str, ...]) -> bool:
     from transformers.models.auto import modeling_auto
 
-    classes = {each.__name__ for each in type(model).__mro__}
-    for task in tasks:
-        for names in getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES").values():
-            if classes.intersection([names] if isinstance(names, str) else names):
-                return True
-    return False
+    mappings = [getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES") for task in tasks]
+    known = {name for each in mappings for names in each.values() for name in listed(names)}
+    return any(each.__name__ in known for each in type(model).__mro__)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
 import os
@@ -10,22 +11,28 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import nn
 
 from fxsplit.cli import hub
+from fxsplit.cli.example_inputs import dtype_called
 from fxsplit.cli.failures import failing_as, suggestion
+from fxsplit.cli.flags import Flags
 from fxsplit.errors import FxsplitError
 
 
-def builder(target: str, dtype: torch.dtype | None, generates: bool) -> Callable[[], nn.Module]:
+def builder(flags: Flags) -> Callable[[], nn.Module]:
     """Run the user's module, or read a Hugging Face config. The model itself is built by each call of the result."""
+    target, dtype = flags.target, dtype_called(flags.dtype) if flags.dtype else None
+    if dtype and not dtype.is_floating_point:
+        raise FxsplitError(f"--dtype {flags.dtype} is not a floating-point type. Try bfloat16.")
     source, _, name = (part.strip() for part in target.rpartition(":"))
     if target.endswith(".py"):
         source, name = target, ""
     elif not source or os.path.exists(target):
-        return hub.builder(target, dtype, generates)
+        return hub.builder(target, dtype, bool(flags.generate))
     found: object = _import(source)
     for attribute in name.split("."):
         if not hasattr(found, attribute):
@@ -36,40 +43,31 @@ def builder(target: str, dtype: torch.dtype | None, generates: bool) -> Callable
 
 
 def _import(source: str) -> ModuleType:
-    # A script may parse its own flags as it is imported.
-    argv, sys.argv = sys.argv, [source]
-    try:
-        with failing_as(f"Importing {source}"):
-            if source.endswith(".py"):
-                return _import_file(Path(source).expanduser())
-            sys.path.insert(0, os.getcwd())
-            return importlib.import_module(source)
-    finally:
-        sys.argv = argv
-
-
-def _import_file(path: Path) -> ModuleType:
-    if not path.is_file():
+    is_file, path = source.endswith(".py"), Path(source).expanduser()
+    if is_file and not path.is_file():
         raise FxsplitError(f"There is no file {path}.")
-    # As under `python file.py`, its neighbours can be imported. The name cannot hide a real module.
-    sys.path[:0] = [str(path.resolve().parent), os.getcwd()]
-    spec = importlib.util.spec_from_file_location("__fxsplit_model__", path)
-    assert spec is not None
-    assert spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    # As under `python file.py`, its neighbours can be imported. A script may parse its own flags as it is imported.
+    sys.path[:0] = [*[str(path.resolve().parent)] * is_file, os.getcwd()]
+    argv, sys.argv = sys.argv, [source]
+    with failing_as(f"Importing {source}"), contextlib.ExitStack() as stack:
+        stack.callback(setattr, sys, "argv", argv)
+        if not is_file:
+            return importlib.import_module(source)
+        # This name cannot hide a real module.
+        spec: Any = importlib.util.spec_from_file_location("__fxsplit_model__", path)
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module
 
 
 def _candidates(owner: object) -> list[str]:
+    """The models in a module, and the functions and classes that it defines."""
     home = getattr(owner, "__name__", "")
     return [
         name
-        for name, value in getattr(owner, "__dict__", {}).items()
-        if not name.startswith("_")
-        and (
-            isinstance(value, nn.Module) or (callable(value) and str(getattr(value, "__module__", "")).startswith(home))
-        )
+        for name, each in getattr(owner, "__dict__", {}).items()
+        if callable(each) and name[0] != "_"
+        if isinstance(each, nn.Module) or str(getattr(each, "__module__", "")).startswith(home)
     ]
 
 

@@ -1,114 +1,109 @@
-"""One model with its inputs and options, planned for at any size of batch."""
+"""One model with the inputs and options that the flags give it, planned for at any size of batch."""
 
 from __future__ import annotations
 
 import contextlib
-import importlib
 import inspect
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fxsplit import api
+from fxsplit.cli import hub
+from fxsplit.cli.adapting import adapt
 from fxsplit.cli.example_inputs import InputSpec, arguments
 from fxsplit.cli.failures import failing_as
+from fxsplit.cli.flags import Flags
+from fxsplit.cli.settings import settings_of
 from fxsplit.errors import FxsplitError
-from fxsplit.integrations import Lengths, is_library_cache
+from fxsplit.integrations import Lengths, can_generate, is_library_cache
 from fxsplit.options import load_catalogue, parse_options
-from fxsplit.plans import Plan
+from fxsplit.plans import Findings, Plan
 from fxsplit.solve import evaluate
 
-if TYPE_CHECKING:
-    from fxsplit.ranks.mesh_plan import MeshPlan
 
-
-@dataclass(frozen=True)
 class Question:
-    """
-    Attributes:
-        inputs: The first one's first dimension is the batch.
-        options: Those of ``fxsplit.plan``.
-        new_tokens: How many are generated after the inputs, which are then the prompt.
-    """
+    """Builds the model and adapts it. The batch is the first dimension of the first input."""
 
-    model: nn.Module
-    inputs: tuple[InputSpec, ...]
-    options: Mapping[str, Any]
-    new_tokens: int | None = None
-
-    @property
-    def batch(self) -> int:
-        return self.inputs[0].shape[0]
-
-    @property
-    def tokens(self) -> int | None:
-        """How many there are in the first input, if that holds token ids."""
-        first = self.inputs[0].tensor(torch.float32, "meta")
-        return first.numel() if first.dim() == 2 and first.dtype in (torch.int32, torch.int64) else None
+    def __init__(self, build: Callable[[], nn.Module], flags: Flags) -> None:
+        # Mistakes in the flags are refused before the model is built.
+        self._flags, self.settings, given = flags, settings_of(flags), list(map(InputSpec.parse, flags.input or ()))
+        try:
+            with torch.device("meta"):
+                model: Any = build()
+        except FxsplitError:
+            model = build()
+        if flags.generate and not (hub.is_hub_model(model) and can_generate(model)):
+            raise FxsplitError(f"--generate is for transformers models that generate, not a {type(model).__name__}.")
+        changes = adapt(model, flags)
+        if flags.lora and model.training and flags.recompute == "auto" and not hub.enable_checkpointing(model):
+            self.settings["recompute"] = True
+        self.model, self._inputs = model, _inputs(model, given, flags)
+        self._device = "meta" if any(weight.is_meta for weight in model.parameters()) else "cpu"
+        first = self._inputs[0].tensor(torch.float32, "meta")
+        holds_tokens = first.dim() == 2 and first.dtype in (torch.int32, torch.int64)
+        self.batch = len(first)
+        self.findings = Findings(self.batch, first.numel() if holds_tokens else None, changes=changes)
 
     def plan(self) -> Plan:
-        return self._plan(*self._arguments(self.inputs, self._device))
+        return self._plan(*self._arguments(self._inputs, self._device))
+
+    def plan_job(self) -> Any:
+        # Importing torch's distributed packages takes a second.
+        from fxsplit.distributed import plan
+
+        args, kwargs = self._arguments(self._inputs, self._device)
+        options: Any = self.settings | {"link": self._flags.link, "catalogue": self._flags.catalogue}
+        with failing_as("Planning"), torch.set_grad_enabled(self.model.training):
+            return plan(self.model, args, example_kwargs=kwargs, **options)
 
     def leanest_plan(self, batch: int) -> Plan:
         """The plan that needs the least memory for another size of batch."""
-        resized = (
-            replace(each, shape=(batch, *each.shape[1:])) if each.shape[0] == self.batch else each
-            for each in self.inputs
-        )
-        return self._plan(*self._arguments(tuple(resized), "meta"), leanest=True)
+        batched = [each for each in self._inputs if each.shape[0] == self.batch]
+        resized = [replace(each, shape=(batch, *each.shape[1:])) if each in batched else each for each in self._inputs]
+        return self._plan(*self._arguments(resized, "meta"), leanest=True)
 
-    def plan_for_a_job(self) -> MeshPlan:
-        args, kwargs = self._arguments(self.inputs, self._device)
-        with failing_as("Planning"), torch.set_grad_enabled(self.model.training):
-            planner = importlib.import_module("fxsplit.distributed")
-            return planner.plan(self.model, example_args=args, example_kwargs=kwargs, **self.options)
-
-    def next_token_s(self, plan: Plan) -> float:
+    def next_token_s(self, plan: Plan, new_tokens: int) -> float:
         """The time of a step of decoding under the prompt's ``plan``, halfway through the new tokens."""
-        step = replace(self, options={**self.options, "microbatches": 1}, new_tokens=None)
-        with _experts_as_in_decoding(self.model):
-            solution = step._plan((), self._decoding_inputs(), keep=plan).solution
-        return evaluate(solution.problem, solution.stages).step_time_s
-
-    def _decoding_inputs(self) -> dict[str, Any]:
-        inputs = {each.name: each for each in self.inputs}
-        tokens = inputs.get("decoder_input_ids") or self.inputs[0]
-        inputs[tokens.name] = replace(tokens, shape=(self.batch, tokens.shape[-1] + (self.new_tokens or 0) // 2))
-        args, kwargs = self._arguments(tuple(inputs.values()), self._device)
+        inputs = {each.name: each for each in self._inputs}
+        tokens = inputs.get("decoder_input_ids") or self._inputs[0]
+        inputs[tokens.name] = replace(tokens, shape=(self.batch, tokens.shape[-1] + new_tokens // 2))
+        args, kwargs = self._arguments(list(inputs.values()), self._device)
+        # For a few tokens, transformers gathers the chosen experts' weights instead of sorting the tokens.
+        experts = self.model.config._experts_implementation
+        with contextlib.suppress(ValueError):  # the model has no experts
+            self.model.set_experts_implementation("batched_mm")
         with failing_as("Running the prompt"), torch.no_grad():
             output = self.model(*args, **kwargs)
-        state = {name: value for name, value in output.items() if is_library_cache(value)}
-        if not state:
+        if not (state := {name: value for name, value in output.items() if is_library_cache(value)}):
             raise FxsplitError(f"{type(self.model).__name__} returns no cache, so --generate cannot be estimated.")
         if "encoder_last_hidden_state" in output:
             state["encoder_outputs"] = (output["encoder_last_hidden_state"],)
         token = torch.ones(self.batch, 1, dtype=torch.int64, device=self._device)
-        return {tokens.name or "input_ids": token, "use_cache": True, **state}
+        solution = self._plan((), {tokens.name or "input_ids": token, "use_cache": True, **state}, plan).solution
+        self.model.set_experts_implementation(experts)
+        return evaluate(solution.problem, solution.stages).step_time_s
 
-    @property
-    def _device(self) -> str:
-        return "meta" if any(weight.is_meta for weight in self.model.parameters()) else "cpu"
-
-    def _arguments(self, inputs: tuple[InputSpec, ...], device: str) -> tuple[tuple[Tensor, ...], dict[str, Any]]:
+    def _arguments(self, inputs: Sequence[InputSpec], device: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
         dtypes = (weight.dtype for weight in self.model.parameters() if weight.is_floating_point())
         args, kwargs = arguments(inputs, next(dtypes, torch.get_default_dtype()), device)
-        if not self.new_tokens:
+        if not self._flags.generate:
             return args, kwargs
         keeps_last = "logits_to_keep" in inspect.signature(self.model.forward).parameters
         return args, {**kwargs, "use_cache": True, **({"logits_to_keep": 1} if keeps_last else {})}
 
-    def _plan(self, args: Any, kwargs: Any, keep: Plan | None = None, *, leanest: bool = False) -> Plan:
-        settings: Any = dict(self.options)
-        catalogue, link = load_catalogue(settings.pop("catalogue")), settings.pop("link")
-        lengths = Lengths(self.inputs[0].shape[-1], self.new_tokens, self.new_tokens) if self.new_tokens else None
+    def _plan(self, args: Any, kwargs: Any, prompts: Plan | None = None, *, leanest: bool = False) -> Plan:
+        """With the plan that ``prompts`` run by, this is a step of decoding, which keeps those cuts."""
+        flags, new = self._flags, self._flags.generate
+        settings: Any = self.settings | ({"microbatches": 1} if prompts else {})
+        lengths = Lengths(self._inputs[0].shape[-1], new, new) if new and not prompts else None
         with failing_as("Planning"), torch.set_grad_enabled(self.model.training):
-            options = parse_options(self.model, settings, catalogue, link)
-            inputs = api.example_inputs(self.model, args, kwargs)
-            assert inputs is not None
+            options = parse_options(self.model, settings, load_catalogue(flags.catalogue), flags.link)
+            inputs: Any = api.example_inputs(self.model, args, kwargs)
             try:
                 planner = api.planner_for(self.model, inputs, options, lengths)
             except FxsplitError as error:
@@ -116,14 +111,21 @@ class Question:
                     raise FxsplitError(f"{error}\nFor integers, add the dtype, as in --input 8x128:int64.") from error
                 raise
             planner.advises = not leanest
-            return planner.plan(keep, leanest=leanest) if keep or leanest else planner.fastest()
+            return planner.plan(prompts, leanest=leanest) if prompts or leanest else planner.fastest()
 
 
-@contextlib.contextmanager
-def _experts_as_in_decoding(model: Any) -> Iterator[None]:
-    """For a few tokens, transformers gathers the chosen experts' weights instead of sorting the tokens."""
-    before = model.config._experts_implementation
-    with contextlib.suppress(ValueError):  # the model has no experts
-        model.set_experts_implementation("batched_mm")
-    yield
-    model.set_experts_implementation(before)
+def _inputs(model: Any, specs: list[InputSpec], flags: Flags) -> list[InputSpec]:
+    if hub.is_hub_model(model) and len(specs) == 1 and not specs[0].name:
+        specs = [replace(specs[0], name=str(model.main_input_name))]
+    elif hub.is_hub_model(model) and not specs:
+        specs = hub.example_inputs(model, flags)
+    elif not specs and flags.batch and flags.seq:
+        specs = [InputSpec(None, (flags.batch, flags.seq), torch.int64)]
+    elif not specs:
+        raise FxsplitError(
+            "Give the model's input: a shape, as --input 8x3x224x224, or tokens, as --batch 8 --seq 128."
+        )
+    if flags.generate and model.config.is_encoder_decoder:
+        start = InputSpec("decoder_input_ids", (specs[0].shape[0], 1))
+        return [*(each for each in specs if each.name != start.name), start]
+    return specs

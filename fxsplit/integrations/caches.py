@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
 from torch.overrides import TorchFunctionMode, has_torch_function
 
 from fxsplit.integrations.private_names import optional
@@ -117,21 +115,3 @@ class _OnFirstDevice(TorchFunctionMode):
         if len(set(devices)) > 1:
             args = map_tensors(lambda each: each.to(devices[0]), args)
         return func(*args, **(kwargs or {}))
-
-
-def cache_switch(model: nn.Module) -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """A context in which ``model`` builds a cache only if its caller asks. The configs are put back after it."""
-    configs: list[Any] = [module.config for module in model.modules() if hasattr(module, "config_class")]
-
-    @contextlib.contextmanager
-    def without_caches() -> Iterator[None]:
-        caching = [config for config in configs if getattr(config, "use_cache", None) is True]
-        for config in caching:
-            config.use_cache = False
-        try:
-            yield
-        finally:
-            for config in caching:
-                config.use_cache = True
-
-    return without_caches

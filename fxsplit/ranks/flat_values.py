@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -17,21 +16,19 @@ import torch.nn.functional as F
 _RAW = torch.float16
 
 
-@dataclass(frozen=True)
 class FlatValue:
-    """``elements`` is the value's size in the largest micro-batch."""
+    """``shapes`` has the value's shape in each micro-batch. The first is the largest."""
 
-    elements: int
-    dtype: torch.dtype
-    has_gradient: bool
-
-    def described(self) -> torch.Tensor:
-        """A meta tensor like those that ``pack`` returns."""
-        dtype = _RAW if self._is_raw else self.dtype
-        return torch.empty(self._length, dtype=dtype, device="meta", requires_grad=self.has_gradient)
+    def __init__(self, shapes: Sequence[Sequence[int]], dtype: torch.dtype, has_gradient: bool) -> None:
+        self._shapes, self._dtype, self._has_gradient = shapes, dtype, has_gradient
+        self._is_raw = not (dtype.is_floating_point or dtype.is_complex)
+        sent = _RAW if self._is_raw else dtype
+        self._length = math.ceil(math.prod(shapes[0]) * dtype.itemsize / sent.itemsize)
+        #: A meta tensor like those that ``pack`` returns.
+        self.described = torch.empty(self._length, dtype=sent, device="meta", requires_grad=has_gradient)
 
     def pack(self, value: torch.Tensor) -> torch.Tensor:
-        flat = (value if self.has_gradient else value.detach()).contiguous().view(-1)
+        flat = (value if self._has_gradient else value.detach()).contiguous().view(-1)
         if self._is_raw:
             return F.pad(flat.view(torch.uint8), (0, self._length * _RAW.itemsize - flat.nbytes)).view(_RAW)
         if flat.requires_grad:
@@ -39,20 +36,10 @@ class FlatValue:
             flat.register_hook(torch.clone)
         return F.pad(flat, (0, self._length - len(flat))) if len(flat) < self._length else flat
 
-    def unpack(self, flat: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-        if not self.has_gradient:
-            flat = without_gradient(flat)
-        if self._is_raw:
-            flat = flat.view(self.dtype)
+    def unpack(self, flat: torch.Tensor, microbatch: int) -> torch.Tensor:
+        flat, shape = flat if self._has_gradient else without_gradient(flat), self._shapes[microbatch]
+        flat = flat.view(self._dtype) if self._is_raw else flat
         return (flat if len(flat) == math.prod(shape) else flat[: math.prod(shape)]).view(shape)
-
-    @property
-    def _is_raw(self) -> bool:
-        return not (self.dtype.is_floating_point or self.dtype.is_complex)
-
-    @property
-    def _length(self) -> int:
-        return math.ceil(self.elements * self.dtype.itemsize / _RAW.itemsize) if self._is_raw else self.elements
 
 
 def without_gradient(received: torch.Tensor) -> torch.Tensor:

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from fxsplit.errors import FxsplitError
 
 
-@dataclass(frozen=True)
-class GpuView:
+class GpuView(NamedTuple):
     """What one rank knows before it takes a GPU.
 
     Attributes:
@@ -35,13 +34,8 @@ class GpuView:
 
 def assign_gpus(views: Sequence[GpuView]) -> list[int]:
     """The index of each rank's GPU. Raises FxsplitError if two ranks would share one."""
-    peers: dict[tuple[str, ...], list[int]] = {}
-    for rank, view in enumerate(views):
-        peers.setdefault(view.uuids, []).append(rank)
-    indices = [0] * len(views)
-    for ranks in peers.values():
-        for rank, index in zip(ranks, _among_peers([views[rank] for rank in ranks]), strict=True):
-            indices[rank] = index
+    chosen = {seen: iter(_among_peers(views, seen)) for seen in {view.uuids for view in views}}
+    indices = [next(chosen[view.uuids]) for view in views]
     owners: dict[str, int] = {}
     for rank, (view, index) in enumerate(zip(views, indices, strict=True)):
         if (owner := owners.setdefault(view.uuids[index], rank)) != rank:
@@ -53,10 +47,10 @@ def assign_gpus(views: Sequence[GpuView]) -> list[int]:
     return indices
 
 
-def _among_peers(views: Sequence[GpuView]) -> list[int]:
-    """For ranks that see the same GPUs: the user's choice, or else the launcher's, or else the ranks' order."""
-    count = len(views[0].uuids)
-    by_user = [view.current for view in views] if any(view.current for view in views) else []
-    by_launcher = [view.local_rank % count for view in views if view.local_rank is not None]
-    in_order = [position % count for position in range(len(views))]
-    return next((each for each in (by_user, by_launcher) if len(set(each)) == len(views)), in_order)
+def _among_peers(views: Sequence[GpuView], seen: tuple[str, ...]) -> list[int]:
+    """For the ranks that see the GPUs ``seen``: the user's choice, or else the launcher's, or else the ranks' order."""
+    peers = [view for view in views if view.uuids == seen]
+    by_user = [view.current for view in peers] if any(view.current for view in peers) else []
+    by_launcher = [view.local_rank % len(seen) for view in peers if view.local_rank is not None]
+    in_order = [position % len(seen) for position in range(len(peers))]
+    return next((each for each in (by_user, by_launcher) if len(set(each)) == len(peers)), in_order)

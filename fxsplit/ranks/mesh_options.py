@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any, Literal, TypedDict
@@ -13,12 +13,15 @@ from cost_models.catalogue import Catalogue
 from fxsplit.backends.names import listed
 from fxsplit.errors import FxsplitError
 from fxsplit.options import Options, choice, module_path, parse_options
-from fxsplit.ranks.mesh import Mesh, parse_mesh
+from fxsplit.ranks.mesh import Mesh, parse_meshes
+
+_AS_IN_ONE_PROCESS = ("microbatches", "keep_together", "optimizer", "recompute")
 
 
 class MeshSettings(TypedDict, total=False):
     """The options of ``compile`` and ``plan`` as users write them."""
 
+    mesh: Mapping[str, int] | str | None
     microbatches: int | Literal["auto"]
     tensor_parallel: str | Sequence[str] | None
     data_parallel: Literal["auto", "sharded", "replicated"]
@@ -31,54 +34,50 @@ class MeshSettings(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class MeshOptions:
-    """
+    """``MeshSettings`` for one model.
+
     Attributes:
-        own: Those that one process has too, for this rank's device.
+        own: The options that ``fxsplit.compile`` has too, for this rank's device.
+        meshes: Those that the settings allow. Of equally fast ones, the earlier is chosen.
         tensor_parallel: The paths of the modules whose layers ``tp`` divides; None for all that it can.
     """
 
     own: Options
-    mesh: Mesh | None
-    tensor_parallel: tuple[str, ...] | None
-    data_parallel: Literal["auto", "sharded", "replicated"]
+    meshes: list[Mesh]
+    tensor_parallel: list[str] | None
 
 
 def parse_mesh_options(
-    model: nn.Module,
-    mesh: Any,
-    settings: MeshSettings,
-    device: str,
-    world_size: int,
-    catalogue: Catalogue | None = None,
+    model: nn.Module, settings: MeshSettings, device: str, world_size: int, catalogue: Catalogue | None = None
 ) -> MeshOptions:
     if not isinstance(model, nn.Module):
         raise FxsplitError(f"fxsplit works on a torch.nn.Module; got {type(model).__name__}.")
-    for name in settings.keys() - MeshSettings.__annotations__.keys():
-        raise FxsplitError(
-            f"fxsplit.distributed has no option {name}. It has {', '.join(MeshSettings.__annotations__)}."
-        )
-    shared: Any = {name: settings[name] for name in settings.keys() & _AS_IN_ONE_PROCESS}  # type: ignore[literal-required]
-    own = parse_options(model, shared | {"devices": device}, catalogue)
-    if (limit := settings.get("max_memory")) is not None:
-        limited = parse_options(model, {"devices": device, "max_memory": {own.devices[0].name: limit}}, catalogue)
-        own = replace(own, max_memory=limited.max_memory)
-    parsed = parse_mesh(mesh, world_size)
+    for name in settings.keys() - (known := MeshSettings.__annotations__):
+        raise FxsplitError(f"fxsplit.distributed has no option {name}. It has {', '.join(known)}.")
+    shared: Any = {name: value for name, value in settings.items() if name in _AS_IN_ONE_PROCESS}
+    limits = {} if (limit := settings.get("max_memory")) is None else {device: limit}
+    own = parse_options(model, shared | {"devices": device, "max_memory": limits}, catalogue)
+    meshes = parse_meshes(settings.get("mesh"), world_size)
     if (cuts := settings.get("split_at")) is not None:
         own = replace(own, split_at=tuple(module_path(model, cut, "split_at") for cut in listed(cuts)))
-        if parsed and parsed.pp != len(own.split_at or ()) + 1:
-            raise FxsplitError(f"split_at={cuts!r} does not make the {parsed.pp} stages of the mesh {parsed}.")
+        depths = " or ".join(map(str, sorted({mesh.pp for mesh in meshes})))
+        if not (meshes := [mesh for mesh in meshes if mesh.pp == len(listed(cuts)) + 1]):
+            raise FxsplitError(f"split_at={cuts!r} does not make the {depths} stages that the mesh can have.")
+    shardings = _shardings(model, settings.get("data_parallel", "auto"))
+    meshes = [replace(mesh, sharded=each) for mesh in meshes for each in (shardings if mesh.dp > 1 else [False])]
     layers = settings.get("tensor_parallel")
-    return MeshOptions(
-        own=own,
-        mesh=parsed,
-        tensor_parallel=None
-        if layers is None
-        else tuple(path for each in listed(layers) for path in _paths(model, each)),
-        data_parallel=choice("data_parallel", settings.get("data_parallel", "auto"), ("auto", "sharded", "replicated")),
-    )
+    paths = None if layers is None else [path for each in listed(layers) for path in _paths(model, each)]
+    return MeshOptions(own, meshes, paths)
 
 
-_AS_IN_ONE_PROCESS = {"microbatches", "keep_together", "optimizer", "recompute"}
+def _shardings(model: nn.Module, data_parallel: Any) -> list[bool]:
+    """The values that ``Mesh.sharded`` may have."""
+    asked = choice("data_parallel", data_parallel, ("auto", "sharded", "replicated"))
+    scalar = next((f"{name}, a scalar" for name, each in model.named_parameters() if not each.dim()), "")
+    fault = scalar or "parameters of several dtypes" * (len({each.dtype for each in model.parameters()}) > 1)
+    if asked == "sharded" and fault:
+        raise FxsplitError(f'fully_shard cannot shard {fault}. Use data_parallel="replicated".')
+    return [True, False] if asked == "auto" and not fault else [asked == "sharded"]
 
 
 def _paths(model: nn.Module, name: Any) -> list[str]:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from html import escape
 from typing import Any
 
 from fxsplit.plans import Findings, LastCall
 from fxsplit.ranks.choice import Choice
-from fxsplit.ranks.mesh_plan import MeshPlan
+from fxsplit.ranks.study import MeshPlan
 from fxsplit.report import Report
 from fxsplit.report.quantities import count, duration, size
 from fxsplit.report.text import plain, render, table
@@ -25,44 +25,37 @@ class MeshReport(Report):
         self._mesh_plan = plan
 
     def to_dict(self) -> dict[str, Any]:
-        plan = self._mesh_plan
-        return super().to_dict() | {
-            "mesh": asdict(plan.mesh),
-            "data_parallel": _data_parallel(plan.choice),
-            "tensor_parallel": [list(group) for group in plan.groups],
-            "meshes": [self._figures(choice) for choice in plan.choices],
-        }
+        meshes = list(map(self._figures, self._mesh_plan.choices))
+        chosen = {key: meshes[0][key] for key in ("mesh", "data_parallel")}
+        return super().to_dict() | chosen | {"tensor_parallel": self._mesh_plan.groups, "meshes": meshes}
 
     def _details(self) -> str:
         return f"{self._meshes()}\n\n{super()._details()}"
 
     def _repr_html_(self) -> str:
-        heading = "</style>"
-        return super()._repr_html_().replace(heading, f"{heading}<pre>{escape(self._meshes())}</pre>", 1)
+        return super()._repr_html_().replace("</style>", f"</style><pre>{escape(self._meshes())}</pre>", 1)
 
     def _figures(self, choice: Choice) -> dict[str, Any]:
-        figures = asdict(choice) | {"data_parallel": _data_parallel(choice)}
-        del figures["sharded"]
-        return figures | {"relative_speed": self._mesh_plan.choice.batch_time_s / (choice.batch_time_s or 1)}
+        speed = self._mesh_plan.choices[0].batch_time_s / (choice.batch_time_s or 1)
+        weights = "sharded" if choice.mesh.sharded else "replicated"
+        return choice._asdict() | {"mesh": choice.mesh.sizes, "data_parallel": weights, "relative_speed": speed}
+
+    def _row(self, choice: Choice) -> list[str]:
+        figures = self._figures(choice)
+        return [
+            *map(str, choice.mesh.sizes.values()),
+            figures["data_parallel"] if choice.mesh.dp > 1 else "-",
+            f"{choice.microbatches}{', recomputed' * choice.recompute}",
+            *map(duration, (choice.step_time_s, choice.gradients_s)),
+            size(choice.peak_bytes),
+            f"{figures['relative_speed']:.0%}",
+        ]
 
     def _meshes(self) -> str:
         plan, mesh = self._mesh_plan, self._mesh_plan.mesh
-        rows = [
-            (
-                *map(str, asdict(choice.mesh).values()),
-                _data_parallel(choice) if choice.mesh.dp > 1 else "-",
-                f"{choice.microbatches}{', recomputed' * choice.recompute}",
-                duration(choice.step_time_s),
-                duration(choice.gradients_s),
-                size(choice.peak_bytes),
-                f"{self._figures(choice)['relative_speed']:.0%}",
-            )
-            for choice in plan.choices
-        ]
         blocks: list[Any] = [
-            f"Mesh {mesh} on {count(mesh.pp * mesh.dp * mesh.tp, 'rank')}",
-            "",
-            table(">>><>>>>>", _HEADERS, rows, gap=1),
+            f"Mesh {mesh} on {count(mesh.pp * mesh.dp * mesh.tp, 'rank')}\n",
+            table(">>><>>>>>", _HEADERS, map(self._row, plan.choices), gap=1),
             "Speed is in samples a second, with each replica taking a batch like the example. "
             "Gradients is the part of the step spent combining them over ranks.",
         ]
@@ -70,7 +63,3 @@ class MeshReport(Report):
             more = f", and {count(len(plan.groups) - 2, 'more group')}" if len(plan.groups) > 2 else ""
             blocks.append(plain(f"tp divides {'; '.join(', '.join(group) for group in plan.groups[:2])}{more}."))
         return render([*blocks, "Below, a device is one rank of a stage, and stage 0's time includes Gradients."])
-
-
-def _data_parallel(choice: Choice) -> str:
-    return "sharded" if choice.sharded else "replicated"

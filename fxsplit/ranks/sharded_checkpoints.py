@@ -10,7 +10,6 @@ that never had a gradient. Here the checkpoint's own index says what there is.
 from __future__ import annotations
 
 import os
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -30,31 +29,41 @@ Folder = str | os.PathLike[str]
 _STATE, _SETTINGS = "optimizer.state", "optimizer.param_groups"
 
 
+class _Writer(dcp.FileSystemWriter):
+    """Gives each save's files new names, so a checkpoint in the folder stays whole until its index is replaced."""
+
+    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
+        for plan in (plans := super().prepare_global_plan(plans)):
+            plan.storage_data.prefix += f"{self.save_id}_"
+        return plans
+
+    def finish(self, metadata: dcp.Metadata, results: Any) -> None:
+        super().finish(metadata, results)
+        for path in Path(self.path).glob("__*.distcp"):
+            if self.save_id not in path.name:
+                path.unlink()
+
+
 def save(model: nn.Module, optimizer: Optimizer | None, folder: Folder, world: World) -> None:
-    entries = model.state_dict()
-    for name, parameter, group in world.together(lambda: _optimized(model, optimizer)):
-        assert optimizer is not None
-        entries |= {f"{_STATE}.{name}.{key}": value for key, value in optimizer.state.get(parameter, {}).items()}
-        entries |= {f"{_SETTINGS}.{name}.{key}": group[key] for key in group.keys() - {"params", "param_names"}}
-    _transfer(dcp.save, entries, folder, world)
+    entries, states = model.state_dict(), optimizer.state if optimizer else {}
+    with world.together():
+        for name, parameter, group in _optimized(model, optimizer):
+            entries[f"{_STATE}.{name}"] = states.get(parameter, {})
+            entries[f"{_SETTINGS}.{name}"] = {key: group[key] for key in group.keys() - {"params", "param_names"}}
+    _transfer(dcp.save, entries, folder, world, storage_writer=_Writer(folder))
 
 
 def load(model: nn.Module, optimizer: Optimizer | None, folder: Folder, world: World) -> None:
-    optimized = world.together(lambda: _optimized(model, optimizer))
-    room = world.together(lambda: _room({name: parameter for name, parameter, _ in optimized}, folder))
-    entries = model.state_dict() | room
-    _transfer(dcp.load, entries, folder, world)
-    if optimizer is None:
-        return
-    owned: dict[str, dict[str, Any]] = defaultdict(dict)
-    for entry in room:
-        owner, _, key = entry.rpartition(".")
-        owned[owner][key] = entries[entry]
+    with world.together():
+        optimized = _optimized(model, optimizer)
+        loaded = _placeholders({name: parameter for name, parameter, _ in optimized}, folder)
+    _transfer(dcp.load, model.state_dict() | loaded, folder, world)
     for name, _, group in optimized:
-        group.update(owned[f"{_SETTINGS}.{name}"])
+        group.update(loaded[f"{_SETTINGS}.{name}"])
     # An optimizer numbers its parameters in order, and moves what it loads to where it needs it.
-    state = {number: each for number, (name, _, _) in enumerate(optimized) if (each := owned[f"{_STATE}.{name}"])}
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    state = {number: each for number, (name, _, _) in enumerate(optimized) if (each := loaded[f"{_STATE}.{name}"])}
+    if optimizer is not None:
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
 
 
 def _optimized(model: nn.Module, optimizer: Optimizer | None) -> list[tuple[str, torch.Tensor, dict[str, Any]]]:
@@ -69,33 +78,31 @@ def _optimized(model: nn.Module, optimizer: Optimizer | None) -> list[tuple[str,
     return [(names[parameter], parameter, group) for parameter, group in members]
 
 
-def _room(parameters: Mapping[str, torch.Tensor], folder: Folder) -> dict[str, Any]:
+def _placeholders(parameters: Mapping[str, torch.Tensor], folder: Folder) -> dict[str, Any]:
     """Something to load into, for each entry that the checkpoint has about ``parameters``."""
     try:
         index = dcp.FileSystemReader(Path(folder).expanduser()).read_metadata().state_dict_metadata
     except OSError as error:
         raise FxsplitError(f"Cannot load the checkpoint {folder}: {error.strerror}.") from None
     owners = {f"{kind}.{name}": parameter for name, parameter in parameters.items() for kind in (_STATE, _SETTINGS)}
-    saved = {entry.rpartition(".")[0] for entry in index}
-    if name := next((name for name in parameters if f"{_SETTINGS}.{name}" not in saved), None):
-        raise FxsplitError(f"The checkpoint {folder} has no optimizer for {name}. Load it without the optimizer.")
-    room: dict[str, Any] = {}
+    found: dict[str, Any] = {owner: {} for owner in owners}
     for entry, stored in index.items():
         owner, _, key = entry.rpartition(".")
-        if owner not in owners:
-            continue
-        if not isinstance(stored, dcp.TensorStorageMetadata):
-            room[entry] = None
-        elif stored.size == owners[owner].shape and key not in ("step", "lr"):
-            room[entry] = torch.empty_like(owners[owner], dtype=stored.properties.dtype)
-        else:
-            room[entry] = torch.empty(stored.size, dtype=stored.properties.dtype)
-    return room
+        if owner in owners and isinstance(stored, dcp.TensorStorageMetadata):
+            is_per_weight = stored.size == owners[owner].shape and key not in ("step", "lr")
+            like = owners[owner] if is_per_weight else torch.empty(stored.size)
+            found[owner][key] = torch.empty_like(like, dtype=stored.properties.dtype)
+        elif owner in owners:
+            found[owner][key] = None
+    if name := next((name for name in parameters if not found[f"{_SETTINGS}.{name}"]), None):
+        raise FxsplitError(f"The checkpoint {folder} has no optimizer for {name}. Load it without the optimizer.")
+    return found
 
 
-def _transfer(move: Callable[..., Any], entries: dict[str, Any], folder: Folder, world: World) -> None:
+def _transfer(move: Callable[..., Any], entries: dict[str, Any], folder: Folder, world: World, **how: Any) -> None:
     try:
-        move(entries, checkpoint_id=Path(folder).expanduser(), process_group=world.control)
+        with world.current():
+            move(entries, checkpoint_id=Path(folder).expanduser(), process_group=world.control, **how)
     except CheckpointException as error:
         cause, _ = next(iter(error.failures.values()))
         raise FxsplitError(f"Cannot {move.__name__} the checkpoint {folder}: {cause}") from error

@@ -23,7 +23,6 @@ from fxsplit.capture.program import Program, arguments, info, op_name, writes
 from fxsplit.passes.dimensions import addend
 from fxsplit.passes.division import divide_result, follow
 from fxsplit.passes.placements import PARTIAL, Division, Placement, Share
-from fxsplit.ranks.mesh import divisors
 
 #: The names of the input and the weight.
 _LINEAR = {"linear": ("input", "weight"), "addmm": ("mat1", "mat2")}
@@ -98,7 +97,7 @@ class Group:
 
     def most_parts(self) -> int:
         """The width or, in attention, the number of heads."""
-        return next((parts for parts in divisors(self.width)[:0:-1] if self.divide(parts) is not None), 1)
+        return next((parts for parts in sympy.divisors(self.width)[:0:-1] if self.divide(parts) is not None), 1)
 
 
 def find_groups(program: Program, chosen: Callable[[str], bool] = lambda _: True) -> list[Group]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import socket
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -25,12 +25,12 @@ _PROBE_BYTES = (256, 4 << 20)
 
 @dataclass(frozen=True)
 class World:
-    """``control`` carries what the ranks must agree on. It is gloo's, so that it never waits for a GPU."""
+    """``control`` is the process group for Python objects. It is gloo's, so that it never waits for a GPU."""
 
     rank: int
     size: int
     device: torch.device
-    control: dist.ProcessGroup | None
+    control: Any
 
     @classmethod
     def join(cls) -> World:
@@ -45,13 +45,13 @@ class World:
         if not dist.is_initialized():
             # NCCL touches no GPU before its first collective.
             dist.init_process_group(dist.get_default_backend_for_device(kind))
-        if dist.get_backend() == "gloo":
-            return cls(dist.get_rank(), dist.get_world_size(), CPU, None)
-        control: Any = dist.new_group(backend="gloo")
-        world = cls(dist.get_rank(), dist.get_world_size(), CPU, control)
-        if kind == CPU:
+        is_gloo = dist.get_backend() == "gloo"
+        world = cls(dist.get_rank(), dist.get_world_size(), CPU, None if is_gloo else dist.new_group(backend="gloo"))
+        if is_gloo or kind == CPU:
             return world
-        index = assign_gpus(world.gather(world.together(lambda: GpuView.here(kind))))[world.rank]
+        with world.together() as views:
+            views.append(GpuView.here(kind))
+        index = assign_gpus(views)[world.rank]
         torch.accelerator.set_device_index(index)
         return replace(world, device=torch.device(kind.type, index))
 
@@ -64,42 +64,36 @@ class World:
         dist.all_gather_object(values, value, self.control)
         return values
 
-    def gather_numbers(self, *numbers: int) -> list[list[int]]:
-        rows = torch.empty(self.size, len(numbers), dtype=torch.int64, device="cpu")
-        dist.all_gather(list(rows), torch.tensor(numbers, device="cpu"), self.control)
-        return rows.tolist()
+    @contextmanager
+    def together(self) -> Iterator[list[Any]]:
+        """A block that must not communicate. If it raises on any rank it raises on all, so that none is left waiting.
 
-    def together(self, work: Callable[[], T]) -> T:
-        """Do ``work``, which must not communicate. If it fails on any rank, it raises on all, so that none waits."""
+        It yields a list to append to. After the block, that list has every rank's items, in the order of the ranks.
+        """
+        shared: list[Any] = []
         try:
-            result = work()
+            yield shared
         except Exception as error:
-            self.share_failure(error)
+            described = FxsplitError(f"Rank {self.rank} failed with {type(error).__name__}: {error}")
+            self.gather([error if isinstance(error, FxsplitError) else described])
             raise
-        self.share_failure(None)
-        return result
+        shared[:] = [item for items in self.gather(shared) for item in items]
+        if failure := next((item for item in shared if isinstance(item, FxsplitError)), None):
+            raise failure
 
-    def share_failure(self, error: Exception | None) -> None:
-        """Tell the others of this rank's ``error``. A rank without one raises another's, if there is any."""
-        if error is not None and not isinstance(error, FxsplitError):
-            error = FxsplitError(f"Rank {self.rank} failed with {type(error).__name__}: {error}")
-        reported = next(filter(None, self.gather(error)), None)
-        if reported and error is None:
-            raise reported
-
-    def on_first(self, work: Callable[[list[Any]], T], contribution: Any = None) -> T:
+    def on_first(self, work: Callable[[list[Any]], T], contribution: Any) -> T:
         """Rank 0 does ``work`` on every rank's contribution, and all get the result."""
         contributions = [None] * self.size if self.rank == 0 else None
         dist.gather_object(contribution, contributions, dst=0, group=self.control)
-        result: list[Any] = [self.together(lambda: contributions and work(contributions))]
+        with self.together():
+            result: list[Any] = [contributions and work(contributions)]
         dist.broadcast_object_list(result, src=0, group=self.control)
         return result[0]
 
     def nodes(self) -> list[int]:
         """The node of each rank, numbered from 0."""
         hosts = self.gather((socket.gethostname(), os.environ.get("GROUP_RANK")))
-        numbers = {host: number for number, host in enumerate(dict.fromkeys(hosts))}
-        return [numbers[host] for host in hosts]
+        return list(map(list(dict.fromkeys(hosts)).index, hosts))
 
     def probe_group_bytes(self) -> int:
         """The GPU memory that a process group takes for its buffers, outside torch's allocator. 0 on CPUs."""
@@ -118,9 +112,9 @@ class World:
         torch.accelerator.synchronize(self.device)
         return max(before_bytes - after_bytes, 0)
 
-    def probe_link(self, peer: int | None) -> Link:
+    def probe_link(self, peer: int) -> Link:
         """The link from rank 0 to ``peer``. Only rank 0's result counts."""
-        if peer is None or self.rank not in (0, peer):
+        if peer == 0 or self.rank not in (0, peer):
             return SHARED_MEMORY
         return Link.through(*((size_bytes, self._copy_s(peer, size_bytes)) for size_bytes in _PROBE_BYTES))
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from fxsplit.cli.adapting import Quantization
+from fxsplit.cli.adapting import bits_per_weight
 
 transformers = pytest.importorskip("transformers")
 
@@ -109,7 +109,7 @@ def test_a_refusal_for_full_training_offers_lora(llama):
     ],
 )
 def test_a_configs_quantization_gives_the_width_of_a_weight(settings, bits):
-    assert Quantization.of(settings).bits == pytest.approx(bits, abs=0.01)
+    assert bits_per_weight(settings) == pytest.approx(bits, abs=0.01)
 
 
 def test_a_refusal_offers_offloading_which_then_fits_and_is_saved(llama, explain):

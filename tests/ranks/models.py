@@ -92,6 +92,12 @@ def with_batch_norm():
     return nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 4))
 
 
+def with_a_transposed_tie():
+    model = mlp(6, 8, 6)
+    model[3].weight = nn.Parameter(model[0].weight.t())
+    return model
+
+
 class Branching(nn.Module):
     def __init__(self):
         super().__init__()
@@ -102,8 +108,8 @@ class Branching(nn.Module):
         return self.b(x if x.sum() > 0 else -x)
 
 
-def llama():
-    from transformers import LlamaConfig, LlamaForCausalLM
+def mistral():
+    from transformers import MistralConfig, MistralForCausalLM
 
     sizes = {
         "vocab_size": VOCAB,
@@ -112,4 +118,4 @@ def llama():
         "num_hidden_layers": 2,
         "num_attention_heads": 4,
     }
-    return LlamaForCausalLM(LlamaConfig(**sizes, num_key_value_heads=2, tie_word_embeddings=True))
+    return MistralForCausalLM(MistralConfig(**sizes, num_key_value_heads=2, sliding_window=4, tie_word_embeddings=True))

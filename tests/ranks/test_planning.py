@@ -15,13 +15,15 @@ from cost_models.collectives import all_reduce_s
 from cost_models.link import SHARED_MEMORY, Link
 from cost_models.memory import Memory
 from fxsplit import DoesNotFitError, FxsplitError, solve
+from fxsplit.capture.inputs import Inputs
 from fxsplit.cli import main
 from fxsplit.distributed import compile, plan
+from fxsplit.ranks.agreement import batch_checksum
 from fxsplit.ranks.choice import choose
-from fxsplit.ranks.mesh import Mesh, Rank, Topology, all_meshes, parse_mesh
-from fxsplit.ranks.traits import SiteTraits
-from fxsplit.ranks.workload import Arrangement, Workload
-from tests.ranks.models import Branching, TiedTransformer, mlp, rows, text
+from fxsplit.ranks.mesh import Mesh, Rank, Topology, parse_meshes
+from fxsplit.ranks.site_chain import SiteTraits
+from fxsplit.ranks.workload import Workload
+from tests.ranks.models import Branching, TiedTransformer, mistral, mlp, rows, text, with_a_transposed_tie
 
 
 def planned(width=8192, layers=8, batch=4, **options):
@@ -31,7 +33,7 @@ def planned(width=8192, layers=8, batch=4, **options):
 
 @pytest.mark.parametrize("value", [{"PP": 2, "tp": "2"}, "pp=2,tp=2", " TP = 2; pp: 2 ", "pp=2 dp=1 tp=2"])
 def test_a_mesh_is_read_as_people_write_it(value):
-    assert parse_mesh(value, 4) == Mesh(pp=2, tp=2)
+    assert parse_meshes(value, 4) == [Mesh(pp=2, tp=2)]
 
 
 @pytest.mark.parametrize(
@@ -39,7 +41,7 @@ def test_a_mesh_is_read_as_people_write_it(value):
 )
 def test_a_mesh_that_is_not_clear_is_refused(value):
     with pytest.raises(FxsplitError, match="mesh must give"):
-        parse_mesh(value, 4)
+        parse_meshes(value, 4)
 
 
 def test_an_all_reduce_moves_each_byte_almost_twice():
@@ -77,14 +79,14 @@ def test_the_mesh_and_its_cuts_are_the_best_that_brute_force_finds(sites, slowne
         times_s = slowest * [sum(time_s for time_s, _ in stage) for stage in stages]
         return (times_s.sum() + 3 * times_s.max()) / mesh.dp
 
-    meshes = [mesh for mesh in all_meshes(len(slowness)) if mesh.tp == 1]
+    meshes = [mesh for mesh in parse_meshes("auto", len(slowness)) if mesh.tp == 1]
     best_s = min(
         batch_time_s(mesh, cuts)
         for mesh in meshes
         for cuts in itertools.combinations(range(1, len(sites)), mesh.pp - 1)
     )
     try:
-        (best, *_), _ = choose(synthetic(sites, slowness, capacity), list(map(Arrangement, meshes)), solve.Goal())
+        (best, *_), _ = choose(synthetic(sites, slowness, capacity), meshes, solve.Goal())
     except DoesNotFitError:
         assert best_s == np.inf
     else:
@@ -135,6 +137,7 @@ def test_a_model_that_fits_under_no_mesh_says_by_how_much():
     [
         (Branching, rows, {}, r"depends on a tensor's values.*models\.py"),
         (lambda: TiedTransformer(heads=3, key_heads=3), text, {"mesh": "tp=2"}, "does not divide the 3 heads of"),
+        (with_a_transposed_tie, rows, {}, r"0\.weight overlaps another"),
         (lambda: mlp(6, 4), rows, {"mesh": "tp=2"}, "nothing to divide"),
         (lambda: mlp(6, 4), rows, {"mesh": "pp=2"}, "needs as many layers"),
         (lambda: mlp(6, 8, 4), rows, {"tensor_parallel": ["0"]}, "names 0, which cannot be divided.*Found: 0, 3"),
@@ -147,6 +150,24 @@ def test_a_model_that_fits_under_no_mesh_says_by_how_much():
 def test_what_cannot_be_planned_is_refused_by_name(build, batch, options, message):
     with pytest.raises(FxsplitError, match=message):
         plan(build(), batch()[:1], devices="2x T4", **options)
+
+
+@pytest.mark.parametrize("is_training", [True, False])
+def test_the_cache_that_a_model_builds_does_not_keep_attention_from_being_divided(is_training):
+    with torch.set_grad_enabled(is_training):
+        job = plan(mistral().train(is_training), text()[:1], devices="2x T4", mesh="tp=2")
+    assert [len(group) for group in job.groups] == [4, 3, 4, 3]
+
+
+def test_a_change_of_any_one_element_or_number_changes_a_batchs_checksum():
+    def checksum(tensor, scale=1.0):
+        return batch_checksum(Inputs.of((tensor, scale), {}), tensor.device)
+
+    x = torch.zeros(3, 5000)
+    changed = [x.flatten().index_fill(0, torch.tensor(at), 1).view_as(x) for at in (0, 1, 2, 7777, 14999)]
+    assert len({checksum(x), checksum(x, 2.0), *map(checksum, changed)}) == 7
+    assert checksum(changed[1][0, 1:3:5]) == checksum(torch.ones(1))
+    assert checksum(changed[3].t().contiguous().t()) == checksum(changed[3])
 
 
 def test_compile_outside_torchrun_says_how_to_start():

@@ -3,18 +3,20 @@
 import copy
 import os
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
+from fxsplit import FxsplitError
 from fxsplit.distributed import compile
 from tests.ranks import models
 from tests.ranks.harness import TOLERANCE, Pair, folder, held, report, run
 from tests.ranks.models import TiedTransformer, rows, text
 
 
-def a_llama_matches_under_pipeline_and_tensor_parallelism():
-    plain, (tokens, _) = models.llama(), text()
+def a_language_model_matches_under_pipeline_and_tensor_parallelism():
+    plain, (tokens, _) = models.mistral(), text()
     # The cut is given, since the share of the weights that a rank holds would otherwise depend on timings.
     options = {"mesh": "pp=2,tp=2", "microbatches": 4, "split_at": "model.layers.1"}
     model = compile(copy.deepcopy(plain), example_kwargs={"input_ids": tokens}, **options)
@@ -29,6 +31,8 @@ def a_llama_matches_under_pipeline_and_tensor_parallelism():
         pair.update()
     pair.assert_same_state()
     torch.testing.assert_close(model.eval()(tokens).logits, plain.eval()(tokens).logits, **TOLERANCE)
+    with pytest.raises(FxsplitError, match="takes a KV cache"):
+        model(tokens[:, -1:], past_key_values=model(tokens).past_key_values)
     assert [len(group) for group in report(model)["tensor_parallel"]] == [4, 3, 4, 3]
     assert held(model) < 0.5 * plain.num_parameters()
 
@@ -55,7 +59,7 @@ def values_pass_through_stages_that_do_not_use_them():
 
 
 SCENARIOS = [
-    a_llama_matches_under_pipeline_and_tensor_parallelism,
+    a_language_model_matches_under_pipeline_and_tensor_parallelism,
     sharded_replicas_combine_with_the_other_axes_and_resume_each_other,
     values_pass_through_stages_that_do_not_use_them,
 ]

@@ -238,6 +238,29 @@ def a_checkpoint_resumes_under_other_meshes_and_loads_into_the_plain_model():
 
 
 @scenario
+def a_save_that_fails_leaves_the_folders_earlier_checkpoint():
+    pair, path = Pair(mlp(6, 8, 4), rows, mesh=TP), folder() / "overwritten"
+    pair.model.save_checkpoint(path)
+    files = len(list(path.iterdir()))
+    nn.init.zeros_(pair.model.get_parameter("0.weight"))
+    failing = mock.patch.object(dcp.FileSystemWriter, "finish", side_effect=OSError("full"))
+    with failing, pytest.raises(FxsplitError, match=r"Cannot save the checkpoint.*full"):
+        pair.model.save_checkpoint(path)
+    pair.model.load_checkpoint(path)
+    pair.assert_same_state()
+    pair.model.save_checkpoint(path)
+    assert len(list(path.iterdir())) == files
+
+
+@scenario
+def a_submodule_can_be_put_in_eval_mode():
+    pair = Pair(models.with_batch_norm(), rows, mesh=DP)
+    for each in (pair.model, pair.plain):
+        each.get_submodule("1").eval()
+    pair.train(steps=1)
+
+
+@scenario
 def torchs_own_checkpoint_helpers_work_too():
     pair, path = Pair(mlp(6, 8, 4), rows, adamw, mesh=PP).train(), folder() / "by_hand"
     options = StateDictOptions(flatten_optimizer_state_dict=True)
@@ -295,6 +318,10 @@ def calls_that_cannot_be_exact_raise_on_every_rank_and_training_goes_on():
     ]:
         with pytest.raises(FxsplitError, match=message):
             pair.model.train_step(inputs, target=y, loss_fn=loss_fn)
+    with pytest.raises(FxsplitError, match="no gradient through the results"):
+        (pair.model(x).sum() + scale).backward()
+    with pytest.raises(FxsplitError, match=r"Call model\.clip_grad_norm_"):
+        nn.utils.clip_grad_norm_(pair.model.parameters(), 1.0)
     with pytest.raises(FxsplitError, match="made different calls"):
         pair.model(x) if dist.get_rank() else pair.model.train_step(x, target=y, loss_fn=F.cross_entropy)
     pair.train(steps=1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -121,6 +122,18 @@ def refusing_checkpoints(feature: Feature, applies: Callable[[], object]) -> tup
         enter(self)
 
     return hooks, "__enter__", checked
+
+
+@functools.cache
+def before_clipping(hook: Callable[[Any], None]) -> None:
+    """From now on, ``torch.nn.utils.clip_grad_norm_`` passes its parameters to ``hook`` before it scales anything."""
+
+    def checked(parameters: Any, *args: Any, **kwargs: Any) -> None:
+        hook(parameters)
+        scale(parameters, *args, **kwargs)
+
+    if scale := find("torch.nn.utils.clip_grad:_clip_grads_with_norm_", otherwise=None):
+        vars(torch.nn.utils.clip_grad)["_clip_grads_with_norm_"] = checked
 
 
 # ---- transforms --------------------------------------------------------------------------------
