@@ -232,18 +232,18 @@ def test_restoring_the_callers_generators_repeats_the_dropout(name):
 
     def run(way):
         scores = WAYS[way](lambda x: model(x, x)["scores"], leaf := x.clone().requires_grad_())
+        model.zero_grad()
         if scores.requires_grad:
             weighed(scores).backward()
-        return scores, leaf.grad
+        return scores, leaf.grad, model.late.weight.grad
 
     with separate_generators():
         seen = {}
         for way in ways:
             with torch.random.fork_rng([] if x.is_cpu else [x.device], device_type="sim"):
                 seen[way] = run(way)
-        for scores, gradient in seen.values():
-            assert_close(scores, seen["plain"][0])
-            if gradient is not None:
-                assert_close(gradient, seen["plain"][1], floor=0)
+        for way, values in seen.items():
+            for ours, plain in zip(values[: 1 if way == "no gradients" else None], seen["plain"], strict=False):
+                assert_close(ours, plain, way, floor=0)
         assert not torch.equal(run("plain")[0], run("plain")[0])
     assert_ran_as_named(model, name)

@@ -120,10 +120,7 @@ class Interpreter:
         return gradients
 
     def run_in_one_graph(self, actions: Iterable[Action], inputs: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
-        """Run forward actions on this thread under plain autograd, and return the micro-batches of each result.
-
-        After a training call, this draws that call's random numbers again.
-        """
+        """Repeat the forward actions in one autograd graph, from the same draws. Return each result's parts."""
         values: dict[tuple[int, int], torch.Tensor] = {}
         for value, (tensor, share) in enumerate(zip(inputs, self.wiring.inputs, strict=True)):
             tensor = tensor.to(self.wiring.casts.get(value, tensor.dtype))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -41,12 +43,7 @@ class Pipeline(nn.Module):
         training = torch.is_grad_enabled() and any(result.requires_grad for result in wiring.results)
         # Random ops run in the same order with gradients and without, so that they draw the same numbers.
         schedule = self.schedule(batch, "flush" if training or wiring.generators else "inference")
-        with restored_on_error(wiring.locations_with(inputs)):
-            if training and private.saved_tensor_hooks() is not None:
-                # Such hooks, as an outer checkpoint's, expect one autograd graph on one thread.
-                interpreter = Interpreter(wiring, batch, seed, inputs, training=False)
-                parts = interpreter.run_in_one_graph(schedule.forward_pass, inputs)
-                return [result.gather(each, batch) for result, each in zip(wiring.results, parts, strict=True)]
+        with restored_on_error(wiring.locations_with(inputs)), _without_saved_tensor_hooks():
             interpreter = Interpreter(wiring, batch, seed, inputs, training=training)
             interpreter.feed(inputs)
             interpreter.run(schedule.forward_pass)
@@ -54,6 +51,13 @@ class Pipeline(nn.Module):
         if any(has_gradient for _, has_gradient in results):
             return PipelineBackward(interpreter, schedule, inputs).connect(inputs, results)
         return [tensor for tensor, _ in results]
+
+
+def _without_saved_tensor_hooks() -> contextlib.AbstractContextManager[Any]:
+    """Such hooks expect one autograd graph, so a call under them is divided only to repeat another's random numbers."""
+    if private.saved_tensor_hooks() is None:
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
 
 
 def interleave(

@@ -30,8 +30,8 @@ from fxsplit._compat import torch_private as private
 from fxsplit._compat.dynamo import entry_point
 from fxsplit.runtime.accumulation import accumulating_in_place, shielded
 from fxsplit.runtime.current import restored_on_error
+from fxsplit.runtime.gradient_observers import GradientObserver, observed
 from fxsplit.runtime.interpreter import Interpreter
-from fxsplit.runtime.observers import Observer, observed
 from fxsplit.runtime.tapes import Gradients, add_gradient, anchor, intercepting
 
 
@@ -64,7 +64,7 @@ class PipelineBackward:
         self._versions = list(map(private.version, inputs))
         self._unspent = {result.component for result in self._wiring.results if result.requires_grad}
         self._nodes: dict[int, weakref.ref[Any]] = {}
-        self._observers: dict[Observer, int] = {}
+        self._observers: dict[GradientObserver, int] = {}
         self._passes: dict[int, _Pass] = {}
         # Autograd runs nodes of different devices on different threads.
         self._lock = threading.RLock()
@@ -94,7 +94,7 @@ class PipelineBackward:
             tensors[index] = _Result.apply(self, index, tensor, *earlier, *own_gates)
             self._nodes[index] = weakref.ref(tensors[index].grad_fn)
         consumed = {each for index in differentiable for each in wiring.results[index].earlier}
-        self._observers = {Observer(tensors[index]): index for index in consumed.intersection(differentiable)}
+        self._observers = {GradientObserver(tensors[index]): index for index in consumed.intersection(differentiable)}
         return tensors
 
     def take_gradient(self, index: int, gradient: Tensor | None) -> Gradients:

@@ -26,7 +26,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from fxsplit._compat import torch_private as private
 from fxsplit.runtime.cpu_results import is_kept_on_cpu
-from fxsplit.runtime.observers import Observer, observed
+from fxsplit.runtime.gradient_observers import GradientObserver, observed
 from fxsplit.runtime.tapes import Gradients, add_gradient
 from fxsplit.runtime.transfers import transfer
 from fxsplit.trees import map_tensors
@@ -43,7 +43,7 @@ def results_to(device: torch.device | None, results: Any, staying: Collection[in
     bases = _common_bases(brought)
     tensors = list(dict.fromkeys([*bases.values(), *brought]))
     sources, detours = _sources(tensors, device), _Detours()
-    observers: dict[Tensor, Observer] = {}
+    observers: dict[Tensor, GradientObserver] = {}
     consumed = {source for each in sources.values() for source in each}
     # A tensor comes after those that it was computed from, and a detached one after its base.
     for tensor in dict.fromkeys([*(each for each in bases.values() if each not in sources), *sources, *tensors]):
@@ -126,27 +126,29 @@ def _sources(tensors: Sequence[Tensor], device: torch.device) -> dict[Tensor, Co
 class _Detoured:
     """One backward pass's gradients for the copies that are ``observed``: those still to be sent, and those sent."""
 
-    observed: set[Observer]
-    due: dict[Observer, Tensor] = field(default_factory=dict)
-    sent: dict[Observer, Tensor] = field(default_factory=dict)
+    observed: set[GradientObserver]
+    due: dict[GradientObserver, Tensor] = field(default_factory=dict)
+    sent: dict[GradientObserver, Tensor] = field(default_factory=dict)
 
 
 class _Detours:
     """Shows one call's copies the gradients that go past them."""
 
     def __init__(self) -> None:
-        self._originals: dict[Observer, GradientEdge] = {}
+        self._originals: dict[GradientObserver, GradientEdge] = {}
         self._passes: dict[int, _Detoured] = {}
 
     def __len__(self) -> int:
         return len(self._originals)
 
-    def add(self, original: Tensor, copy: Tensor) -> Observer:
-        self._originals[observer := Observer(copy)] = get_gradient_edge(original)
+    def add(self, original: Tensor, copy: Tensor) -> GradientObserver:
+        self._originals[observer := GradientObserver(copy)] = get_gradient_edge(original)
         get_gradient_edge(copy).node.register_prehook(functools.partial(self._take_out, observer))
         return observer
 
-    def send(self, result: GradientEdge, gradient: Tensor | None, count: int, copies: Sequence[Observer]) -> Gradients:
+    def send(
+        self, result: GradientEdge, gradient: Tensor | None, count: int, copies: Sequence[GradientObserver]
+    ) -> Gradients:
         """Follow a result's gradient to the observed ones among the first ``count`` copies. Return that of ``copies``.
 
         What is due to the others waits for a result that has an edge to them.
@@ -167,7 +169,7 @@ class _Detours:
             add_gradient(state.sent, observer, sent)
         return due
 
-    def _take_out(self, observer: Observer, gradients: Gradients) -> Gradients | None:
+    def _take_out(self, observer: GradientObserver, gradients: Gradients) -> Gradients | None:
         state = self._passes.get(private.backward_pass_id())
         if state is None or (sent := state.sent.pop(observer, None)) is None or gradients[0] is None:
             return None
@@ -178,7 +180,9 @@ class _AfterCopies(torch.autograd.Function):
     """Gives a result an edge to the copies of the results that it was computed from."""
 
     @staticmethod
-    def forward(ctx: Any, detours: _Detours, observers: Sequence[Observer], result: Tensor, *copies: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, detours: _Detours, observers: Sequence[GradientObserver], result: Tensor, *copies: Tensor
+    ) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.detours, ctx.count, ctx.observers, ctx.result = detours, len(detours), observers, get_gradient_edge(result)
         return result.detach()

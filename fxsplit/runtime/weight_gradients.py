@@ -96,7 +96,7 @@ class _Linear(torch.autograd.Function):
     ) -> torch.Tensor:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(input, weight)
-        ctx.pending = pending
+        ctx.weight, ctx.pending = weight, pending
         return aten_linear(input, weight, bias)
 
     @staticmethod
@@ -105,7 +105,7 @@ class _Linear(torch.autograd.Function):
             return None, None, None, None
         (input, weight), (for_input, _, for_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
         rows = gradient.reshape(-1, weight.shape[0])
-        ctx.pending.add_product(weight, input, rows)
+        ctx.pending.add_product(ctx.weight, input, rows)
         of_input = torch.matmul(gradient, weight) if for_input else None
         return of_input, None, rows.sum(0) if for_bias else None, None
 
