@@ -40,6 +40,7 @@ class Place:
 
     Attributes:
         stage: Its index, modulo the plan's number of stages. It is larger if the graph returns to an earlier device.
+        devices: The group that runs the stage. No stage is sharded, so each group has one device.
         region: Neighbouring ops of one region are recomputed together in backward.
         fallback: A device of another type, which runs the op if ``device`` has no kernel for it.
         compiled: Neighbouring ops that have the same one go to ``torch.compile`` as one graph.
@@ -47,11 +48,17 @@ class Place:
     """
 
     stage: int
-    device: Device
+    devices: tuple[Device, ...]
     region: int | None = None
     fallback: torch.device | None = None
     compiled: CompiledPart | None = None
     snapshots: frozenset[Node] = field(default=frozenset(), compare=False)
+
+    @property
+    def device(self) -> Device:
+        """The only device of its group."""
+        (device,) = self.devices
+        return device
 
 
 def assign_stages(
@@ -109,7 +116,7 @@ def partition(
         for node in site.nodes:
             places[node] = Place(
                 index,
-                device,
+                tuple(devices[at] for at in stage.devices),
                 regions.get(node),
                 _fallback(device, devices),
                 snapshots=snapshots(program, node, regions),

@@ -22,7 +22,7 @@ def verify_stage(stage: StageGraph, places: Mapping[Node, Place], divisions: Map
     """``divisions`` are those of the stage's own nodes."""
     stage.graph.graph.lint()
     _report(_boundary_faults(stage))
-    _report(_hidden_state(stage, {places[node].device.location for node in stage.nodes}))
+    _report(_hidden_state(stage, {tuple(each.location for each in places[node].devices) for node in stage.nodes}))
     _report(_division_faults(stage, divisions))
 
 
@@ -47,8 +47,8 @@ def _boundary_faults(stage: StageGraph) -> Iterator[str]:
         yield f"a stage takes {arguments} arguments, which are not its inputs, state, sizes and seed"
 
 
-def _hidden_state(stage: StageGraph, locations: set[torch.device]) -> Iterator[str]:
-    """A stage holds no tensor, has no formula left to evaluate, and is on one device."""
+def _hidden_state(stage: StageGraph, groups: set[tuple[torch.device, ...]]) -> Iterator[str]:
+    """A stage holds no tensor, has no formula left to evaluate, and is on one group of devices."""
     if name := next(iter(stage.graph.state_dict()), None):
         yield f"a stage holds the tensor {name}"
     for node in stage.graph.graph.nodes:
@@ -56,8 +56,9 @@ def _hidden_state(stage: StageGraph, locations: set[torch.device]) -> Iterator[s
         map_aggregate((node.args, node.kwargs), constants.append)
         if any(isinstance(each, torch.Tensor | sympy.Basic) for each in constants):
             yield f"{node.name} depends on more than the arguments of its stage"
-    if len(locations) > 1:
-        yield f"a stage is on several devices, {' and '.join(sorted(map(str, locations)))}"
+    if len(groups) > 1:
+        names = sorted("+".join(map(str, group)) for group in groups)
+        yield f"a stage is on several groups of devices, {' and '.join(names)}"
 
 
 def _division_faults(stage: StageGraph, divisions: Mapping[Node, Division]) -> Iterator[str]:
