@@ -65,7 +65,7 @@ class Inputs:
 
     @property
     def is_decoding(self) -> bool:
-        """Whether the call adds a few tokens to a cache. Its time goes into reading weights: dividing is a loss."""
+        """Whether the call adds a few tokens to a cache. Each micro-batch of it would take as long as the whole."""
         if torch.is_grad_enabled() or not self.cached_tensors:
             return False
         return any(tensor.dim() in (2, 3) and tensor.shape[1] <= _FEW_TOKENS for tensor in self.own_tensors)
@@ -103,16 +103,11 @@ class Inputs:
 
 
 def is_transparent(leaf: Any) -> bool:
+    """Whether a graph can take ``leaf`` as an input, or treat it as a constant."""
     if isinstance(leaf, torch.Tensor):
         is_plain = type(leaf) is FakeTensor or devices.is_plain(leaf)
-        has_attributes = type(leaf) in _LOCAL_TYPES and not all(map(is_value, vars(leaf).values()))
-        return (
-            is_plain
-            and not has_attributes
-            and leaf.layout == torch.strided
-            and not leaf.is_nested
-            and not leaf.is_quantized
-        )
+        is_dense = leaf.layout == torch.strided and not leaf.is_nested and not leaf.is_quantized
+        return is_plain and is_dense and (type(leaf) not in _LOCAL_TYPES or all(map(is_value, vars(leaf).values())))
     return isinstance(leaf, (*VALUES, slice, torch.SymInt, torch.SymFloat)) or callable(leaf)
 
 
@@ -131,25 +126,13 @@ def _constant(leaf: Any) -> Any:
         held = [*(cell.cell_contents for cell in leaf.__closure__ or ()), *(leaf.__defaults__ or ())]
         return leaf.__code__, [_held(each) for each in held], _held(leaf.__kwdefaults__)
     if isinstance(leaf, partial):
-        return (
-            _constant(leaf.func),
-            [*map(_held, leaf.args)],
-            {name: _held(each) for name, each in leaf.keywords.items()},
-        )
+        keywords = {name: _held(each) for name, each in leaf.keywords.items()}
+        return _constant(leaf.func), [*map(_held, leaf.args)], keywords
     return _held(leaf)
 
 
 def _held(value: Any) -> Any:
+    """Equal for equal plain values. Any other object is known by its id, and is kept so that no other gets that id."""
     parts = (value.start, value.stop, value.step) if isinstance(value, slice) else (value,)
     by_value = isinstance(value, types.MethodType) or all(map(is_value, parts))
-    return (type(value), value.hex() if isinstance(value, float) else value) if by_value else _ByIdentity(value)
-
-
-@dataclass(frozen=True, eq=False)
-class _ByIdentity:
-    """Equal only if it holds the very same object."""
-
-    value: Any
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByIdentity) and self.value is other.value
+    return (type(value), value.hex() if isinstance(value, float) else value) if by_value else (id(value), value)

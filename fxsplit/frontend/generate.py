@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from torch import nn
-
 from fxsplit import integrations
 from fxsplit.capture.inputs import Inputs
 from fxsplit.frontend.overrides import Method, handler_of
@@ -33,13 +31,3 @@ class Generate(Method, part="generate"):
         lengths = integrations.lengths_of(module, args, kwargs)
         result = handler.with_ticket(functools.partial(handler.generate, module, lengths, generate))
         return results_to(Inputs.of(args, kwargs).device, result)
-
-
-def route_generation(module: nn.Module) -> None:
-    if integrations.can_generate(module):
-        vars(module).setdefault("generate", Generate(module))
-
-
-def unroute_generation(module: nn.Module) -> None:
-    if isinstance(vars(module).get("generate"), Generate):
-        del vars(module)["generate"]

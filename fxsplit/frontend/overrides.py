@@ -160,8 +160,12 @@ def handler_of(module: nn.Module) -> Any:
 
 
 def unroute_calls(module: nn.Module) -> None:
+    """Undo ``route_calls``, and remove the stand-ins for methods such as ``generate``."""
     if isinstance(call := vars(module).get(CALL_OVERRIDE), _Route):
         if call.__wrapped__ is None:
             del vars(module)[CALL_OVERRIDE]
         else:
             vars(module)[CALL_OVERRIDE] = call.__wrapped__
+    for name, value in list(vars(module).items()):
+        if isinstance(value, Method) and name in {value.__name__, CALL_OVERRIDE} - {"forward", CONVERT}:
+            del vars(module)[name]

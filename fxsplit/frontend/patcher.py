@@ -10,7 +10,7 @@ from torch import nn
 from fxsplit import integrations
 from fxsplit._compat import torch_private as private
 from fxsplit.frontend import overrides, wrappers
-from fxsplit.frontend.generate import route_generation, unroute_generation
+from fxsplit.frontend.generate import Generate
 from fxsplit.residency.aliases import leave_host_aliases
 from fxsplit.residency.ledger import LEDGER, Account
 
@@ -65,7 +65,8 @@ class Patcher:
         self._routed = routed
         for module in routed:
             overrides.route_calls(module, self._handler, weakly=module in self_contained)
-            route_generation(module)
+            if integrations.can_generate(module):
+                vars(module).setdefault("generate", Generate(module))
             wrappers.route_methods(module)
         wrappers.watch_for_wrappers()
         integrations.announce(self._model)
@@ -74,8 +75,6 @@ class Patcher:
         for module in modules:
             if overrides.handler_of(module) in (self._handler, None):
                 overrides.unroute_calls(module)
-                unroute_generation(module)
-                wrappers.unroute_methods(module)
 
 
 def _holds_tensors(module: nn.Module) -> bool:

@@ -248,7 +248,7 @@ class Split(Saved, part="split"):
         """Make the model plain again, with all of ``outermost``, which is the model or wraps it, at ``location``."""
         move(outermost, {name: location for name, _ in named_tensors(outermost)})
         with_cleanup(lambda: None, self.patcher.detach)
-        wrappers.unroute_methods(outermost)
+        overrides.unroute_calls(outermost)
 
     def _on_placed(self) -> None:
         self._dispatcher, self.last_graph = Dispatcher(self.account), None

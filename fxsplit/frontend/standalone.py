@@ -27,7 +27,7 @@ from fxsplit.runtime.transfers import transfer
 
 
 def standalone(executable: Executable, entry: Entry, forward: Callable[..., Any]) -> GraphModule:
-    """It refuses arguments that the graph was not traced for."""
+    """The graph, unpipelined, with the signature of ``forward``. It refuses arguments that it was not traced for."""
     program, signature = executable.program, inspect.signature(forward)
     packing, leaves, *_ = entry.signature
     assert isinstance(packing, Packing)

@@ -50,14 +50,9 @@ def watch_for_wrappers() -> None:
 
 
 def route_methods(module: nn.Module, child: nn.Module | None = None) -> None:
-    """``child`` is what the module wraps, if it is only being built."""
+    """If ``module`` is such a wrapper, stand in for its methods. One that is being built is about to wrap ``child``."""
     for name in integrations.methods_across_layers(module, child):
         vars(module).setdefault(private.CALL_OVERRIDE if name == private.CALL else name, AcrossLayers(module, name))
-
-
-def unroute_methods(module: nn.Module) -> None:
-    for name in [name for name, value in vars(module).items() if isinstance(value, AcrossLayers)]:
-        del vars(module)[name]
 
 
 def running_mode() -> Colocate | None:

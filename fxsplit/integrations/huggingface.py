@@ -87,10 +87,12 @@ def _suspend_kernels(model: Any) -> None:
     vars(model)[_HAD_KERNELS] = True
     # Resetting would also remove a forward that the user has put on a layer.
     own = [(at, at.forward) for at in model.modules() if "forward" in vars(at) and "_kernel_repo" not in vars(at)]
-    with_cleanup(
-        lambda: with_patches([(model, "_kernels_device", torch.device("cpu"))], model.reset_kernels),
-        lambda: [setattr(layer, "forward", forward) for layer, forward in own],
-    )
+
+    def restore() -> None:
+        for layer, forward in own:
+            layer.forward = forward
+
+    with_cleanup(lambda: with_patches([(model, "_kernels_device", torch.device("cpu"))], model.reset_kernels), restore)
 
 
 def remove_hooks(model: nn.Module) -> None:

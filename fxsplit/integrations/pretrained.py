@@ -236,7 +236,7 @@ def _stack_of(name: str) -> str | None:
 
 def _initialize(model: Any, names: Collection[str]) -> None:
     """Give the tensors ``names`` memory, and run the model's initialization on them alone."""
-    tensors = members(model)
+    tensors: dict[str, Any] = members(model)
     for tensor in tensors.values():
         tensor._is_hf_initialized = True
     for tensor in {tensors[name] for name in names}:

@@ -1,6 +1,7 @@
 """Records a recipe for each meta tensor while a loader runs.
 
-The record is about storages, not tensors, so views need no entry and a write through one is seen by all the others.
+Each op on meta tensors becomes a step, and each storage remembers the steps that its values depend on. Keeping that for
+storages, not tensors, means that views need no entry, and that a write through one is seen by all the others.
 """
 
 from __future__ import annotations

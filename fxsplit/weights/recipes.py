@@ -51,7 +51,7 @@ class Recipe:
 
     @property
     def key(self) -> str | None:
-        """The key whose tensor this one is, but for its dtype and layout. None if it is fused, cut or computed."""
+        """The checkpoint's key, if the tensor is a copy or a cast of that. None if it is fused, cut or computed."""
         return self.keys[0] if self.keys and [step.results for step in self.steps] == [(self.result,)] else None
 
     def make(self, read: Callable[[str], Tensor]) -> Tensor:
