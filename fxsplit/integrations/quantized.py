@@ -148,6 +148,8 @@ def streamed_bytes(tensor: torch.Tensor) -> int:
 
 def stored_bytes(tensor: Any) -> int:
     """The memory that ``tensor`` takes once it is placed, with its scales if it is quantized."""
+    if nn.parameter.is_lazy(tensor):
+        return 0
     scales_bytes = 0
     if has_4_bits(tensor):
         scales_bytes = tensor.quant_state.absmax.nbytes
