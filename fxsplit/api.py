@@ -107,7 +107,8 @@ def compile(
         integrations.check_not_offloaded(model)
     # The source is not kept, so that a copy of the model never reads it again.
     source = options.pop("weights", None)
-    inputs = example_inputs(model, example_args, example_kwargs)
+    has_example = example_args is not None or example_kwargs is not None
+    inputs = example_inputs(model, example_args, example_kwargs) if has_example else None
     planned, traced = parsed.plan, None
     origins = {**take_back_weights(model), **(earlier.account.origins if (earlier := split_of(model)) else {})}
     if source is not None or inputs is not None:
@@ -169,8 +170,6 @@ def plan(
     model = unwrapped(model)
     parsed = parse_options(_checked(model), options, load_catalogue(catalogue), link)
     inputs = example_inputs(model, example_args, example_kwargs)
-    if inputs is None:
-        raise FxsplitError("A plan is for inputs of a certain size. Pass example_args or example_kwargs.")
     LEDGER.collect_garbage(model, parsed.devices)
     planner = planner_for(model, inputs, parsed)
     if (program := planner.program) is not None and program.error:
@@ -266,9 +265,9 @@ def _split(model: nn.Module) -> Split:
     return splits[0]
 
 
-def example_inputs(model: nn.Module, args: Any, kwargs: Any) -> Inputs | None:
+def example_inputs(model: nn.Module, args: Any, kwargs: Any) -> Inputs:
     if args is None and kwargs is None:
-        return None
+        raise FxsplitError("A plan is for inputs of a certain size. Pass example_args or example_kwargs.")
     if not isinstance(kwargs, Mapping | None):
         raise FxsplitError(f"example_kwargs must be a dict; got {type(kwargs).__name__}.")
     args = () if args is None else tuple(args) if isinstance(args, tuple | list) else (args,)

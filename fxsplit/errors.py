@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import sys
 import traceback
 import warnings
@@ -29,6 +30,14 @@ def some_of(names: Iterable[str], separator: str = ", ") -> str:
     names = list(names)
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return (separator.join(names[:_MOST_NAMED]) or "nothing") + more
+
+
+def suggestion(name: str, known: Iterable[str], otherwise: Iterable[str] = ()) -> str:
+    """A sentence that offers the nearest of the ``known`` names, or else lists a few of those or of ``otherwise``."""
+    known = list(known)
+    if close := difflib.get_close_matches(name.lower(), known):
+        return f" Did you mean {' or '.join(close)}?"
+    return f" Try {some_of(list(otherwise) or known)}." if known else ""
 
 
 def warn(message: str) -> None:

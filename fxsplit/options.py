@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import difflib
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
@@ -19,7 +18,7 @@ from fxsplit._compat.dynamo import WRAPPED
 from fxsplit.backends.local import HOST
 from fxsplit.backends.names import find, listed, parse_devices
 from fxsplit.devices import Device
-from fxsplit.errors import FxsplitError
+from fxsplit.errors import FxsplitError, suggestion
 from fxsplit.measure.optimizers import OptimizerCost, optimizer_cost
 from fxsplit.plans import Plan
 from fxsplit.plans.paths import is_within
@@ -87,7 +86,7 @@ class Options:
 
 def check_names(settings: Mapping[str, Any]) -> None:
     for name in settings.keys() - Settings.__annotations__.keys():
-        raise FxsplitError(f"There is no option {name}.{_suggestion(name, Settings.__annotations__)}")
+        raise FxsplitError(f"There is no option {name}.{suggestion(name, Settings.__annotations__)}")
 
 
 def parse_options(
@@ -245,10 +244,5 @@ def module_path(model: nn.Module, name: Any, option: str, *, parameters: bool = 
         return text
     raise FxsplitError(
         f"{option} names {text!r}, which is not a submodule of {type(model).__name__}."
-        + (_suggestion(text, paths.values()) or f" It has {', '.join(list(dict(model.named_children()))[:12])}.")
+        + suggestion(text, paths.values(), dict(model.named_children()))
     )
-
-
-def _suggestion(name: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(name.lower(), list(known), n=3)
-    return f" Did you mean {' or '.join(close)}?" if close else ""

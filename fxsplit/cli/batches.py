@@ -24,11 +24,10 @@ def largest_batch(leanest: Callable[[int], Plan], batch: int, outcome: Plan | Do
         leanest: Plans for the least memory at a size of batch.
         outcome: What planning gave at the size ``batch``.
     """
-    # The fullest device's share of its memory is about linear in the batch, so two sizes point to the next.
+    # The fullest device's share of its memory is about linear in the batch, so the last two trials predict the next.
     if isinstance(outcome, Plan):
         fits, too_large, shares = batch, math.inf, _rough_shares(outcome, batch)
-        size = max(_where_full(shares), batch + 1)
-        del shares[1]
+        size, shares = max(_where_full(shares), batch + 1), shares[:1]
     else:
         fits, too_large, shares, size = 0, batch, [(batch, _share_needed(outcome))], 1
     for _ in range(_MAX_TRIALS):
@@ -51,13 +50,14 @@ def largest_batch(leanest: Callable[[int], Plan], batch: int, outcome: Plan | Do
 
 
 def _where_full(shares: list[tuple[int, float]]) -> int:
+    """The batch size at which the line through the last two ``(size, share)`` reaches full memory."""
     (size, share), (last_size, last_share) = shares[-2:]
     slope = (last_share - share) / (last_size - size)
     return int(last_size + (_AIM - last_share) / slope) if slope > 0 else 2 * last_size
 
 
 def _share(plan: Plan) -> float:
-    """While the model runs. The optimizer's update, which may need more, does not grow with the batch."""
+    """The fullest device's share of its memory. The optimizer's update is left out, since it does not grow."""
     problem = plan.solution.problem
     pairs = zip(evaluate(problem, plan.solution.stages).memory, problem.devices, strict=True)
     return max(_running_bytes(memory) / max(device.capacity_bytes, 1) for memory, device in pairs)
@@ -68,7 +68,7 @@ def _share_needed(error: DoesNotFitError) -> float:
 
 
 def _rough_shares(plan: Plan, batch: int) -> list[tuple[int, float]]:
-    """With no samples and with ``batch``, if the devices were evenly full and activations were recomputed."""
+    """Estimates of ``_share`` for no samples and for ``batch``, with even devices and recomputed activations."""
     problem = plan.solution.problem
     costs = [next(filter(None, site.costs)) for site in problem.sites]
     total = Memory.total([cost.recomputing if problem.training else cost.memory for cost in costs])

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fxsplit.cli.failures import suggestion
-from fxsplit.errors import FxsplitError
+from fxsplit.errors import FxsplitError, suggestion
 
 MAX_ELEMENTS = 1 << 40
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import difflib
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -29,11 +28,3 @@ def failing_as(attempt: str, advice: str = "") -> Iterator[None]:
         cause = str(error).strip().split("\n\n")[0]
         message = f"{attempt} failed{''.join(lines[-1:])}. {type(error).__name__}: {cause}\n{advice}"
         raise FxsplitError(message.strip()) from error
-
-
-def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest of the ``known`` names, or else the first few."""
-    known = list(known)
-    if close := difflib.get_close_matches(name, known):
-        return f" Did you mean {' or '.join(close)}?"
-    return f" Try {', '.join(known[:12])}{', ...' if len(known) > 12 else '.'}" if known else ""

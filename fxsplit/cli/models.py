@@ -18,9 +18,9 @@ from torch import nn
 
 from fxsplit.cli import hub
 from fxsplit.cli.example_inputs import dtype_called
-from fxsplit.cli.failures import failing_as, suggestion
+from fxsplit.cli.failures import failing_as
 from fxsplit.cli.flags import Flags
-from fxsplit.errors import FxsplitError
+from fxsplit.errors import FxsplitError, suggestion
 
 
 def builder(flags: Flags) -> Callable[[], nn.Module]:

@@ -103,7 +103,7 @@ class Question:
         lengths = Lengths(self._inputs[0].shape[-1], new, new) if new and not prompts else None
         with failing_as("Planning"), torch.set_grad_enabled(self.model.training):
             options = parse_options(self.model, settings, load_catalogue(flags.catalogue), flags.link)
-            inputs: Any = api.example_inputs(self.model, args, kwargs)
+            inputs = api.example_inputs(self.model, args, kwargs)
             try:
                 planner = api.planner_for(self.model, inputs, options, lengths)
             except FxsplitError as error:

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from fxsplit.backends.names import parse_devices
-from fxsplit.cli.failures import suggestion
 from fxsplit.cli.flags import Flags
-from fxsplit.errors import FxsplitError
+from fxsplit.errors import FxsplitError, suggestion
 from fxsplit.options import load_catalogue
 
 

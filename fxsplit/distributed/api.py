@@ -12,7 +12,6 @@ from torch import nn
 from cost_models.catalogue import CatalogueError
 from fxsplit import api
 from fxsplit.backends.names import parse_devices
-from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.tracing import named_tensors
 from fxsplit.errors import FxsplitError
 from fxsplit.frontend.split import split_of
@@ -60,7 +59,7 @@ def compile(
     with contextlib.ExitStack() as opened:
         with world.together():
             parsed = parse_mesh_options(model, options, str(world.device), world.size)
-            inputs = _example(model, example_args, example_kwargs)
+            inputs = api.example_inputs(model, example_args, example_kwargs)
             _check_model(model, has_source=weights is not None)
             source = None if weights is None else opened.enter_context(Weights.open(model, weights))
         inputs = agreed_example(world, model, parsed, inputs)
@@ -102,16 +101,10 @@ def plan(
     except CatalogueError as error:
         raise FxsplitError(str(error)) from None
     parsed = [parse_mesh_options(model, options, card.key, nodes * len(cards), known) for card in kinds]
-    studies = [Study(model, _example(model, example_args, example_kwargs), each) for each in parsed]
+    studies = [Study(model, api.example_inputs(model, example_args, example_kwargs), each) for each in parsed]
     capacities = [study.capacity_bytes() for study in studies]
     ranks = tuple(Rank(at, kind, capacities[kind]) for at in range(nodes) for kind in map(kinds.index, cards))
     return studies[0].plan([study.problems for study in studies], Topology(ranks, inside, between, estimated=True))
-
-
-def _example(model: nn.Module, args: Any, kwargs: Any) -> Inputs:
-    if (inputs := api.example_inputs(model, args, kwargs)) is None:
-        raise FxsplitError("A plan is for inputs of a certain size. Pass example_args or example_kwargs.")
-    return inputs
 
 
 def _check_model(model: nn.Module, *, has_source: bool) -> None:

@@ -41,7 +41,9 @@ class RankProgram:
         self.is_last = stage == plan.mesh.pp - 1
         self.count = options.microbatches or plan.choices[0].microbatches
         dependencies, sites = Dependencies(program), find_sites(program, options.keep_together)
-        self.batching = batching = _batching(dependencies, self.count)
+        batching, mixing = dependencies.runnable(find_batching(program) if self.count > 1 else Batching())
+        if mixing:
+            warn(f"The batch passes whole, not in {self.count} micro-batches: {mixing} can mix samples. That is exact.")
         staging = Staging(dependencies, batching, _planned_stages(plan, sites, dependencies), plan.mesh.pp - 1)
         self.written = sorted(str(node.target) for node in written_bases(program.graph) if node.op == "get_attr")
         _check_holders(staging, self.written, plan)
@@ -59,22 +61,12 @@ class RankProgram:
         read = [node for node in dict.fromkeys([*self.body.inputs, *self.tail.inputs]) if node in needed]
         self.prelude = lower([node for node in program.ops if node in needed], places, {}, outputs=read)
 
-        self.entering = staging.leaving(stage - 1)
+        self.batching, self.entering = batching, staging.leaving(stage - 1)
         self.shares = shares_in({node: batching.divisions[node] for node in staging.bodies if batching.divisions})
         self.differentiated = _differentiated(program) if program.training else set()
         self.trained = {str(node.target) for node in self.differentiated if node.op == "get_attr"}
         self.is_linear = program.training and is_linear(program, list(staging.bodies), staging.tail)
         self.is_random = any(map(may_draw, program.ops))
-
-
-def _batching(dependencies: Dependencies, count: int) -> Batching:
-    batching = find_batching(dependencies.program) if count > 1 else Batching()
-    if mixing := dependencies.mixing_op(batching):
-        warn(
-            f"The batch passes through the stages whole, not in {count} micro-batches: {mixing} can mix "
-            "samples. The results are exact."
-        )
-    return Batching() if mixing else batching
 
 
 def _planned_stages(plan: MeshPlan, sites: list[Site], dependencies: Dependencies) -> dict[Node, int]:

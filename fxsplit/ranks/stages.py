@@ -35,11 +35,11 @@ class Dependencies:
                 reached.update(() if reached.isdisjoint(before) else block.nodes)
         self.staged = from_weights & from_inputs
 
-    def mixing_op(self, batching: Batching) -> str | None:
-        """An op that needs the whole batch before the tail. torch's schedules cannot pause half-way to run one."""
+    def runnable(self, batching: Batching) -> tuple[Batching, str | None]:
+        """``batching``, or else none and the op that mixes samples before the tail. torch cannot pause for that."""
         undivided = (node for node in self.before if node in self.staged and batching.phase(node) == 0)
         node = batching.mixing or next(undivided, None)
-        return describe(node) if node and batching.example > 1 else None
+        return (Batching(), describe(node)) if node and batching.example > 1 else (batching, None)
 
 
 class Staging:

@@ -70,8 +70,8 @@ class Study:
         self._name, self._options = type(model).__name__, options.own
         step = step_of(model, _trace(model, inputs, options.own.devices[0].location), options.own)
         self._sites, self._dependencies = step.sites, Dependencies(step.program)
-        self._mixing = self._dependencies.mixing_op(step.batching)
-        self._chain = join_sites(replace(step, batching=Batching()) if self._mixing else step)
+        batching, self._mixing = self._dependencies.runnable(step.batching)
+        self._chain = join_sites(replace(step, batching=batching))
         self._groups = _groups(step.program, options.tensor_parallel)
         self._goal = solve.Goal(recompute=step.program.training and options.own.recompute, stages=self._by_hand())
         objections = {tp: _objection_to_tp(self._groups, tp) for tp in {mesh.tp for mesh in options.meshes}}
