@@ -17,6 +17,7 @@ from fxsplit.capture.inputs import Inputs
 from fxsplit.errors import warn
 from fxsplit.frontend.saving import Saved
 from fxsplit.residency.aliases import leave_host_aliases
+from fxsplit.residency.snapshots import protect_snapshots
 from fxsplit.runtime.eager.operands import Colocate
 from fxsplit.runtime.returned import results_to
 
@@ -101,6 +102,8 @@ class CompiledApply(Method, part="convert"):
         self.original(in_place, recurse)
         if refused:
             leave_host_aliases(self.__self__)
+            if split := handler_of(self.__self__):
+                protect_snapshots(split.account)
             warn(
                 f"The model is split by fxsplit, so it was not moved to {refused[0]}. Its inputs may be on any "
                 f'device. To undo the split, call fxsplit.restore(model, "{refused[0]}").'

@@ -9,10 +9,12 @@ from torch import nn
 
 from fxsplit import integrations
 from fxsplit._compat import torch_private as private
+from fxsplit.capture.tracing import named_tensors
 from fxsplit.frontend import overrides, wrappers
 from fxsplit.frontend.generate import Generate
 from fxsplit.residency.aliases import leave_host_aliases
 from fxsplit.residency.ledger import LEDGER, Account
+from fxsplit.residency.snapshots import protect_snapshots
 
 
 class Patcher:
@@ -25,6 +27,8 @@ class Patcher:
     def __init__(self, account: Account, handler: overrides.Handler, replaced: Callable[..., Any] | None) -> None:
         self._account, self._model, self._handler, self.replaced = account, account.model, handler, replaced
         self._routed: list[nn.Module] = []
+        # A copy of the model is never attached.
+        protect_snapshots(account)
 
     def attach(self) -> None:
         members = vars(self._model)
@@ -45,6 +49,7 @@ class Patcher:
             else:
                 members["forward"] = self.replaced
         LEDGER.close(self._account)
+        protect_snapshots(self._account, False)
         members.pop(private.CONVERT, None)
         members.pop(overrides.STATE, None)
         integrations.withdraw(self._model)
@@ -70,6 +75,7 @@ class Patcher:
             wrappers.route_methods(module)
         wrappers.watch_for_wrappers()
         integrations.announce(self._model)
+        protect_snapshots(self._account, any(tensor.is_cpu for _, tensor in named_tensors(self._model)))
 
     def _unroute(self, modules: Collection[nn.Module]) -> None:
         for module in modules:

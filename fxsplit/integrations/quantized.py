@@ -165,6 +165,12 @@ def unpacked_bytes(tensor: torch.Tensor) -> int:
     return 2 * tensor.nbytes if hasattr(tensor, "__tensor_flatten__") and streamed_bytes(tensor) < tensor.nbytes else 0
 
 
+def hidden_bytes(tensor: torch.Tensor) -> int:
+    """What a wrapper of an unknown library may hold beyond its inner tensors, if it keeps its values unpacked."""
+    is_known = type(tensor).__module__.partition(".")[0] in ("torchao", "bitsandbytes")
+    return max(tensor.nbytes - streamed_bytes(tensor), 0) if is_wrapper(tensor) and not is_known else 0
+
+
 def can_be_streamed(tensor: torch.Tensor) -> bool:
     """Whether its class allows that. The 8-bit layers keep their own references to the weight's memory."""
     is_4_bit = has_4_bits(tensor) or _awaited_bits(tensor) == 4

@@ -12,7 +12,7 @@ from torch.fx import Node
 from cost_models.memory import Memory
 from fxsplit import solve
 from fxsplit.capture.program import Program, alias_of, base_of, info, origin, writes
-from fxsplit.integrations.quantized import can_be_streamed, streamed_bytes
+from fxsplit.integrations.quantized import can_be_streamed, hidden_bytes, streamed_bytes
 from fxsplit.measure.optimizers import OptimizerCost
 from fxsplit.weights.origins import FileBacked
 from fxsplit.weights.sharing import overlapping
@@ -71,7 +71,12 @@ class Offer:
             is_summed = problem.microbatches > 1 or index in tied
             used = [node_of[each] for each in weights if each in node_of]
             streamable = self._streamable(weights, used, problem, is_trained, is_summed) if weights else None
-            sites.append(replace(site, streamable=streamable))
+            hidden = Memory(weights=sum(map(hidden_bytes, weights)))
+            costs = (
+                each and replace(each, memory=each.memory + hidden, recomputing=each.recomputing + hidden)
+                for each in site.costs
+            )
+            sites.append(replace(site, costs=tuple(costs), streamable=streamable))
         return replace(problem, sites=tuple(sites), host=host)
 
     def _streamable(
@@ -93,7 +98,7 @@ class Offer:
             kept = casts if problem.microbatches > 1 else []
         return solve.Streamable(
             freed=Memory(
-                weights=(1 + self.copies) * size_bytes,
+                weights=(1 + self.copies) * size_bytes + sum(map(hidden_bytes, weights)),
                 gradients=0 if is_summed else gradient_bytes,
                 optimizer=state_bytes,
                 update=int(gradient_bytes * self.optimizer.update),

@@ -6,6 +6,7 @@ import functools
 import gc
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
@@ -25,10 +26,9 @@ from fxsplit.options import Options
 from fxsplit.passes.sites import layers_of
 from fxsplit.plans import Plan
 from fxsplit.plans.paths import nearest
-from fxsplit.residency.aliases import aliases_of, mark_moved
-from fxsplit.residency.optimizer_state import align_state, live_optimizers, optimizer_states
+from fxsplit.residency.aliases import mark_moved, moving_together, with_aliases_to_leave
+from fxsplit.residency.optimizer_state import align_state, live_optimizers, optimizer_states, state_tensors
 from fxsplit.runtime.streaming.shelves import Shelf, Shelves
-from fxsplit.trees import tensors_in
 from fxsplit.weights.origins import check_file_of, is_in_file, mark_file_backed
 from fxsplit.weights.sharing import overlapping, rebind
 
@@ -82,16 +82,20 @@ def move(model: nn.Module, targets: Mapping[str, torch.device], shelves: Shelves
         check_file_of(tensor)
     homes = {tensor: CPU if tensor in shelves.chosen else device for tensor, device in used_on.items()}
     homes |= {tensor: homes[group[0]] for tensor, group in overlapping(names).items()}
-    groups = overlapping([*names, *aliases_of(names)])
+    groups = moving_together(names)
     _check_groups(groups, homes, names)
+    mover = _Mover(model, groups, shelves)
     with torch.inference_mode(False), torch.no_grad():
         for tensor, device in used_on.items():
             quantized.quantize_pending(tensor, device if backend_at(device).runs_python else CPU)
         # Weights that return to their files make room for those that arrive.
-        to_files = [each for each, shelf in shelves.chosen.items() if shelf is Shelf.FILE and each.is_cpu]
-        _shelve(model, to_files, groups, shelves)
-        _move_or_undo(model, {each: home for each, home in homes.items() if each.device != home}, groups, shelves)
-        _shelve(model, [each for each in names if each in shelves.chosen or is_in_file(each)], groups, shelves)
+        mover.shelve([each for each, shelf in shelves.chosen.items() if shelf is Shelf.FILE and each.is_cpu])
+        mover.move_or_undo({each: home for each, home in homes.items() if each.device != home})
+        mover.shelve([each for each in names if each in shelves.chosen or is_in_file(each)])
+    if any(device.type != "cpu" for device in used_on.values()):
+        # Even a weight that stays on the host parts from its earlier aliases, as under ``.to(accelerator)``.
+        for tensor in with_aliases_to_leave([each for each in names if each.is_cpu and not is_in_file(each)]):
+            rebind(groups.get(tensor, [tensor]), torch.clone)
     for tensor, device in used_on.items():
         if quantized.has_4_bits(tensor) and tensor.is_cpu:
             quantized.move_companions(model, tensor, device)
@@ -116,46 +120,96 @@ def _check_groups(
             )
 
 
-def _shelve(model: nn.Module, weights: Sequence[torch.Tensor], groups: Groups, shelves: Shelves) -> None:
-    def put() -> None:
+@dataclass(frozen=True)
+class _Mover:
+    model: nn.Module
+    groups: Groups
+    shelves: Shelves
+
+    def shelve(self, weights: Sequence[torch.Tensor]) -> None:
+        """Put weights that are on the host into the kind of memory that ``shelves`` has for them."""
+
+        def put() -> None:
+            with signals_deferred() as deliver:
+                for weight in weights:
+                    deliver()
+                    self._move_values(weight, CPU)
+
+        with_cleanup(put, lambda: mark_file_backed(self.model))
+
+    def move_or_undo(self, moving: Mapping[torch.Tensor, torch.device]) -> None:
+        if not moving:
+            return
+        _check_room(moving)
+        states = optimizer_states([*moving, *self.groups], live_optimizers())
+        backend_at(*moving.values(), *(tensor.device for tensor in moving)).relocate(self.model, moving, states)
+        # The first tensor of a group takes the others along.
+        local = {each: to for each, to in moving.items() if each.device != to and self._group(each)[0] is each}
+        origins = {tensor: tensor.device for tensor in local}
         with signals_deferred() as deliver:
-            for weight in weights:
-                deliver()
-                for inner in quantized.inner_tensors(weight):
-                    rebind(groups.get(inner, [inner]), functools.partial(shelves.shelved, weight))
+            try:
+                self._move_all(local, states, deliver)
+            except BaseException as error:
+                replace(self, shelves=_NO_SHELVES)._move_all(origins, states, lambda: None)
+                if isinstance(error, torch.OutOfMemoryError):
+                    message = f"Moving the weights ran out of memory. They are where they were. {error}"
+                    raise DoesNotFitError(message) from None
+                raise
 
-    with_cleanup(put, lambda: mark_file_backed(model))
+    def _move_all(
+        self, targets: Mapping[torch.Tensor, torch.device], states: States, may_stop: Callable[[], None]
+    ) -> None:
+        owners: dict[torch.Tensor, nn.Module] = {
+            tensor: module for module in self.model.modules() for tensor in module.parameters(recurse=False)
+        }
+        buffers = set(self.model.buffers())
+        # A move that was interrupted may have left a tensor's gradient or state behind.
+        arrived = [(tensor, target) for tensor, target in targets.items() if tensor.device == target]
+        for first, device in (*arrived, *_itinerary({each: to for each, to in targets.items() if each.device != to})):
+            may_stop()
+            self._move_values(first, device)
+            for tensor in self._group(first):
+                if tensor not in owners and tensor not in buffers:
+                    mark_moved(tensor)
+                elif not tensor.is_leaf:
+                    tensor.detach_()
+                if tensor.is_leaf and tensor.grad is not None:
+                    tensor.grad = tensor.grad.to(device)
+                for state, counts_on_device in states.get(tensor, ()):
+                    align_state(tensor, state, counts_on_device)
+                quantized.move_companions(owners.get(tensor, self.model), tensor, device)
+        for module in dict.fromkeys(map(owners.get, targets)):
+            # Flattening copies the weights to a new buffer, which would separate them from what shares their memory.
+            if isinstance(module, nn.RNNBase) and self.groups.keys().isdisjoint(module.parameters()):
+                module.flatten_parameters()
+
+    def _move_values(self, weight: torch.Tensor, device: torch.device) -> None:
+        is_shelved = device == CPU and (weight in self.shelves.chosen or is_in_file(weight))
+        shelved = functools.partial(self.shelves.shelved, weight)
+        if not quantized.is_wrapper(weight):
+            return rebind(self._group(weight), shelved if is_shelved else lambda values: values.to(device))
+        _become(weight, weight.to(device) if weight.device != device else weight)
+        for inner in quantized.inner_tensors(weight) if is_shelved else ():
+            rebind([inner], shelved)
+        for alias in self._group(weight)[1:]:
+            _become(alias, weight.detach())
+
+    def _group(self, tensor: torch.Tensor) -> Sequence[torch.Tensor]:
+        return self.groups.get(tensor, [tensor])
 
 
-def _move_or_undo(
-    model: nn.Module, moving: Mapping[torch.Tensor, torch.device], groups: Groups, shelves: Shelves
-) -> None:
-    if not moving:
-        return
-    _check_room(moving)
-    states = optimizer_states([*moving, *groups], live_optimizers())
-    backend_at(*moving.values(), *(tensor.device for tensor in moving)).relocate(model, moving, states)
-    # The first tensor of a group takes the others along.
-    local = {each: to for each, to in moving.items() if each.device != to and groups.get(each, [each])[0] is each}
-    origins = {tensor: tensor.device for tensor in local}
-    with signals_deferred() as deliver:
-        try:
-            _move_all(model, local, groups, states, shelves, deliver)
-        except BaseException as error:
-            _move_all(model, origins, groups, states, _NO_SHELVES, lambda: None)
-            if isinstance(error, torch.OutOfMemoryError):
-                raise DoesNotFitError(
-                    f"Moving the weights ran out of memory. They are where they were. {error}"
-                ) from None
-            raise
+def _become(wrapper: torch.Tensor, other: torch.Tensor) -> None:
+    """Assigning ``.data`` would leave the inner tensors of a wrapper subclass behind."""
+    if other is not wrapper:
+        vars(wrapper).update(vars(other))
+        private.swap_contents(wrapper, other.requires_grad_(wrapper.requires_grad), type(other))
 
 
 def held_memory(model: nn.Module, optimizers: Sequence[Optimizer]) -> defaultdict[torch.device, Memory]:
     """What the model's tensors, their gradients and their optimizer state hold on each device."""
     tensors = [tensor for _, tensor in named_tensors(model)]
     gradients = [tensor.grad for tensor in model.parameters() if tensor.is_leaf and tensor.grad is not None]
-    states = optimizer_states(tensors, optimizers)
-    optimizer = [each for own in states.values() for state, _ in own for each in tensors_in(dict(state))]
+    optimizer = state_tensors(tensors, optimizers)
     held = defaultdict[torch.device, Memory](Memory)
     in_memory = [tensor for tensor in tensors if not is_in_file(tensor)]
     for kind, group in (("weights", in_memory), ("gradients", gradients), ("optimizer", optimizer)):
@@ -204,48 +258,3 @@ def _itinerary(moving: Mapping[torch.Tensor, torch.device]) -> Iterator[tuple[to
         room[next_tensor.device] += sizes[next_tensor]
         room[device] -= sizes[next_tensor]
         yield next_tensor, device
-
-
-def _move_all(
-    model: nn.Module,
-    targets: Mapping[torch.Tensor, torch.device],
-    groups: Groups,
-    states: States,
-    shelves: Shelves,
-    may_stop: Callable[[], None],
-) -> None:
-    owners: dict[torch.Tensor, nn.Module] = {
-        tensor: module for module in model.modules() for tensor in module.parameters(recurse=False)
-    }
-    buffers = set(model.buffers())
-    # A move that was interrupted may have left a tensor's gradient or state behind.
-    arrived = [(tensor, target) for tensor, target in targets.items() if tensor.device == target]
-    for first, device in (*arrived, *_itinerary({each: to for each, to in targets.items() if each.device != to})):
-        may_stop()
-        group = groups.get(first, [first])
-        _move_values(group, device, shelves)
-        for tensor in group:
-            if tensor not in owners and tensor not in buffers:
-                mark_moved(tensor)
-            elif not tensor.is_leaf:
-                tensor.detach_()
-            if tensor.is_leaf and tensor.grad is not None:
-                tensor.grad = tensor.grad.to(device)
-            for state, counts_on_device in states.get(tensor, ()):
-                align_state(tensor, state, counts_on_device)
-            quantized.move_companions(owners.get(tensor, model), tensor, device)
-    for module in dict.fromkeys(map(owners.get, targets)):
-        # Flattening copies the weights to a new buffer, which would separate them from what shares their memory.
-        if isinstance(module, nn.RNNBase) and groups.keys().isdisjoint(module.parameters()):
-            module.flatten_parameters()
-
-
-def _move_values(group: Sequence[torch.Tensor], device: torch.device, shelves: Shelves) -> None:
-    first = group[0]
-    if not quantized.is_wrapper(first):
-        is_streamed = first in shelves.chosen
-        rebind(group, functools.partial(shelves.shelved, first) if is_streamed else lambda values: values.to(device))
-    elif (moved := first.to(device)) is not first:
-        # Assigning ``.data`` would leave the inner tensors behind.
-        vars(first).update(vars(moved))
-        private.swap_contents(first, moved.requires_grad_(first.requires_grad), type(moved))

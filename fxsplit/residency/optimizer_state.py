@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fxsplit._compat import torch_private as private
 from fxsplit.devices import States
 from fxsplit.errors import FxsplitError
 from fxsplit.residency.grad_scaler import patch_grad_scaler
@@ -38,6 +39,11 @@ def optimizer_states(tensors: Sequence[Tensor], optimizers: Sequence[Optimizer])
             for tensor in wanted.intersection(group["params"], optimizer.state):
                 states.setdefault(tensor, []).append((optimizer.state[tensor], _counts_on_device(group)))
     return states
+
+
+def state_tensors(tensors: Sequence[Tensor], optimizers: Sequence[Optimizer]) -> list[Tensor]:
+    states = optimizer_states(tensors, optimizers).values()
+    return [each for own in states for state, _ in own for each in tensors_in(dict(state))]
 
 
 def align_state(parameter: Tensor, state: Any, counts_on_device: bool) -> Any:
@@ -82,15 +88,23 @@ def _align_optimizer(optimizer: Optimizer) -> None:
     state, placed = optimizer.state, set[int]().union(*_PLACED.values())
     for group in optimizer.param_groups:
         ours = [each for each in group["params"] if id(each) in placed]
-        # torch would copy such a setting to the host without waiting for it.
-        on_device = [each for each in tensors_in([group.get("lr"), group.get("betas")]) if not each.is_cpu]
-        if on_device and any(each.is_cpu and each.grad is not None for each in ours):
-            raise FxsplitError(
-                f"The optimizer's lr or betas is a tensor on {on_device[0].device}, and some of its parameters are on "
-                "the host. Use a number, or a tensor on the CPU."
-            )
+        if any(each.is_cpu for each in ours):
+            for setting in tensors_in([group.get("lr"), group.get("betas")]):
+                _move_to_host(setting)
         for parameter in filter(state.__contains__, ours):
             state[parameter] = align_state(parameter, state[parameter], _counts_on_device(group))
+
+
+def _move_to_host(setting: Tensor) -> None:
+    """Parameters on any device can use a scalar on the host. It stays the same object, which its owner may update."""
+    if setting.is_cpu:
+        return
+    if private.tensors_on_storage(setting) > 1:
+        raise FxsplitError(
+            f"The optimizer's lr or betas is a view of a tensor on {setting.device}, and some of its parameters are on "
+            "the host. Use a number, a tensor of its own, or one on the CPU."
+        )
+    setting.data = setting.data.cpu()
 
 
 def _counts_on_device(group: Mapping[str, Any]) -> bool:

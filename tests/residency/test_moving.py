@@ -18,6 +18,7 @@ from tests.support import TWO, assert_close, devices_of, report
 pytestmark = [pytest.mark.usefixtures("streaming_everything")]
 SPLIT = {"devices": TWO, "split_at": [2]}
 STREAMED = {"devices": ONE, "offload": True}
+BESIDE_CPU = {"devices": ["sim:0", "cpu"], "split_at": [2]}
 EITHER_WAY = pytest.mark.parametrize("options", [SPLIT, STREAMED], ids=["split", "streamed"])
 
 
@@ -103,13 +104,14 @@ def test_a_kept_state_dict_follows_the_weights(options, start):
 
 
 @pytest.mark.parametrize("start", ["cpu", "sim:0"])
-def test_an_earlier_alias_is_separated_only_where_to_would_separate_it(start):
+@pytest.mark.parametrize("options", [SPLIT, BESIDE_CPU], ids=["split", "cpu stage"])
+def test_an_earlier_alias_is_separated_only_where_to_would_separate_it(options, start):
     def program(place):
         checkpoint, model = chain(8, 2).to(start).state_dict(), chain(8, 2)
         model.load_state_dict(checkpoint, assign=True)
         return train(place(model)), checkpoint
 
-    assert_same(program, SPLIT)
+    assert_same(program, options)
 
 
 def test_a_flat_buffer_is_refused_only_while_it_is_held():
@@ -171,10 +173,12 @@ def int8_chain(width, depth):
 def test_weights_that_wrap_other_tensors(options):
     def program(place):
         model = place(int8_chain(8, 2))
+        kept, snapshot = model.state_dict()["2.weight"], model[2].weight.cpu()
         train(model)
+        model[2].weight.scale.mul_(2)
         assert model[2].weight.codes.device == model[2].weight.device
         assert not hasattr(model, "hf_device_map") or model[2].weight.device != torch.device("sim:0")
-        return model(batch()), model[0].bias
+        return model(batch()), model[0].bias, kept.scale, snapshot.scale
 
     assert_same(program, options)
 
@@ -185,6 +189,15 @@ def test_such_weights_count_as_what_they_store():
     cap(ONE, 0.6 * size_of(model))
     fxsplit.compile(model, devices=ONE)(batch(256))
     assert devices_of(model) == set(ONE)
+
+
+@torch.no_grad()
+def test_with_offload_those_of_an_unknown_library_count_as_unpacked(monkeypatch):
+    monkeypatch.undo()
+    model = int8_chain(256, 12)
+    cap(ONE, 0.6 * size_of(model))
+    fxsplit.compile(model, **STREAMED)(batch(256))
+    assert on_host(model)
 
 
 @pytest.mark.parametrize(("bits", "options"), [(4, SPLIT), (4, STREAMED), (8, SPLIT)])
@@ -229,6 +242,19 @@ def test_a_gradient_scaler_with_something_on_the_host(fused, options, inputs):
         return list(model.parameters()), torch.tensor(scaler.get_scale())
 
     assert_same(program, options)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_learning_rate_on_the_accelerator(fused):
+    def program(place):
+        model, rate = place(chain(8, 2)), torch.tensor(0.1, device="sim:0")
+        optimizer = torch.optim.Adam(model.parameters(), rate, fused=fused)
+        for _ in range(2):
+            model(batch()).square().mean().backward()
+            optimizer.step(), rate.mul_(3)
+        return list(model.parameters())
+
+    assert_same(program, STREAMED)
 
 
 @torch.no_grad()

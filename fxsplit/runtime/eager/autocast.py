@@ -42,42 +42,28 @@ class SharedAutocast:
     def setting(self) -> Setting:
         return _dtype(self.accelerator.type), _dtype("cpu")
 
-    def with_setting(self, setting: Setting, action: Callable[[], T]) -> T:
-        if setting == self.setting():
-            return action()
-        restore = self.restorer()
-
-        def changed() -> T:
-            self.apply(setting)
-            return action()
-
-        return with_cleanup(changed, restore)
-
-    def apply(self, setting: Setting) -> None:
-        for kind, dtype in zip((self.accelerator.type, "cpu"), setting, strict=True):
-            _set(kind, dtype is not None, dtype or torch.get_autocast_dtype(kind))
-
-    def restorer(self) -> Callable[[], None]:
-        """A function that brings back the thread's present setting."""
+    def run(self, setting: Setting, action: Callable[[], T]) -> T:
+        """Run ``action`` with ``setting``. Whatever it does to autocast, the thread's own setting comes back."""
         kinds = self.accelerator.type, "cpu"
         before = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in kinds]
 
-        def restore() -> None:
-            for each in before:
-                _set(*each)
+        def changed() -> T:
+            for kind, dtype in zip(kinds, setting, strict=True):
+                _set(kind, dtype is not None, dtype or torch.get_autocast_dtype(kind))
+            return action()
 
-        return restore
+        return with_cleanup(changed, lambda: [_set(*each) for each in before])
 
-    def call(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Run one op. If the model has changed either kind's setting, that change holds for both."""
+        present = self.setting()
         if args and is_kept_on_cpu(args[0]) and not any(isinstance(each, torch.nn.Parameter) for each in args):
             # The unsplit model runs this op on the CPU too, where only a setting that it has made itself applies.
-            own = None if _dtype("cpu") == self.dtype else _dtype("cpu")
-            return self.with_setting((_dtype(self.accelerator.type), own), functools.partial(func, *args, **kwargs))
-        dtype = next((each for each in self.setting() if each != self.dtype), self.dtype)
-        return self.with_setting((dtype, dtype), functools.partial(self._call, dtype, func, args, kwargs))
-
-    def _call(self, dtype: torch.dtype | None, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            setting = present[0], None if present[1] == self.dtype else present[1]
+            return self.run(setting, functools.partial(func, *args, **kwargs))
+        dtype = next((each for each in present if each != self.dtype), self.dtype)
+        if present != (dtype, dtype):
+            return self.run((dtype, dtype), functools.partial(self.call, func, *args, **kwargs))
         tensors = tensors_in((args, kwargs)) if dtype is not None else []
         if any(each.is_cpu and each.dtype in _HALVES for each in tensors) and self._widens(func, args, kwargs):
             args, kwargs = map_tensors(lambda each: each.float() if each.dtype in _HALVES else each, (args, kwargs))
@@ -89,7 +75,7 @@ class SharedAutocast:
         key = getattr(func, "__qualname__", func), *(each for each in dtypes if isinstance(each, torch.dtype))
         if key not in _WIDENS:
             run = functools.partial(self._result_dtype, func, args, kwargs)
-            _WIDENS[key] = run() == torch.float32 != self.with_setting((None, None), run)
+            _WIDENS[key] = run() == torch.float32 != self.run((None, None), run)
         return _WIDENS[key]
 
     def _result_dtype(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.dtype | None:

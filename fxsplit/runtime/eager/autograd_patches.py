@@ -32,6 +32,8 @@ class RunningCall(Protocol):
 
     def resumer(self, *, repeats_forward: bool) -> Resume | None: ...
 
+    def begin_function(self, function: type) -> None: ...
+
     def apply_function(self, apply: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
 
@@ -76,16 +78,27 @@ def _preserves_random_state(recompute: Any) -> bool:
     return "preserve_rng_state" not in cells or cells["preserve_rng_state"].cell_contents
 
 
+def _begin(function: type) -> None:
+    if RUNNING.call is not None and not is_framework(function.__module__):
+        RUNNING.call.begin_function(function)
+
+
 def _function_init(node: Any) -> None:
-    is_checkpoint = getattr(node, "_forward_cls", None) is private.CheckpointFunction
+    function = getattr(node, "_forward_cls", type(node))
+    is_checkpoint = function is private.CheckpointFunction
     if (resume := _resumer(repeats_forward=is_checkpoint)) is None:
         return
     weak, states = weakref.ref(node), _random_states() if is_checkpoint else {}
+    _begin(function)
+
+    def backward(method: Callable[..., Any], *args: Any) -> Any:
+        _begin(function)
+        return method(*args)
 
     def apply(method: Callable[..., Any], *gradients: Any) -> Any:
         node: Any = weak()
         with drawing_from(states if is_checkpoint and node.preserve_rng_state else {}):
-            results = resume(functools.partial(method, node, *gradients))
+            results = resume(functools.partial(backward, method, node, *gradients))
         results = results if isinstance(results, tuple) else (results,)
         devices = iter(device for device in private.gradient_devices(node) if device is not None)
         wanted = [next(devices) if needed else None for needed in node.needs_input_grad]

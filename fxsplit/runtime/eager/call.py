@@ -90,6 +90,9 @@ class EagerCall:
         device = None if len(devices) > 1 else devices.pop() if devices else self._mode.preferred_device(tensors)
         return self._mode.call_with_addresses(device, apply, args, kwargs, self._map.owns)
 
+    def begin_function(self, function: type) -> None:
+        self._mode.in_function = function.__name__, set()
+
     def resumer(self, *, repeats_forward: bool) -> Resume | None:
         """A function with which backward runs code as if at the present point of the call; None if it need not."""
         if self.sealed:
@@ -111,20 +114,13 @@ class EagerCall:
     def _as_current(self, setting: Setting | None, action: Callable[[], T]) -> T:
         """Run ``action`` as this thread's eager call. Whatever happens, even Ctrl-C, leave the thread as it was."""
         outer, autocast = RUNNING.call, self._mode.autocast
-        restore_autocast = autocast.restorer() if autocast else None
+        run = functools.partial(with_patches, PATCHES, functools.partial(self._mode.run, action))
 
         def enter_and_run() -> T:
             RUNNING.call = self
-            if autocast and setting:
-                autocast.apply(setting)
-            return with_patches(PATCHES, functools.partial(self._mode.run, action))
+            return autocast.run(setting or autocast.setting(), run) if autocast else run()
 
-        def leave() -> None:
-            RUNNING.call = outer
-            if restore_autocast:
-                restore_autocast()
-
-        return with_cleanup(enter_and_run, leave)
+        return with_cleanup(enter_and_run, functools.partial(setattr, RUNNING, "call", outer))
 
     def _run_python(
         self, module: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from fxsplit._compat import dynamo
 from fxsplit._compat import torch_private as private
 from fxsplit.devices import backend_at
+from fxsplit.errors import FxsplitError
 from fxsplit.interrupts import with_cleanup
 from fxsplit.runtime.cpu_results import follow_to_cpu, is_kept_on_cpu
 from fxsplit.runtime.eager.autocast import SharedAutocast
@@ -63,6 +64,8 @@ class Colocate(TorchFunctionMode):
         self.copies = Copies()
         #: The tensors whose addresses have been taken, and which a kernel may write to unseen.
         self._addressed: list[Tensor] = []
+        #: The custom autograd function that is running, and the devices of the addresses that it has taken.
+        self.in_function: tuple[str, set[torch.device]] | None = None
         self._is_cpu_shared = len({device.type == "cpu" for device in devices}) == 2
         self._accelerator = next((device for device in devices if device.type != "cpu"), None)
 
@@ -158,7 +161,9 @@ class Colocate(TorchFunctionMode):
             kwargs = {name: moved.get(id(each), each) for name, each in kwargs.items()}
             self.make_current(device)
         earlier, call = len(self._addressed), functools.partial(function, *args, **kwargs)
+        self.in_function = None
         result = call() if self.loader is None else self.loader.holding_addresses(call)
+        self.in_function = None
         while len(self._addressed) > earlier:
             with private.without_function_modes():
                 self.copies.spread_write(self._addressed.pop(), differentiable=False)
@@ -192,9 +197,7 @@ class Colocate(TorchFunctionMode):
         if not tensors:
             return func(*args, **kwargs)
         if name == "data_ptr":
-            self.copies.forget_copies_of(tensors)
-            self._addressed += tensors if self.copies.links else ()
-            return args[0].data_ptr()
+            return self._address(args[0])
         if name in _CONVERSIONS:
             return self._convert(func, args, kwargs, tensors[0])
         if name in ("__get__", "detach", "numpy"):
@@ -233,6 +236,21 @@ class Colocate(TorchFunctionMode):
             if private.version(tensor) != version or (version < 0 and not only_reads):
                 copies.spread_write(tensor, differentiable=torch.is_grad_enabled() and tensor.grad_fn is not history)
         return result
+
+    def _address(self, tensor: Tensor) -> int:
+        if self.in_function and self._may_leave(tensor):
+            name, devices = self.in_function
+            devices.add(tensor.device)
+            if len(devices) > 1:
+                raise FxsplitError(
+                    f"{name} takes the addresses of tensors on {' and '.join(sorted(map(str, devices)))}, which one "
+                    f"kernel cannot use. fxsplit moves its direct tensor arguments to one device if it is called as "
+                    f"{name}.apply(...), and not through a saved reference to that method. Call it so, or use "
+                    "keep_together for the module in which it gets those tensors."
+                )
+        self.copies.forget_copies_of([tensor])
+        self._addressed += [tensor] if self.copies.links else ()
+        return tensor.data_ptr()
 
     def _convert(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], source: Tensor) -> Any:
         if torch.is_inference_mode_enabled():

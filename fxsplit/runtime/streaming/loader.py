@@ -112,7 +112,15 @@ class Loader:
         finally:
             # Its kernels have been launched, and the allocator reuses memory in the stream's order.
             while len(held) > earlier:
-                held.popitem()
+                self._save_changes(*held.popitem())
+
+    def _save_changes(self, weight: Tensor, loaded: Tensor) -> None:
+        """Only the values can show whether a kernel has written to ``loaded``."""
+        with private.without_function_modes(), private.without_python_dispatch():
+            if not torch.equal(values := loaded.cpu(), weight.data):
+                weight.data.copy_(values)
+                if window := self.window(loaded.device):
+                    window.forget(weight)
 
     def forget(self, weight: Tensor) -> None:
         """Drop the loaded copies of ``weight``, which has been given other values during a pass."""

@@ -54,7 +54,9 @@ class Unloaded(Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if args and isinstance(args[0], cls) and (result := args[0]._without_values(op, args[1:], kwargs)) is not _NO:
+        if op is aten.record_stream.default:
+            return None
+        if args and isinstance(args[0], cls) and (result := args[0]._without_values(op, args[1:], kwargs)) is not None:
             return result
         taken: dict[Source, Tensor] = {}
 
@@ -74,16 +76,14 @@ class Unloaded(Tensor):
         return result
 
     def _without_values(self, op: Any, args: Any, kwargs: Any) -> Any:
-        """The result of an op on this tensor that needs no values, or else ``_NO``."""
-        if op is aten.record_stream.default:
-            return None
+        """The result of an op on this tensor that needs no values, or else None."""
         is_cast = op is aten._to_copy.default and kwargs.get("device") in (None, self.device)
         if is_cast and (torch.is_grad_enabled() or self._source.casts_are_kept):
             cast = _Cast(self, kwargs)
             return self._derived(cast, op(self._outline, **kwargs | {"device": self._outline.device}), None)
         changes_layout = torch.Tag.inplace_view in op.tags
         if not (op.is_view or changes_layout):
-            return _NO
+            return None
         # Inference mode shows ops such as ``reshape`` whole, which may or may not make a view.
         if (result := op.decompose(self, *args, **kwargs)) is not NotImplemented:
             return result
@@ -102,8 +102,6 @@ class Unloaded(Tensor):
         ]
 
     def _derived(self, source: Source, outline: Tensor, view: Any) -> Unloaded:
-        if torch.is_inference_mode_enabled() == self.is_inference():
-            return Unloaded(source, outline, self.device, view)
         with torch.inference_mode(self.is_inference()):
             return Unloaded(source, outline, self.device, view)
 
@@ -126,9 +124,6 @@ class Unloaded(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.detach().clone().__reduce_ex__(protocol)
-
-
-_NO = object()
 
 
 class _Cast:

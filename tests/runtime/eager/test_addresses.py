@@ -55,6 +55,27 @@ def test_a_custom_function(options):
     assert_same(program, options)
 
 
+def test_a_saved_reference_to_apply_never_gives_a_kernel_two_devices():
+    class Unchecked(Scale):
+        @staticmethod
+        def forward(ctx, x, weight):
+            return x * (x.data_ptr() != weight.data_ptr())
+
+    model = fxsplit.compile(nn.Sequential(*(Scaling(Unchecked.apply) for _ in range(3))), **SPLIT)
+    with pytest.raises(fxsplit.FxsplitError, match="Unchecked takes the addresses of tensors on sim:0 and sim:1"):
+        model(batch().requires_grad_())
+
+
+@EITHER_WAY
+@torch.no_grad()
+def test_a_kernel_that_writes_to_its_weight(options):
+    def program(place):
+        model = place(nn.Sequential(*(Scaling(lambda x, w: x * multiply(w, w, x[:1])) for _ in range(3))))
+        return model(batch()), model(batch()), list(model.parameters())
+
+    assert_same(program, options)
+
+
 class Tally(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, total):
