@@ -158,6 +158,11 @@ class MeshModel(nn.Module):
 
         if inputs.packing.kinds or any(leaf is NO_CACHE for leaf in inputs.leaves):
             raise FxsplitError("The call takes a KV cache, which ranks do not keep. Pass the whole sequence instead.")
+        holders = ((path, vars(each)) for path, each in self.named_modules() if path)
+        if path := next((path for path, held in holders if any(held[table] for table in private.HOOK_TABLES)), None):
+            raise FxsplitError(
+                f"A hook on {path} would never run: ranks run a graph. Hook a parameter, or return the tensor."
+            )
         entry = self._programs[function].lookup(inputs, trace)
         if not entry.signature and not inputs.opaque:
             # The cache has given up tracing, and ranks have no eager mode to fall back on.

@@ -322,6 +322,8 @@ def calls_that_cannot_be_exact_raise_on_every_rank_and_training_goes_on():
         (pair.model(x).sum() + scale).backward()
     with pytest.raises(FxsplitError, match=r"Call model\.clip_grad_norm_"):
         nn.utils.clip_grad_norm_(pair.model.parameters(), 1.0)
+    with next(pair.model.children()).register_forward_hook(print), pytest.raises(FxsplitError, match="never run"):
+        pair.model(x)
     with pytest.raises(FxsplitError, match="made different calls"):
         pair.model(x) if dist.get_rank() else pair.model.train_step(x, target=y, loss_fn=F.cross_entropy)
     pair.train(steps=1)
