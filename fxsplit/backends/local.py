@@ -5,20 +5,15 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
 
-from cost_models.link import Link
 from fxsplit.backends import host_memory
 from fxsplit.devices import CPU, Backend, Device
 from fxsplit.errors import FxsplitError
-from fxsplit.measure.links import probe_link
-from fxsplit.measure.timing import Timer, calibrated
-from fxsplit.weights import Source, Weights
 
 _PASCAL = (
     "Maxwell, Pascal and Volta cards, such as the Titan Xp, need a CUDA 12.6 build of torch 2.14 or older: "
@@ -26,22 +21,7 @@ _PASCAL = (
 )
 
 
-class InProcess(Backend):
-    """A device that needs no other process."""
-
-    def timer(self, device: Device, earlier: Sequence[Timer]) -> Timer:
-        return calibrated(device, earlier)
-
-    def link(self, source: Device, target: Device) -> Link:
-        return probe_link(source, target)
-
-    def open_weights(
-        self, model: nn.Module, source: Source, allowed: Callable[[str], Sequence[Device]]
-    ) -> contextlib.AbstractContextManager[Weights]:
-        return Weights.open(model, source)
-
-
-class HostMemory(InProcess):
+class HostMemory(Backend):
     """CPU workers, and accelerators that share the host's memory."""
 
     free_bytes = staticmethod(host_memory.free_bytes)
@@ -49,7 +29,7 @@ class HostMemory(InProcess):
 
 
 @dataclass(frozen=True)
-class Accelerator(InProcess):
+class Accelerator(Backend):
     location: torch.device
 
     def free_bytes(self) -> int:

@@ -4,19 +4,29 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from cost_models.catalogue import Catalogue
-from fxsplit.backends.catalogued import from_catalogue
+from cost_models.catalogue import Card, Catalogue, CatalogueError
 from fxsplit.backends.local import is_torch_device, present, spelling, used_together
 from fxsplit.backends.ssh.address import is_remote, parse_address
 from fxsplit.backends.ssh.backend import open_remote
-from fxsplit.devices import Device
+from fxsplit.devices import CPU, Backend, Device
 from fxsplit.errors import FxsplitError
 
 MAX_DEVICES = 64
+
+
+@dataclass(frozen=True)
+class Catalogued(Backend):
+    """A card that is planned for, but is not here."""
+
+    card: Card
+
+    def free_bytes(self) -> int:
+        return self.card.memory_bytes
 
 
 def parse_devices(named: Any, catalogue: Catalogue | None = None) -> tuple[Device, ...]:
@@ -28,7 +38,7 @@ def parse_devices(named: Any, catalogue: Catalogue | None = None) -> tuple[Devic
         if is_remote(item):
             devices.append(open_remote(parse_address(item), addresses))
         elif catalogue is not None and not is_torch_device(item):
-            devices += from_catalogue(str(item), catalogue, devices)
+            devices += _from_catalogue(str(item), catalogue, devices)
         else:
             devices.append(present(item))
     if not 0 < len(devices) <= MAX_DEVICES:
@@ -58,6 +68,16 @@ def find(name: Any, devices: Sequence[Device], option: str) -> list[Device]:
             f"{option} names {name}, which is not in devices: {', '.join(each.name for each in devices)}."
         )
     return found
+
+
+def _from_catalogue(text: str, catalogue: Catalogue, earlier: Sequence[Device]) -> list[Device]:
+    """The cards that ``text`` names, such as ``"2x Titan Xp"``, numbered after the ``earlier`` devices."""
+    try:
+        cards = catalogue.cards(text)
+    except CatalogueError as error:
+        raise FxsplitError(str(error)) from None
+    first = sum(device.card == cards[0] for device in earlier)
+    return [Device(f"{card.key}:{first + index}", CPU, Catalogued(card), card=card) for index, card in enumerate(cards)]
 
 
 def _visible() -> list[Any]:

@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from cost_models.catalogue import Card
-from cost_models.link import Link
 from fxsplit.devices import torch_copies
 from fxsplit.devices.torch_copies import made_current as made_current
+from fxsplit.weights import Source, Weights
 from fxsplit.weights.origins import FileBacked
 
 CPU = torch.device("cpu")
@@ -38,11 +38,12 @@ class Arriving(Protocol):
 class Backend:
     """What differs between kinds of device. The defaults suit one that torch drives in this process.
 
-    The passes import this module, so their types are ``Any`` here, and named in the docstrings.
+    A backend whose device is not in this process also implements ``MeasuredElsewhere`` and ``GraphRunner``, which
+    belong to the passes that use them.
     """
 
     #: Whether the device can run any Python of this process: the user's code, a closure, or ``torch.compile``'s output.
-    #: If not, it runs only stage graphs of ATen ops, through ``runner``.
+    #: If not, it runs only stage graphs of ATen ops.
     runs_python = True
     #: The classes of the device's ordinary tensors.
     tensor_types: tuple[type, ...] = (torch.Tensor, nn.Parameter, FileBacked)
@@ -52,26 +53,14 @@ class Backend:
         raise NotImplementedError
 
     def total_bytes(self) -> int:
-        """The memory of which ``max_memory`` can name a share."""
-        raise NotImplementedError
-
-    def timer(self, device: Device, earlier: Sequence[Any]) -> Any:
-        """A ``measure.timing.Timer`` for ``device``. It may be one of the ``earlier`` ones, if it is equally fast."""
-        raise NotImplementedError
-
-    def link(self, source: Device, target: Device) -> Link:
-        """Measure a link with this device at one end."""
-        raise NotImplementedError
+        """The memory of which ``max_memory`` can name a share. For some devices, only what is free is known."""
+        return self.free_bytes()
 
     def open_weights(
-        self, model: nn.Module, source: Any, allowed: Callable[[str], Sequence[Device]]
-    ) -> contextlib.AbstractContextManager[Any]:
+        self, model: nn.Module, source: Source, allowed: Callable[[str], Sequence[Device]]
+    ) -> contextlib.AbstractContextManager[Weights]:
         """``Weights.open`` for a model that uses this device. ``allowed`` gives the devices that a weight may go to."""
-        raise NotImplementedError
-
-    def runner(self, stage: Any, places: Mapping[Any, Any]) -> Callable[..., Sequence[torch.Tensor]]:
-        """What runs a ``StageGraph``. ``places`` has the ``Place`` of each op of the program."""
-        return stage.run
+        return Weights.open(model, source)
 
     def send(self, tensor: torch.Tensor, location: torch.device) -> Arriving:
         """Start a copy to or from this device. No gradient flows back."""
@@ -114,7 +103,8 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 @dataclass(frozen=True)
 class Device:
-    """
+    """One entry of the option ``devices``.
+
     Attributes:
         location: Where its tensors live. CPU workers all share the host's memory.
         threads: A CPU worker's share of the cores; 0 for an accelerator.
@@ -140,14 +130,6 @@ class Device:
     def takes_loads(self) -> bool:
         """Whether weights can be streamed to it. That needs memory of its own, on this machine."""
         return self.card is not None or self.location.type not in ("cpu", "mps")
-
-    @property
-    def label(self) -> str:
-        """The hardware's name, which alone does not tell its speed."""
-        if not self.is_accelerator:
-            return f"{torch.backends.cpu.get_cpu_capability()} cpu, {self.threads} threads"
-        name_of = getattr(torch.get_device_module(self.location), "get_device_name", None)
-        return name_of(self.location) if name_of else self.location.type
 
     def free_bytes(self) -> int:
         return self.backend.free_bytes()

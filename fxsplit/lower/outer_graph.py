@@ -19,7 +19,7 @@ from fxsplit.devices import CPU, Device, backend_at
 from fxsplit.lower.builder import Builder, boundary, snapshots_of
 from fxsplit.lower.partition import Place
 from fxsplit.lower.phase import lower_pipeline
-from fxsplit.lower.stage import add_ops, by_name, lower_stage, pieces
+from fxsplit.lower.stage import GraphRunner, add_ops, by_name, lower_stage, pieces
 from fxsplit.passes.batching import Batching, returned_views
 from fxsplit.passes.weight_work import is_weight_cast
 from fxsplit.runtime.cpu_results import keep_on_cpu
@@ -199,7 +199,7 @@ class _ProgramBuilder(Builder):
 
     def _add_whole(self, nodes: Sequence[Node], device: Device) -> None:
         """Add ops of the whole batch. Inlined, each tensor is sent at its first use and freed at its last."""
-        if device.backend.runs_python:
+        if not isinstance(device.backend, GraphRunner):
             add_ops(self, nodes)
             return
         for piece in pieces(nodes, self.places):

@@ -15,7 +15,7 @@ from fxsplit.capture.program import info, infos
 from fxsplit.devices import Device
 from fxsplit.lower.builder import boundary, may_draw
 from fxsplit.lower.partition import Place
-from fxsplit.lower.stage import by_name, lower_stage, pieces
+from fxsplit.lower.stage import GraphRunner, by_name, lower_stage, pieces
 from fxsplit.lower.verify import verify_wiring
 from fxsplit.passes.experts import is_grouped_product
 from fxsplit.passes.placements import Division, Share
@@ -66,7 +66,7 @@ def lower_pipeline(
     stages = tuple(
         WiredStage(
             device=device,
-            run=device.backend.runner(graph, places),
+            run=device.backend.runner(graph, places) if isinstance(device.backend, GraphRunner) else graph.run,
             inputs=tuple(number[value] for value in values),
             outputs=tuple(number[made[node]] for node in graph.outputs),
             carried=len(graph.carried),

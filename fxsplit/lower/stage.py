@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -22,7 +23,15 @@ from fxsplit.lower.verify import verify_stage
 from fxsplit.passes.placements import Carry, Division, shares_in
 from fxsplit.runtime import weight_gradients
 from fxsplit.runtime.recompute import recompute
-from fxsplit.runtime.stage_graph import StageGraph
+from fxsplit.runtime.stage_graph import StageFunction, StageGraph
+
+
+class GraphRunner(ABC):
+    """A backend that runs stages outside this process."""
+
+    @abstractmethod
+    def runner(self, stage: StageGraph, places: Mapping[Node, Place]) -> StageFunction:
+        """What takes the place of ``stage.run``. ``places`` has every op of the program."""
 
 
 def by_name(node: Node) -> str:

@@ -23,6 +23,8 @@ from fxsplit.trees import tensors_in
 aten = torch.ops.aten
 
 _RECURRENT = {aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu}
+#: The argument that holds the dropout rate of attention, and of recurrent layers.
+_RATES = ("dropout_p", "dropout")
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,17 @@ class Case:
     @property
     def is_recurrent(self) -> bool:
         return isinstance(self.target, OpOverload) and self.target.overloadpacket in _RECURRENT
+
+    @property
+    def is_random(self) -> bool:
+        if not isinstance(self.target, OpOverload) or torch.Tag.nondeterministic_seeded not in self.target.tags:
+            return False
+        named = self.arguments
+        return named.get("train") is not False and all(named.get(rate) != 0 for rate in _RATES)
+
+    def without_dropout(self) -> Case | None:
+        """The same op with its dropout turned off, if dropout is only a part of what it does."""
+        return next((self.given(rate, 0.0) for rate in _RATES if rate in self.arguments), None)
 
     def lacks_kernel(self, device: torch.device) -> bool:
         """Whether the op is known, without running it, to have no kernel for this type of device."""

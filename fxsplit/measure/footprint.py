@@ -33,7 +33,8 @@ _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty,
 
 @dataclass(frozen=True)
 class Footprint:
-    """
+    """The kernels of an op's forward and backward, and its memory.
+
     Attributes:
         saved_operands: The operands that backward needs, by position.
         saves_result: Whether it needs the result.
@@ -49,10 +50,6 @@ class Footprint:
     saved_bytes: int = 0
     forward_bytes: int = 0
     backward_bytes: int = 0
-
-    @property
-    def scratch_bytes(self) -> int:
-        return max(self.forward_bytes, self.backward_bytes)
 
     @property
     def flops(self) -> int:

@@ -10,10 +10,11 @@ import torch
 
 from cost_models.catalogue import Catalogue, CatalogueError
 from cost_models.link import SHARED_MEMORY, Link
-from fxsplit.devices import Device, backend_among, made_current
+from fxsplit.devices import Device, made_current
 from fxsplit.errors import FxsplitError
 from fxsplit.interrupts import signals_deferred
 from fxsplit.measure.probes import or_latest
+from fxsplit.measure.timing import MeasuredElsewhere
 from fxsplit.runtime.transfers import send
 
 _SMALL_BYTES = 256
@@ -36,7 +37,7 @@ def probe_host_links(host: Device, devices: Sequence[Device], catalogue: Catalog
     def link_to(device: Device) -> Link:
         if catalogue and device.card:
             return catalogue.link(None, device.card, device.card)
-        return probe_link(host, device, pinned=True)
+        return or_latest(lambda: _probe(host, device, pinned=True), host, device, pinned=True)
 
     return tuple(link_to(device) if device.takes_loads else None for device in devices)
 
@@ -47,15 +48,16 @@ def _link(source: Device, target: Device, catalogue: Catalogue | None, name: str
             return catalogue.link(name, source.card, target.card)
         except CatalogueError as error:
             raise FxsplitError(str(error)) from None
-    return SHARED_MEMORY if source.location == target.location else backend_among([source, target]).link(source, target)
+    if source.location == target.location:
+        return SHARED_MEMORY
+    for backend in source.backend, target.backend:
+        if isinstance(backend, MeasuredElsewhere):
+            return backend.link(source, target)
+    return or_latest(lambda: _probe(source, target, pinned=False), source, target)
 
 
-def probe_link(source: Device, target: Device, *, pinned: bool = False) -> Link:
+def _probe(source: Device, target: Device, *, pinned: bool) -> Link:
     """Time copies between two devices of this process. With ``pinned``, they start in the host's pinned memory."""
-    return or_latest(lambda: _probe_link(source, target, pinned), source, target, pinned=pinned)
-
-
-def _probe_link(source: Device, target: Device, pinned: bool) -> Link:
     limit_bytes = min(_MAX_BYTES, source.free_bytes() // 4, target.free_bytes() // 4)
     small = large = _SMALL_BYTES, _copy_s(source, target, _SMALL_BYTES, pinned)
     while large is small or (large[1] - small[1] < _ENOUGH_S and 8 * large[0] <= limit_bytes):

@@ -10,7 +10,7 @@ import torch
 
 from fxsplit.errors import FxsplitError
 from fxsplit.interrupts import signals_deferred
-from fxsplit.measure.random_ops import OwnGenerator
+from fxsplit.measure.probes import OwnGenerator
 from fxsplit.trees import tensors_in
 
 _BY_NAME = {

@@ -15,7 +15,6 @@ from fxsplit.devices import Device
 from fxsplit.interrupts import signals_deferred
 from fxsplit.measure.cases import Case
 from fxsplit.measure.clock import Clock
-from fxsplit.measure.random_ops import OwnGenerator, draws
 from fxsplit.measure.timing_cache import Timing
 from fxsplit.measure.values import made_up
 from fxsplit.runtime.carrying import with_earlier_keys
@@ -30,7 +29,7 @@ _LATEST: dict[Hashable, Any] = {}
 
 
 def or_latest(probe: Callable[[], T], *devices: Device, pinned: bool = False) -> T:
-    """The result of probing a device or a link, or the latest one if there is no room now, as beside a neighbour."""
+    """The result of probing a device or a link. If the memory for that is in use now, the previous result."""
     key = devices, pinned
     if key not in _LATEST:
         _LATEST[key] = probe()
@@ -72,7 +71,7 @@ def _time(case: Case, clock: Clock, device: Device) -> Timing:
         # As it will run. For plain attention, torch may choose another kernel: on Hopper, cuDNN's.
         case = replace(case, target=with_earlier_keys(case.target))
     run = case.bound_to(operands, device.location)
-    drawing: Any = OwnGenerator() if draws(case) else contextlib.nullcontext()
+    drawing: Any = OwnGenerator() if case.is_random else contextlib.nullcontext()
     results: list[torch.Tensor] = []
 
     def forward() -> None:
@@ -99,3 +98,26 @@ def _time(case: Case, clock: Clock, device: Device) -> Timing:
         host_s = clock.issue_time([forward, backward], reading)
         return Timing(forward_s, backward_s, max(host_s - idle, host_s / 4))
     return Timing(forward_s, max(backward_s - idle, backward_s / 4))
+
+
+class OwnGenerator(private.TorchDispatchMode):
+    """Gives this thread's random ops on the CPU a generator of their own. An op that takes none raises ValueError.
+
+    Saving and restoring the shared generator's state instead would make another thread draw the same numbers twice.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._generator = torch.Generator()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            # Such as `rand`, whose overload `generator` differs from the plain one only in that argument.
+            names = [argument.name for argument in private.schema(func).arguments]
+            if "generator" not in names and "generator" in func.overloadpacket.overloads():
+                func = func.overloadpacket.generator
+            elif "generator" not in names[len(args) :]:
+                raise ValueError(f"{func} would draw from the shared generator")
+            kwargs["generator"] = self._generator
+        return func(*args, **kwargs)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,7 +20,7 @@ from fxsplit.interrupts import signals_deferred
 from fxsplit.measure.cases import Case, case_of
 from fxsplit.measure.footprint import Footprint, footprint
 from fxsplit.measure.probes import NO_KERNEL
-from fxsplit.measure.timing import LAUNCH_HOST_S, Timer, estimate, timers_for
+from fxsplit.measure.timing import LAUNCH_HOST_S, Timer, timers_for
 from fxsplit.measure.timing_cache import Timing
 from fxsplit.passes.batching import Batching
 from fxsplit.passes.placements import Division
@@ -34,7 +32,8 @@ _CARRY_HOST_S = 5e-5
 
 @dataclass(frozen=True)
 class DeviceProfile:
-    """
+    """What a program's nodes cost on one device.
+
     Attributes:
         footprints: For the whole batch.
         timings: By number of micro-batches. A pipelined node's is for one of them.
@@ -50,11 +49,22 @@ def measure(
     program: Program, batching: Batching, devices: Sequence[Device], counts: Sequence[int]
 ) -> list[DeviceProfile]:
     """``counts`` are numbers of micro-batches, ascending from 1."""
-    profiles = _measure(program, batching, devices, counts)
+    nodes = [node for node in program.ops if node.target is not operator.getitem]
+    whole = {node: case_of(program, node) for node in nodes}
+    cases = {count: whole | _divided(program, batching.into(count), nodes, count) for count in counts}
+    distinct = list(dict.fromkeys(case for count in reversed(counts) for case in cases[count].values()))
+    timers = timers_for(devices)
+    measured = {timer: _time(timer, distinct) for timer in dict.fromkeys(timers)}
     # The model's small tensors would otherwise pin the large blocks that the probes leave in the allocator's cache.
     if any(device.is_accelerator for device in devices):
         torch.accelerator.empty_cache()
-    return profiles
+    # One thread issues the work of all accelerators, so what differs between its readings is noise.
+    for case in distinct:
+        issued = [timings for timings in measured.values() if case in timings and timings[case].host_s]
+        for timings in issued:
+            timings[case] = timings[case]._replace(host_s=min(each[case].host_s for each in issued))
+    profiles = {timer: _profile(program, batching, timer, cases, timings) for timer, timings in measured.items()}
+    return [profiles[timer] for timer in timers]
 
 
 def able_to_run(nodes: Sequence[Node], allowed: frozenset[int], profiles: Sequence[DeviceProfile]) -> frozenset[int]:
@@ -62,46 +72,24 @@ def able_to_run(nodes: Sequence[Node], allowed: frozenset[int], profiles: Sequen
     return frozenset(index for index in allowed if profiles[index].lacking.isdisjoint(nodes)) or allowed
 
 
-def _measure(
-    program: Program, batching: Batching, devices: Sequence[Device], counts: Sequence[int]
-) -> list[DeviceProfile]:
-    nodes = [node for node in program.ops if node.target is not operator.getitem]
-    whole = {node: case_of(program, node) for node in nodes}
-    cases = {count: whole | _divided(program, batching.into(count), nodes, count) for count in counts}
-    distinct = list(dict.fromkeys(case for count in reversed(counts) for case in cases[count].values()))
-    timers = timers_for(devices)
-    kinds = dict(zip(timers, devices, strict=True))
-    with _progress() as progress:
-        measured = {}
-        for timer, device in kinds.items():
-            task = progress.add_task(f"fxsplit: measuring {device.name}", total=len(distinct))
-            measured[timer] = timer.time(distinct, functools.partial(progress.advance, task))
-            progress.update(task, completed=len(distinct))
-    # One thread issues the work of all accelerators, so what differs between its readings is noise.
-    host_s: dict[Case, float] = {}
-    for case, timing in (pair for timings in measured.values() for pair in timings.items() if pair[1].host_s):
-        host_s[case] = min(timing.host_s, host_s.get(case, math.inf))
-    profiles = {}
-    for timer, device in kinds.items():
-        timings = {case: each._replace(host_s=each.host_s and host_s[case]) for case, each in measured[timer].items()}
-        profiles[timer] = _profile(program, batching, device, timer, cases, timings)
-    return [profiles[timer] for timer in timers]
-
-
-@contextlib.contextmanager
-def _progress() -> Iterator[Progress]:
-    """Bars on a terminal's standard error. What other threads print is not redirected."""
-    console = Console(stderr=True)
+def _time(timer: Timer, cases: Sequence[Case]) -> dict[Case, Timing]:
+    """The timings that can be measured. A terminal gets a bar, and what other threads print is not redirected."""
+    console, timings = Console(stderr=True), {}
     progress = Progress(
         console=console, transient=True, redirect_stdout=False, redirect_stderr=False, disable=not console.is_terminal
     )
+    task = progress.add_task(f"fxsplit: measuring {timer.device.name}", total=len(cases))
     try:
         with signals_deferred():
             progress.start()
-        yield progress
+        for case, timing in zip(cases, timer.time(cases), strict=True):
+            if timing:
+                timings[case] = timing
+            progress.advance(task)
     finally:
         with signals_deferred():
             progress.stop()
+    return timings
 
 
 def _divided(program: Program, batching: Batching, nodes: Sequence[Node], count: int) -> dict[Node, Case]:
@@ -113,11 +101,11 @@ def _divided(program: Program, batching: Batching, nodes: Sequence[Node], count:
 def _profile(
     program: Program,
     batching: Batching,
-    device: Device,
     timer: Timer,
     cases: Mapping[int, Mapping[Node, Case]],
     measured: Mapping[Case, Timing],
 ) -> DeviceProfile:
+    """A case that was not ``measured`` is scaled up from a smaller micro-batch, or else estimated."""
     timings: dict[int, dict[Node, Timing]] = {count: {} for count in cases}
 
     def move_s(size_bytes: int) -> float:
@@ -135,7 +123,7 @@ def _profile(
                 growth = share / smaller[1]
                 timing = Timing(growth * smaller[0].forward_s, growth * smaller[0].backward_s, smaller[0].host_s)
             else:
-                timing = estimate(timer, footprint(case, device), asynchronous=device.is_accelerator)
+                timing = timer.estimate(case)
             if own.is_main(node):
                 # Micro-batches differ by a row at most, and the case is for the larger ones.
                 mean = 1 / (count * share)
@@ -149,7 +137,7 @@ def _profile(
     lacking = frozenset(
         node for each in cases.values() for node, case in each.items() if measured.get(case) == NO_KERNEL
     )
-    return DeviceProfile({node: footprint(case, device) for node, case in cases[1].items()}, timings, lacking)
+    return DeviceProfile({node: footprint(case, timer.device) for node, case in cases[1].items()}, timings, lacking)
 
 
 def _with_carrying(

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
 
 from cost_models.compute import Kernel
+from cost_models.link import Link
 from fxsplit.devices import Device
 from fxsplit.measure.cases import Case
 from fxsplit.measure.clock import Clock
-from fxsplit.measure.footprint import Footprint, footprint
+from fxsplit.measure.footprint import footprint
 from fxsplit.measure.probes import NO_KERNEL, or_latest, probing, time_case
-from fxsplit.measure.random_ops import draws, without_dropout
 from fxsplit.measure.timing_cache import Kind, Timing, load_kind, save_kind
 from fxsplit.measure.values import can_make_up
 
@@ -22,37 +24,55 @@ _MAX_OP_S = 0.3
 LAUNCH_HOST_S = 8e-6
 
 
-class Timer(Protocol):
-    def time(self, cases: Sequence[Case], advance: Callable[[], object]) -> dict[Case, Timing]:
-        """Timings of those cases that can be measured, and ``NO_KERNEL`` for those that the device lacks."""
+class Timer:
+    """Gives the times of ops on a device. This class only estimates them, and its subclasses measure.
 
-    def kernels_s(self, kernels: Iterable[Kernel]) -> float:
-        """An estimate for work that was not measured."""
+    Attributes:
+        kernels_s: Estimates the time of some kernels, from a card's published figures or from a calibration.
+    """
+
+    def __init__(self, device: Device, kernels_s: Callable[[Iterable[Kernel]], float]) -> None:
+        self.device, self.kernels_s = device, kernels_s
+
+    def time(self, cases: Sequence[Case]) -> Iterator[Timing | None]:
+        """Each case's timing: None if it cannot be measured, and ``NO_KERNEL`` if the device lacks its op."""
+        return map(self.estimate, cases)
+
+    def estimate(self, case: Case) -> Timing:
+        work = footprint(case, self.device)
+        launches = len(work.forward) + len(work.backward) if self.device.is_accelerator or self.device.card else 0
+        return Timing(self.kernels_s(work.forward), self.kernels_s(work.backward), LAUNCH_HOST_S * launches)
+
+
+class MeasuredElsewhere(ABC):
+    """A backend whose device this process cannot time by running ops on it."""
+
+    @abstractmethod
+    def timer(self, device: Device) -> Timer: ...
+
+    @abstractmethod
+    def link(self, source: Device, target: Device) -> Link:
+        """Measure a link with this device at one end."""
 
 
 def timers_for(devices: Sequence[Device]) -> list[Timer]:
     """A timer for each device. Devices of one kind share one, so that equal devices get equal times."""
-    timers: list[Timer] = []
-    for index, device in enumerate(devices):
-        # CPU workers share the same cores, and equal cards of the catalogue have the same figures.
-        twins = (timer for other, timer in zip(devices[:index], timers, strict=True) if _same_hardware(device, other))
-        timers.append(next(twins, None) or device.backend.timer(device, timers))
-    return timers
+    # CPU workers share the same cores, and equal cards of the catalogue have the same figures.
+    hardware = [(device.location, device.threads, device.card) for device in devices]
+    timers: dict[object, Timer] = {}
+    for key, device in zip(hardware, devices, strict=True):
+        timers[key] = timers.get(key) or _timer(device, timers.values())
+    return [timers[key] for key in hardware]
 
 
-def estimate(timer: Timer, work: Footprint, *, asynchronous: bool) -> Timing:
-    host_s = LAUNCH_HOST_S * (len(work.forward) + len(work.backward)) if asynchronous else 0.0
-    return Timing(timer.kernels_s(work.forward), timer.kernels_s(work.backward), host_s)
-
-
-def _same_hardware(a: Device, b: Device) -> bool:
-    return (a.location, a.threads, a.card) == (b.location, b.threads, b.card)
-
-
-def calibrated(device: Device, earlier: Sequence[Timer]) -> Timer:
-    """A timer that measures on a device of this machine."""
+def _timer(device: Device, earlier: Iterable[Timer]) -> Timer:
+    """One of the ``earlier`` timers if its device is as fast, or else a new one."""
+    if device.card:
+        return Timer(device, device.card.time_s)
+    if isinstance(device.backend, MeasuredElsewhere):
+        return device.backend.timer(device)
     clock = Clock(device)
-    kind = Kind(device.label, *or_latest(lambda: (probing(device, clock.calibrate), clock.is_exact), device))
+    kind = Kind(_label(device), *or_latest(lambda: (probing(device, clock.calibrate), clock.is_exact), device))
     for timer in earlier:
         if isinstance(timer, _Stopwatch) and timer.kind.matches(kind):
             if device.free_bytes() > timer.device.free_bytes():
@@ -61,47 +81,35 @@ def calibrated(device: Device, earlier: Sequence[Timer]) -> Timer:
     return _Stopwatch(device, clock, load_kind(kind))
 
 
-class Estimator:
-    """A timer that goes by a card's published figures."""
-
-    def __init__(self, device: Device) -> None:
-        assert device.card is not None
-        self._device, self._card = device, device.card
-
-    def time(self, cases: Sequence[Case], advance: Callable[[], object]) -> dict[Case, Timing]:
-        timings = {}
-        for case in cases:
-            timings[case] = estimate(self, footprint(case, self._device), asynchronous=True)
-            advance()
-        return timings
-
-    def kernels_s(self, kernels: Iterable[Kernel]) -> float:
-        return self._card.time_s(kernels)
+def _label(device: Device) -> str:
+    """The hardware's name, which alone does not tell its speed."""
+    if not device.is_accelerator:
+        return f"{torch.backends.cpu.get_cpu_capability()} cpu, {device.threads} threads"
+    name_of = getattr(torch.get_device_module(device.location), "get_device_name", None)
+    return name_of(device.location) if name_of else device.location.type
 
 
-class _Stopwatch:
+class _Stopwatch(Timer):
+    """Runs ops on a device of this machine, unless their timings are in the cache on disk."""
+
     def __init__(self, device: Device, clock: Clock, kind: Kind) -> None:
-        self.device, self.clock, self.kind = device, clock, kind
+        super().__init__(device, kind.roofline.time_s)
+        self.clock, self.kind = clock, kind
 
-    def kernels_s(self, kernels: Iterable[Kernel]) -> float:
-        return self.kind.roofline.time_s(kernels)
-
-    def time(self, cases: Sequence[Case], advance: Callable[[], object]) -> dict[Case, Timing]:
-        timings, count = {}, len(self.kind.timings)
+    def time(self, cases: Sequence[Case]) -> Iterator[Timing | None]:
+        count = len(self.kind.timings)
         for case in cases:
-            if timing := self.kind.timings.get(case.key) or self._measure(case):
-                timings[case] = timing
-                if timing != NO_KERNEL:
-                    self.kind.timings[case.key] = timing
-            advance()
+            timing = self.kind.timings.get(case.key) or self._measure(case)
+            if timing and timing != NO_KERNEL:
+                self.kind.timings[case.key] = timing
+            yield timing
         if len(self.kind.timings) > count:
             save_kind(self.kind)
-        return timings
 
     def _measure(self, case: Case) -> Timing | None:
         if case.lacks_kernel(self.device.location):
             return NO_KERNEL
-        if draws(case) and self.device.is_accelerator:
+        if case.is_random and self.device.is_accelerator:
             return self._with_dropout_estimated(case)
         if not (can_make_up(case) and self._is_affordable(case)):
             return None
@@ -109,11 +117,10 @@ class _Stopwatch:
 
     def _with_dropout_estimated(self, case: Case) -> Timing | None:
         """Time the op without dropout, and add an estimate for that. Real dropout would use the user's generator."""
-        if (plain := without_dropout(case)) is None or (timing := self._measure(plain)) in (None, NO_KERNEL):
+        if not (plain := case.without_dropout()) or not (timing := self._measure(plain)) or timing == NO_KERNEL:
             return None
-        assert timing is not None
-        full, less = (estimate(self, footprint(each, self.device), asynchronous=True) for each in (case, plain))
-        return Timing(*(own + max(a - b, 0.0) for own, a, b in zip(timing, full, less, strict=True)))
+        parts = zip(timing, self.estimate(case), self.estimate(plain), strict=True)
+        return Timing(*(own + max(full - less, 0.0) for own, full, less in parts))
 
     def _is_affordable(self, case: Case) -> bool:
         operand_bytes = sum(operand.size_bytes for operand in case.operands)
@@ -123,5 +130,6 @@ class _Stopwatch:
             return True
         work = footprint(case, self.device)
         # The probe also holds a gradient for the result, and the previous run's result.
-        needed_bytes = 2 * (operand_bytes + work.saved_bytes + work.forward_bytes) + work.scratch_bytes
+        needed_bytes = 2 * (operand_bytes + work.saved_bytes + work.forward_bytes)
+        needed_bytes += max(work.forward_bytes, work.backward_bytes)
         return needed_bytes < free_bytes and self.kernels_s(work.forward + work.backward) < _MAX_OP_S

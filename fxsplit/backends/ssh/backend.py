@@ -16,7 +16,8 @@ from fxsplit.backends.ssh.tensor import RemoteParameter, RemoteTensor
 from fxsplit.backends.ssh.worker import Worker
 from fxsplit.devices import Backend, Device, register_location
 from fxsplit.lower.partition import Place
-from fxsplit.measure.timing import Timer
+from fxsplit.lower.stage import GraphRunner
+from fxsplit.measure.timing import MeasuredElsewhere, Timer
 from fxsplit.runtime.stage_graph import StageFunction, StageGraph
 
 
@@ -29,7 +30,7 @@ def open_remote(address: Address, neighbours: Sequence[Address]) -> Device:
 
 
 @dataclass(frozen=True)
-class Ssh(Backend):
+class Ssh(Backend, MeasuredElsewhere, GraphRunner):
     """To the runtime, such a device is like a CPU worker with a location of its own."""
 
     stream: Stream
@@ -45,12 +46,8 @@ class Ssh(Backend):
     def free_bytes(self) -> int:
         return self.stream.ask("free_bytes")
 
-    def total_bytes(self) -> int:
-        """Only what is free is known."""
-        return self.free_bytes()
-
-    def timer(self, device: Device, earlier: Sequence[Timer]) -> Timer:
-        return remote_timer.RemoteTimer(self.stream)
+    def timer(self, device: Device) -> Timer:
+        return remote_timer.RemoteTimer(device, self.stream)
 
     def runner(self, stage: StageGraph, places: Mapping[Node, Place]) -> StageFunction:
         return RemoteStage(stage, places, self.stream)

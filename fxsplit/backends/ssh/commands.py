@@ -54,17 +54,17 @@ class Command(NamedTuple):
     """A call of the worker's method ``action``. Its values are kept under the keys ``results``.
 
     Attributes:
+        base: The key of the tensor that its results are views of. That is never a view itself.
         writes: The keys of what it changes.
         overwrites: Whether it leaves nothing of their earlier values, and so nothing of an earlier failure.
-        base: The key of the tensor that its results are views of.
     """
 
     action: str
     args: tuple[Any, ...]
     results: tuple[int, ...] = ()
+    base: int | None = None
     writes: tuple[int, ...] = ()
     overwrites: bool = False
-    base: int | None = None
 
 
 @dataclass(frozen=True)

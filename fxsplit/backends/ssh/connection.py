@@ -113,7 +113,7 @@ class Connection:
                 raise self._lost(f"{type(error).__name__}: {error}") from None
 
     def _lost(self, symptom: str) -> FxsplitError:
-        self._loss = self._loss or "\n".join(each.last_words() for each in self._sessions).strip() or symptom
+        self._loss = self._loss or "\n".join(filter(None, [symptom, *(each.last_words() for each in self._sessions)]))
         return FxsplitError(
             f"Lost {self.host}: the link or the process there has died, and with it the weights and optimizer state "
             f"that it held. Build and compile the model again, and resume from a checkpoint.\n{self._loss}"

@@ -9,6 +9,7 @@ import shlex
 import socket
 import subprocess
 import threading
+import time
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -51,7 +52,7 @@ class Session:
                 [*ssh, *_OPTIONS, *_overrides(host), *options, *_destination(host), shlex.join(command)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
                 # Ctrl-C must not reach ssh: the user may still want to save the weights.
                 start_new_session=True,
                 creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
@@ -60,22 +61,20 @@ class Session:
             raise FxsplitError(
                 f"Cannot run {ssh[0]} to reach {host}: {error.strerror}. Install OpenSSH, or set FXSPLIT_SSH_COMMAND."
             ) from None
-        self._fell_silent = False
-        self._complaints: deque[str] = deque(maxlen=20)
+        self._greeting: str | None = None
+        self._said: deque[str] = deque(maxlen=20)
+        self._heard_s = time.monotonic()
         self._listener = threading.Thread(target=self._listen, name=f"fxsplit ssh {host}", daemon=True)
         self._listener.start()
 
     def greeting(self) -> str:
         """Wait until the host is ready, and return what it says."""
-        printed: deque[str] = deque(maxlen=5)
-        while line := self._next_line():
-            if line.startswith(PREFIX):
-                return line.removeprefix(PREFIX)
-            if line.strip():
-                printed.append(line)
-        self._process.wait()
-        status = None if self._fell_silent else self._process.returncode
-        raise FxsplitError(_diagnosis(self._host, status, "".join(printed) + self.last_words()))
+        while self._greeting is None and not self.has_ended and time.monotonic() < self._heard_s + _SILENCE_S:
+            time.sleep(0.01)
+        said = self.last_words()
+        if self._greeting is None:
+            raise FxsplitError(_diagnosis(self._host, self._process.poll(), said))
+        return self._greeting
 
     @property
     def has_ended(self) -> bool:
@@ -83,7 +82,7 @@ class Session:
 
     def last_words(self) -> str:
         self._listener.join(1 if self.has_ended else 0)
-        return "\n".join(self._complaints.copy())
+        return "\n".join(self._said.copy())
 
     def close(self) -> None:
         self._process.stdin.close()
@@ -91,25 +90,15 @@ class Session:
             self._process.wait(1)
         self._process.kill()
         self._process.wait()
-        self._process.stdout.close()
-
-    def _next_line(self) -> str:
-        """Empty once ssh has ended, which it is made to do after a long silence."""
-        timer = threading.Timer(_SILENCE_S, self._give_up)
-        timer.start()
-        try:
-            return self._process.stdout.readline().decode(errors="replace")
-        finally:
-            timer.cancel()
-
-    def _give_up(self) -> None:
-        self._fell_silent = True
-        self._process.kill()
 
     def _listen(self) -> None:
-        with self._process.stderr as lines:
-            for line in lines:
-                self._complaints.append(line.decode(errors="replace").rstrip())
+        with self._process.stdout as lines:
+            for line in (each.decode(errors="replace") for each in lines):
+                self._heard_s = time.monotonic()
+                if line.startswith(PREFIX):
+                    self._greeting = line.removeprefix(PREFIX)
+                elif line.strip():
+                    self._said.append(line.rstrip())
 
 
 def launch(host: SshHost, cleanup: contextlib.ExitStack) -> tuple[Session, Greeting]:
@@ -160,7 +149,7 @@ def _python(host: SshHost) -> str:
 
 
 def _diagnosis(host: SshHost, status: int | None, said: str) -> str:
-    """Why a session ended without a greeting. ``status`` is None if it was ended for its silence."""
+    """Why a session gave no greeting. ``status`` is None if it is still running, in silence."""
     login = shlex.join(part for part in (*_ssh_command(), *_destination(host)) if part != "--")
     python, choose = _python(host), "add ?python=PATH to the device, with the interpreter that has fxsplit"
     if status is None:

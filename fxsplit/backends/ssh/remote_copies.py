@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,17 +13,11 @@ from fxsplit.backends.ssh.stream import stream_at
 from fxsplit.backends.ssh.tensor import RemoteTensor, download, upload
 
 
-@dataclass
+@dataclass(frozen=True)
 class Delivery:
     """A tensor that may still be on its way. The wait for it is left to ``open``, so that the sender can go on."""
 
-    wait: Callable[[], torch.Tensor]
-    tensor: torch.Tensor | None = None
-
-    def open(self) -> torch.Tensor:
-        if self.tensor is None:
-            self.tensor = self.wait()
-        return self.tensor
+    open: Callable[[], torch.Tensor]
 
 
 def send(tensor: torch.Tensor, location: torch.device) -> Delivery:
@@ -32,7 +27,7 @@ def send(tensor: torch.Tensor, location: torch.device) -> Delivery:
         return Delivery(lambda: there)
     assert isinstance(tensor, RemoteTensor)
     arrival = download(tensor)
-    return Delivery(lambda: upload(arrival(), target) if target else arrival().to(location))
+    return Delivery(functools.cache(lambda: upload(arrival(), target) if target else arrival().to(location)))
 
 
 def transfer(tensor: torch.Tensor, location: torch.device) -> torch.Tensor:

@@ -5,18 +5,16 @@ from __future__ import annotations
 import functools
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import MethodType
-from typing import Any
 
-from cost_models.compute import Kernel, Roofline
 from cost_models.link import Link
 from fxsplit.backends.local import present
 from fxsplit.backends.ssh.stream import Stream, stream_at
 from fxsplit.devices import Device
 from fxsplit.measure.cases import Case
 from fxsplit.measure.links import probe_links
-from fxsplit.measure.timing import timers_for
+from fxsplit.measure.timing import Timer, timers_for
 from fxsplit.measure.timing_cache import Timing
 
 _CASES_PER_CALL = 64
@@ -27,26 +25,18 @@ _ENOUGH_S = 0.5
 _CONNECTIONS = 16
 
 
-class RemoteTimer:
-    def __init__(self, stream: Stream) -> None:
-        self._stream = stream
-        self._timer = stream.apply(_timer)
-        self._roofline: Roofline = stream.evaluate(_roofline, held=[self._timer])
+class RemoteTimer(Timer):
+    def __init__(self, device: Device, stream: Stream) -> None:
+        self._stream, self._timer = stream, stream.apply(_timer)
+        super().__init__(device, stream.evaluate(_estimator, held=[self._timer]))
 
-    def kernels_s(self, kernels: Iterable[Kernel]) -> float:
-        return self._roofline.time_s(kernels)
-
-    def time(self, cases: Sequence[Case], advance: Callable[[], object]) -> dict[Case, Timing]:
-        # A method would bring the user's layer with it.
-        portable = [case for case in cases if not isinstance(case.target, MethodType)]
-        timings = {}
-        for start in range(0, len(portable), _CASES_PER_CALL):
-            chunk = portable[start : start + _CASES_PER_CALL]
-            for case, timing in zip(chunk, self._stream.evaluate(_time, chunk, held=[self._timer]), strict=True):
-                if timing is not None:
-                    timings[case] = timing
-                advance()
-        return timings
+    def time(self, cases: Sequence[Case]) -> Iterator[Timing | None]:
+        for start in range(0, len(cases), _CASES_PER_CALL):
+            chunk = cases[start : start + _CASES_PER_CALL]
+            # A method would bring the user's layer with it.
+            portable = [case for case in chunk if not isinstance(case.target, MethodType)]
+            timings = dict(zip(portable, self._stream.evaluate(_time, portable, held=[self._timer]), strict=True))
+            yield from map(timings.get, chunk)
 
 
 def link_between(source: Device, target: Device) -> Link:
@@ -87,17 +77,16 @@ def _echo_s(stream: Stream, payload: bytes = b"", reply_bytes: int = 0) -> float
 # ---- on the host ---------------------------------------------------------------------------------
 
 
-def _timer(device: Device) -> object:
+def _timer(device: Device) -> Timer:
     return timers_for([device])[0]
 
 
-def _roofline(device: Device, timer: Any) -> Roofline:
-    return timer.kind.roofline
+def _estimator(device: Device, timer: Timer) -> Callable[..., float]:
+    return timer.kernels_s
 
 
-def _time(device: Device, timer: Any, cases: Sequence[Case]) -> list[Timing | None]:
-    measured = timer.time(cases, lambda: None)
-    return [_with_launches(measured[case]) if case in measured else None for case in cases]
+def _time(device: Device, timer: Timer, cases: Sequence[Case]) -> list[Timing | None]:
+    return [timing and _with_launches(timing) for timing in timer.time(cases)]
 
 
 def _with_launches(timing: Timing) -> Timing:

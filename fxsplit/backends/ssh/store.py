@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import threading
-from dataclasses import dataclass
 
 import torch
 
@@ -14,16 +13,8 @@ from fxsplit.devices import Device
 from fxsplit.weights.checkpoints import Checkpoint
 from fxsplit.weights.recipes import Recipe
 
-
-@dataclass(frozen=True)
-class _Kept:
-    """``stamp`` tells whether the file has been written since."""
-
-    stamp: tuple[int, ...]
-    tensor: torch.Tensor
-
-
-_KEPT: dict[tuple[str, str, torch.dtype, torch.device], _Kept] = {}
+#: By file, key, dtype and device: what tells whether the file has been written since, and the tensor.
+_KEPT: dict[tuple[str, str, torch.dtype, torch.device], tuple[tuple[int, ...], torch.Tensor]] = {}
 _KEEPING = threading.Lock()
 
 
@@ -41,13 +32,13 @@ def make(device: Device, checkpoint: Checkpoint, recipe: Recipe, dtype: torch.dt
     status, name = os.stat(file), (file, key, dtype, device.location)
     stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
     with _KEEPING:
-        if name not in _KEPT or _KEPT[name].stamp != stamp:
+        if name not in _KEPT or _KEPT[name][0] != stamp:
             _KEPT.pop(name, None)
-            _KEPT[name] = _Kept(stamp, load())
+            _KEPT[name] = stamp, load()
         # Clients share the memory of frozen weights. The first write to one gives the writer its own copy.
-        return private.copy_on_write(_KEPT[name].tensor)
+        return private.copy_on_write(_KEPT[name][1])
 
 
 def kept_bytes(location: torch.device) -> int:
     """The memory of the kept weights. It counts as free, since a client that loads the same ones shares it."""
-    return sum(kept.tensor.nbytes for name, kept in _KEPT.copy().items() if name[-1] == location)
+    return sum(tensor.nbytes for name, (_, tensor) in _KEPT.copy().items() if name[-1] == location)

@@ -60,37 +60,28 @@ def open_stream(address: Address, neighbours: Sequence[Address], actor: type) ->
     return with_lock(_OPENING, find_or_open)
 
 
-@dataclass
-class Snapshot:
-    """A plain copy of a remote tensor, watched for writes.
-
-    Attributes:
-        values: An alias of the copy, which outlives it and shares its count of writes.
-        is_outdated: Whether the remote tensor may have changed since.
-    """
-
-    copy: weakref.ref[torch.Tensor]
-    values: torch.Tensor
-    version: int
-    is_outdated: bool = False
-
-
 class Handle:
     """Keeps a value on the worker.
 
     Attributes:
+        base: The handle of the tensor that this one is a view of.
+        writes: How many commands have been queued that write to it, or to a view of it.
         reply: Has a copy of the value that was asked for ahead of need.
-        snapshots: The copies of it that ``state_dict`` has handed out.
     """
 
+    writes = 0
     reply: Reply | None = None
-    snapshots: tuple[Snapshot, ...] = ()
     _free: Command | None = None
 
-    def __init__(self, stream: Stream, key: int) -> None:
-        self.stream, self.key, self.ref = stream, key, Ref(key)
+    def __init__(self, stream: Stream, key: int, base: Handle | None) -> None:
+        self.stream, self.key, self.ref, self.base = stream, key, Ref(key), base
         # Made now, because at exit a handle may outlive this module's names.
         self._free = Command("free", (key,))
+
+    @property
+    def owner(self) -> Handle:
+        """The handle of the tensor whose memory this one uses."""
+        return self.base or self
 
     def __del__(self) -> None:
         if self._free:
@@ -137,11 +128,13 @@ class Stream:
         self._sending = threading.RLock()
         self.true_location = self.ask("open", neighbours, neighbours.index(address.device))
 
-    def enqueue(self, action: str, *args: Any, results: int = 1, **effects: Any) -> list[Handle]:
+    def enqueue(
+        self, action: str, *args: Any, results: int = 1, base: Handle | None = None, **effects: Any
+    ) -> list[Handle]:
         """Queue a ``Command``, and return a handle for each of its results."""
         keys = tuple(itertools.islice(self._keys, results))
-        handles = [Handle(self, key) for key in keys]
-        self._queue.append(Command(action, args, keys, **effects))
+        handles = [Handle(self, key, base) for key in keys]
+        self._queue.append(Command(action, args, keys, base.key if base else None, **effects))
         if len(self._queue) > _BATCH_COMMANDS or self._queued_bytes > _BATCH_BYTES:
             self.flush()
         return handles
@@ -178,12 +171,10 @@ class Stream:
         """Note a result of one number. Reading any of those brings them all, in one round trip."""
         with_lock(self._sending, lambda: self._scalars.add(scalar))
 
-    def outdate_copies(self, handle: Handle, but: Snapshot | None = None) -> None:
-        """Note that a value is about to change, so that no copy of it here is taken for the present one."""
+    def drop_prefetched(self, handle: Handle) -> None:
+        """Call this before a value changes, so that an earlier copy of it is not taken for the present one."""
         with_lock(self._sending, lambda: self._scalars.discard(handle))
         handle.reply = None
-        for snapshot in handle.snapshots:
-            snapshot.is_outdated |= snapshot is not but
 
     def _send(self, later: Collection[Handle], now: Collection[Handle]) -> Reply:
         self._queue.append(Command("answer", tuple(each.key for each in (*later, *now))))

@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import uuid
-import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.fx.node import map_aggregate
 
 from fxsplit._compat import torch_private as private
+from fxsplit.backends.ssh import snapshots
 from fxsplit.backends.ssh.commands import Packed, Ref
-from fxsplit.backends.ssh.stream import Handle, Snapshot, Stream
+from fxsplit.backends.ssh.stream import Handle, Stream
 from fxsplit.errors import FxsplitError
 from fxsplit.runtime.draws import new_seed
 from fxsplit.trees import map_tensors, tensors_in
@@ -25,7 +27,8 @@ aten = torch.ops.aten
 _OVERWRITES = {aten.copy_.default, aten.zero_.default, aten.fill_.Scalar}
 
 
-class Form(NamedTuple):
+@dataclass(frozen=True)
+class Form:
     """A tensor's metadata, which is all that this machine knows of it. Without ``stride`` it is contiguous."""
 
     shape: tuple[int, ...]
@@ -46,7 +49,7 @@ class RemoteTensor(Tensor):
     def __new__(cls, handle: Handle, form: Form) -> RemoteTensor:
         # A view that is made in inference mode must be of the same kind as its base.
         with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
-            tensor = private.hollow_tensor(cls, *form, handle.stream.location)
+            tensor = private.hollow_tensor(cls, form.shape, form.dtype, form.stride, handle.stream.location)
         tensor.handle = handle
         return tensor
 
@@ -117,40 +120,28 @@ def download_all(tensors: Iterable[RemoteTensor], chunk_bytes: int = 16 << 20) -
 
 
 def with_snapshots(tree: T, kept: Container[Tensor] = ()) -> T:
-    """``tree`` with a plain copy for each remote tensor that is not ``kept``. A write to a copy reaches its tensor."""
+    """``tree`` with a plain tensor for each remote one that is not ``kept``. Each sees the other's later writes."""
     remote = [each for each in tensors_in(tree) if isinstance(each, RemoteTensor) and each not in kept]
     with torch.inference_mode(False):
-        copies = download_all(remote)
-    for handle, copy in copies.items():
-        handle.snapshots += (Snapshot(weakref.ref(copy), copy.detach(), private.version(copy)),)
+        copies = {handle: snapshots.hand_out(handle, values) for handle, values in download_all(remote).items()}
     by_tensor: dict[Tensor, Tensor] = {each: copies[each.handle] for each in remote}
     return map_tensors(lambda each: by_tensor.get(each, each), tree)
 
 
 def will_write(tensor: RemoteTensor) -> Handle:
-    """Call this before queuing a command that writes to ``tensor``, or makes a view through which one could."""
+    """Call this before queuing a command that writes to ``tensor``."""
     handle = _current(tensor)
-    handle.stream.outdate_copies(handle)
+    handle.stream.drop_prefetched(handle.owner)
+    handle.owner.writes += 1
     return handle
 
 
 def _current(tensor: RemoteTensor) -> Handle:
     """The tensor's handle, once what was written to its snapshots has been queued for the host too."""
-    handle = tensor.handle
-    for snapshot in handle.snapshots:
-        if (version := private.version(snapshot.values)) != snapshot.version:
-            if snapshot.is_outdated:
-                snapshot.version = version
-                raise FxsplitError(
-                    f"A tensor of an earlier state_dict() was written to, but it is a copy of one on "
-                    f"{handle.stream.address} that has changed since. Clone it, or write to a new state_dict()."
-                )
-            handle.stream.outdate_copies(handle, but=snapshot)
-            _enqueue(handle.stream, aten.copy_.default, (handle.ref, snapshot.values), {}, results=0)
-            snapshot.version = version
-        if snapshot.copy() is None:
-            handle.snapshots = tuple(each for each in handle.snapshots if each is not snapshot)
-    return handle
+    snapshots.send_writes(tensor.handle)
+    if tensor.handle.base:
+        snapshots.send_writes(tensor.handle.base)
+    return tensor.handle
 
 
 def upload(tensor: Tensor, stream: Stream) -> RemoteTensor:
@@ -194,7 +185,7 @@ def _dispatch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return RemoteTensor(args[0].handle, Form.of(args[0]))
     if torch.Tag.inplace_view in op.tags or op is aten.set_.source_Tensor or kwargs.get("generator") is not None:
         raise FxsplitError(f"{op} cannot be applied to a tensor on another machine. Apply it to tensor.cpu().")
-    tensors, written = _tensors((args, kwargs)), private.written_by(op, args, kwargs)
+    tensors, written = tensors_in((args, kwargs)), private.written_by(op, args, kwargs)
     decisive = written or [
         each for each in tensors if isinstance(each, RemoteTensor) or (each.dim() and each.is_floating_point())
     ]
@@ -203,7 +194,7 @@ def _dispatch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if stream is None or (not written and (elsewhere or kwargs.get("device") not in (None, stream.location))):
         return _run_here(op, args, kwargs, tensors)
     try:
-        forms = _infer(op, _map(_signature, (args, tuple(kwargs.items())), tuple)) if private.schema(op).returns else ()
+        forms = _infer(op, map_aggregate((args, kwargs), _signature)) if private.schema(op).returns else ()
     except (NotImplementedError, RuntimeError):
         if written:
             raise
@@ -217,25 +208,23 @@ def _dispatch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _run_here(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: Sequence[Tensor]) -> Any:
     copies = download_all(each for each in tensors if isinstance(each, RemoteTensor))
-    args, kwargs = _map(lambda each: copies[each.handle] if isinstance(each, RemoteTensor) else each, (args, kwargs))
+    args, kwargs = _replaced(lambda each: copies[each.handle] if isinstance(each, RemoteTensor) else each, args, kwargs)
     return op(*args, **kwargs)
 
 
 def _run_there(stream: Stream, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], forms: Any) -> Any:
     made = [forms] if isinstance(forms, Form) else [form for form in forms if form is not None]
-    if op.is_view:
-        will_write(args[0])
-    handles = _enqueue(stream, op, args, kwargs, results=len(made), base=args[0].handle.key if op.is_view else None)
+    handles = _enqueue(stream, op, args, kwargs, results=len(made), base=args[0].handle.owner if op.is_view else None)
     for handle, form in zip(handles, made, strict=True):
         if not (form.shape or op.is_view):
             stream.expect(handle)
     results = map(RemoteTensor, handles, made)
-    return next(results) if isinstance(forms, Form) else type(forms)(form and next(results) for form in forms)
+    return map_aggregate(forms, lambda form: form and next(results))
 
 
 def _write_there(stream: Stream, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], written: list[Tensor]) -> None:
     there = {id(tensor): upload(tensor, stream) for tensor in written}
-    args, kwargs = _map(lambda each: there.get(id(each), each), (args, kwargs))
+    args, kwargs = _replaced(lambda each: there.get(id(each), each), args, kwargs)
     keys = tuple(will_write(each).key for each in there.values())
     _enqueue(stream, op, args, kwargs, results=0, writes=keys, overwrites=op in _OVERWRITES)
     for tensor in written:
@@ -244,9 +233,13 @@ def _write_there(stream: Stream, op: Any, args: tuple[Any, ...], kwargs: dict[st
 
 
 def _enqueue(stream: Stream, op: Any, args: Any, kwargs: Any, **outcome: Any) -> list[Handle]:
-    args, kwargs = _map(lambda each: operand(each, stream) if isinstance(each, Tensor) else each, (args, kwargs))
+    args, kwargs = _replaced(lambda each: operand(each, stream), args, kwargs)
     seed = new_seed() if torch.Tag.nondeterministic_seeded in op.tags else None
     return stream.enqueue("op", str(op), args, kwargs, seed, **outcome)
+
+
+def _replaced(function: Callable[[Tensor], Any], args: Any, kwargs: Any) -> Any:
+    return map_aggregate((args, kwargs), lambda each: function(each) if isinstance(each, Tensor) else each)
 
 
 def _signature(value: Any) -> Any:
@@ -254,7 +247,8 @@ def _signature(value: Any) -> Any:
     return Form.of(value) if isinstance(value, Tensor) else _Typed(type(value), value)
 
 
-class _Typed(NamedTuple):
+@dataclass(frozen=True)
+class _Typed:
     kind: type
     value: Any
 
@@ -268,20 +262,7 @@ def _infer(op: Any, signature: Any) -> Any:
             return torch.empty_strided(each.shape, each.stride or (), dtype=each.dtype, device="meta")
         return torch.device("meta") if each.kind is torch.device else each.value
 
-    args, kwargs = _map(on_meta, signature)
-    result = op(*args, **dict(kwargs))
-    if not _tensors(result):
+    args, kwargs = map_aggregate(signature, on_meta)
+    if not tensors_in(result := op(*args, **kwargs)):
         raise NotImplementedError
-    return _map(lambda each: None if each is None else Form.of(each), result)
-
-
-def _map(function: Callable[[Any], Any], value: Any, sequence: type | None = None) -> Any:
-    if type(value) in (tuple, list):
-        return (sequence or type(value))(_map(function, each, sequence) for each in value)
-    return {name: _map(function, each) for name, each in value.items()} if type(value) is dict else function(value)
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    leaves: list[Any] = []
-    _map(leaves.append, value)
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    return map_tensors(Form.of, result)

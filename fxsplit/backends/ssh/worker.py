@@ -43,14 +43,6 @@ class _Held:
     base: _Held | None = None
 
 
-@dataclass(frozen=True)
-class _Recording:
-    """One run of a stage. Backward leaves its gradients in the ``.grad`` of ``inputs``."""
-
-    tape: Tape
-    inputs: Sequence[torch.Tensor]
-
-
 class Worker:
     """Runs numbered commands in order, on a thread of its own."""
 
@@ -89,7 +81,7 @@ class Worker:
             if command.overwrites and (target := self._held[command.writes[0]]).value is not None:
                 target.failure = None
             values = getattr(self, command.action)(*map_aggregate(command.args, self._resolve))
-            base = None if command.base is None else self._base(command.base)
+            base = None if command.base is None else self._held[command.base]
             held = (_Held(value, base=base) for value in values or ())
             self._held.update(zip(command.results, held, strict=False))
         except Exception as error:
@@ -201,16 +193,21 @@ class Worker:
             tape.end(outputs)
         results = [each.detach() for each in outputs]
         results[:first_carried] = [each.contiguous() for each in results[:first_carried]]
-        return [_Recording(tape, inputs) if differentiable else None, *results]
+        return [(tape, inputs) if differentiable else None, *results]
 
     def backward(
-        self, recording: _Recording, gradients: Gradients, wanted: Sequence[int], retain_graph: bool
+        self,
+        recording: tuple[Tape, list[torch.Tensor]],
+        gradients: Gradients,
+        wanted: Sequence[int],
+        retain_graph: bool,
     ) -> Sequence[torch.Tensor]:
         """The gradients of the inputs ``wanted``."""
-        recording.tape.backward(gradients, retain_graph=retain_graph)
-        leaves = [recording.inputs[index] for index in wanted]
+        tape, inputs = recording
+        tape.backward(gradients, retain_graph=retain_graph)
+        leaves = [inputs[index] for index in wanted]
         found = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves]
-        for leaf in recording.inputs:
+        for leaf in inputs:
             leaf.grad = None
         # Autograd may give views of one tensor to several inputs, and the client will add to each in place.
         results, storages = [], {private.storage_id(each) for each in gradients if each is not None}

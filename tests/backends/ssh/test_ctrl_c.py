@@ -1,23 +1,27 @@
+import copy
 import signal
 import sys
 import threading
 from concurrent.futures import Future
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import fxsplit
 from fxsplit.backends import ssh
 from fxsplit.residency.moving import move
-from tests.backends.ssh.models import placed
+from tests.backends.ssh.loopback import wait_until
+from tests.backends.ssh.models import Net, placed
 from tests.support import assert_close, assert_same_state, assert_same_step
 
 CLIENT = str(Path(ssh.__file__).parent)
 
 
-def interrupted(action):
-    """Run ``action`` again and again, with Ctrl-C once at each line of the client that it reaches."""
+def interrupted(action, files=CLIENT):
+    """Run ``action`` again and again, with Ctrl-C once at each line of ``files`` that it reaches."""
     done = set()
 
     def trace(frame, event, _):
@@ -26,7 +30,7 @@ def interrupted(action):
             done.add(line)
             raise KeyboardInterrupt
         # An error in a finalizer would only be printed.
-        return trace if code.co_filename.startswith(CLIENT) and code.co_name not in ("__del__", "release") else None
+        return trace if code.co_filename.startswith(files) and code.co_name not in ("__del__", "release") else None
 
     while True:
         outer = sys.gettrace()
@@ -107,3 +111,29 @@ def test_ctrl_c_ends_a_wait_for_the_host(host):
     finally:
         host.relay.down.open.set()
     assert_same_step(model, reference, x)
+
+
+def test_after_ctrl_c_while_a_host_loads_weights_the_same_model_compiles(host, tmp_path):
+    reference, file, pin = Net(), tmp_path / "net.safetensors", {"near": "cpu", "far": host.cpu}
+    save_file(reference.state_dict(), file)
+    model = copy.deepcopy(reference).to("meta")
+    attempts = interrupted(
+        lambda: fxsplit.compile(model, devices=["cpu", host.cpu], pin=pin, weights=file), f"{CLIENT}/weights.py"
+    )
+    assert len(list(attempts)) > 20
+    assert_same_step(model, reference, torch.randn(4, 8))
+
+
+@pytest.mark.usefixtures("ctrl_c_raises")
+def test_ctrl_c_ends_a_login_and_leaves_no_process(machine):
+    pid_file = machine.folder / "slow-pid"
+    python = machine.script("slow", f"echo $$ > {pid_file}; exec cat")
+
+    def interrupt_once_logged_in():
+        wait_until(lambda: pid_file.exists() and pid_file.read_text())
+        signal.raise_signal(signal.SIGINT)
+
+    threading.Thread(target=interrupt_once_logged_in).start()
+    with pytest.raises(KeyboardInterrupt):
+        fxsplit.compile(Net(), devices=["cpu", machine.url(python=python)])
+    wait_until(lambda: not psutil.pid_exists(int(pid_file.read_text())), limit_s=10)

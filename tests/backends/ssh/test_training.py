@@ -5,6 +5,7 @@ import functools
 import io
 
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -142,15 +143,43 @@ def test_a_write_to_a_state_dict_reaches_the_weights_or_raises(host):
     model, reference = placed(host.cpu)
     x = torch.randn(4, 8)
     for each in (model, reference):
-        for _ in range(2):
-            for value in each.state_dict().values():
-                value.mul_(0.5).add_(0.1)
+        kept = each.state_dict()
+        for value in each.state_dict().values():
+            value.mul_(0.5).add_(0.1)
+        each.state_dict()["far.0.weight"].data.add_(1)
+        train(each, torch.optim.SGD(each.parameters(), 0.1), steps=1)
+        kept["far.2.weight"].data[0].mul_(2)
     assert_same_step(model, reference, x)
-    kept = model.state_dict()
+    view = model.state_dict()["far.0.bias"][:2]
     torch.optim.SGD(model.parameters(), 0.1).step()
-    kept["far.0.bias"].zero_()
+    view.zero_()
     with pytest.raises(fxsplit.FxsplitError, match="earlier state_dict"):
         model(x)
+
+
+def test_a_kept_state_dict_follows_training(host, tmp_path):
+    found = []
+    for each in placed(host.cpu):
+        optimizer = torch.optim.SGD(each.parameters(), 0.1, momentum=0.9)
+        train(each, optimizer, steps=1)
+        kept, moments, row = each.state_dict(), optimizer.state_dict()["state"], each.far[0].weight.detach()[0]
+        readers = (
+            functools.partial(saved_and_loaded, weights_only=True),
+            lambda state: safetensors.torch.load(safetensors.torch.save(state)),
+            copy.deepcopy,
+            lambda state: torch.cat([state["far.0.bias"], state["far.2.bias"]]),
+        )
+        seen = []
+        for read in readers:
+            train(each, optimizer, steps=1)
+            seen.append(read(kept))
+        row.mul_(2)
+        seen += copy.deepcopy([kept, moments])
+        if is_remote(row):
+            fxsplit.restore(each)
+        train(each, optimizer, steps=1)
+        found.append([*seen, kept, moments])
+    torch.testing.assert_close(*found)
 
 
 def test_hooks_and_penalties_see_remote_parameters(host):
