@@ -12,8 +12,9 @@ from rich.progress import DownloadColumn, Progress
 from torch import Tensor, nn
 
 from fxsplit._compat import torch_private as private
+from fxsplit.backends.ssh.snapshots import in_kept_memory
 from fxsplit.backends.ssh.stream import stream_at
-from fxsplit.backends.ssh.tensor import Form, RemoteParameter, RemoteTensor, check, upload, with_snapshots
+from fxsplit.backends.ssh.tensor import Form, RemoteParameter, RemoteTensor, check, download_all, upload, with_snapshots
 from fxsplit.devices import States, is_plain
 from fxsplit.errors import FxsplitError
 from fxsplit.interrupts import with_cleanup
@@ -35,8 +36,8 @@ def relocate(model: nn.Module, targets: Mapping[Tensor, torch.device], states: S
     # Nothing of the model changes until every copy has arrived.
     held = {each: _with_gradient_and_state(each, states) for each in (*returning, *leaving)}
     remote = [each for tensor in returning for each in held[tensor] if isinstance(each, RemoteTensor)]
-    # In the memory of any state_dict that was kept, so that this goes on following the weights.
-    copies: dict[Tensor, Tensor] = {each: copy.data for each, copy in zip(remote, with_snapshots(remote), strict=True)}
+    fetched = {handle: in_kept_memory(handle, values) for handle, values in download_all(remote).items()}
+    copies: dict[Tensor, Tensor] = {each: fetched[each.handle] for each in remote}
     sizes = {tensor: sum(each.nbytes for each in held[tensor]) for tensor in leaving}
     for tensor in with_progress(sizes, "sending weights", least_bytes=32 << 20):
         copies |= {each: upload(each.detach(), leaving[tensor]) for each in held[tensor]}

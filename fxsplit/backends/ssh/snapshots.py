@@ -66,6 +66,11 @@ def hand_out(handle: Handle, fetched: Tensor) -> Tensor:
     return copy
 
 
+def in_kept_memory(handle: Handle, fetched: Tensor) -> Tensor:
+    """The values of a tensor that returns to this machine, where any copy that was handed out goes on seeing them."""
+    return hand_out(handle, fetched).data if handle in _SNAPSHOTS else fetched
+
+
 def send_writes(handle: Handle) -> None:
     """Call this before each use of a remote tensor."""
     if (snapshot := _SNAPSHOTS.get(handle)) is None:

@@ -193,8 +193,9 @@ def _dispatch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     elsewhere = [each for each in decisive if not isinstance(each, RemoteTensor) or each.handle.stream is not stream]
     if stream is None or (not written and (elsewhere or kwargs.get("device") not in (None, stream.location))):
         return _run_here(op, args, kwargs, tensors)
+    signature: Any = map_aggregate((args, kwargs), _signature)
     try:
-        forms = _infer(op, map_aggregate((args, kwargs), _signature)) if private.schema(op).returns else ()
+        forms = _infer(op, signature) if private.schema(op).returns else ()
     except (NotImplementedError, RuntimeError):
         if written:
             raise

@@ -1,7 +1,6 @@
 """One sshd and, for most tests, one process behind it: starting another would import torch again."""
 
 import importlib.util
-import shlex
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +8,6 @@ from pathlib import Path
 import pytest
 
 from tests.backends.ssh import loopback
-
-ROOT = Path(__file__).parents[3]
 
 
 @dataclass(frozen=True)
@@ -60,7 +57,7 @@ def machine(server, monkeypatch):
 def shared_host(server):
     start = "import tests.simdev; from fxsplit.backends.ssh.__main__ import main; main()"
     lines = (
-        f"cd {server.folder}; export PYTHONPATH={shlex.quote(str(ROOT))}",
+        f"cd {server.folder}",
         f"[ $4 = serve ] && set -- -c '{start}'",
         f'exec {sys.executable} "$@"',
     )

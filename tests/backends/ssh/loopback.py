@@ -8,9 +8,11 @@ import socket
 import subprocess
 import threading
 import time
+from pathlib import Path
 
 import psutil
 
+ROOT = Path(__file__).parents[3]
 SSHD = shutil.which("sshd", path=f"{os.environ.get('PATH', '')}{os.pathsep}/usr/sbin")
 
 
@@ -26,8 +28,8 @@ def sshd_command(folder, address, port):
     (folder / "sshd_config").write_text(
         f"ListenAddress {address}:{port}\nHostKey {folder}/host\nAuthorizedKeysFile {folder}/user.pub\n"
         "PidFile none\nStrictModes no\nPasswordAuthentication no\nKbdInteractiveAuthentication no\nLogLevel ERROR\n"
-        # So that no `fxsplit serve` of the developer's is found.
-        f"SetEnv XDG_STATE_HOME={folder} FXSPLIT_CACHE_DIR={folder} OMP_NUM_THREADS=1\n"
+        # So that no `fxsplit serve` of the developer's is found, nor another clone.
+        f"SetEnv XDG_STATE_HOME={folder} FXSPLIT_CACHE_DIR={folder} OMP_NUM_THREADS=1 PYTHONPATH={ROOT}\n"
     )
     if os.geteuid() == 0:
         os.makedirs("/run/sshd", exist_ok=True)

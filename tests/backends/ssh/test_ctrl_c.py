@@ -20,8 +20,8 @@ from tests.support import assert_close, assert_same_state, assert_same_step
 CLIENT = str(Path(ssh.__file__).parent)
 
 
-def interrupted(action, files=CLIENT):
-    """Run ``action`` again and again, with Ctrl-C once at each line of ``files`` that it reaches."""
+def interrupted(*actions, files=CLIENT):
+    """Run each action again and again, with Ctrl-C once at each line of ``files`` that they reach."""
     done = set()
 
     def trace(frame, event, _):
@@ -32,17 +32,21 @@ def interrupted(action, files=CLIENT):
         # An error in a finalizer would only be printed.
         return trace if code.co_filename.startswith(files) and code.co_name not in ("__del__", "release") else None
 
-    while True:
+    def is_interrupted(action):
         outer = sys.gettrace()
         sys.settrace(trace)
         try:
-            return action()
+            action()
         except KeyboardInterrupt:
-            pass
+            return True
         finally:
             sys.settrace(outer)
             torch.set_grad_enabled(True)
-        yield
+        return False
+
+    for action in actions:
+        while is_interrupted(action):
+            yield
 
 
 def without_hanging(function):
@@ -56,18 +60,21 @@ def test_after_ctrl_c_at_any_line_of_a_step_the_model_can_be_saved_and_trained(h
     model, reference = placed(host.cpu)
     x, optimizer = torch.randn(4, 8), torch.optim.SGD(model.parameters(), lr=0.0)
 
-    def step():
-        model(x).sum().backward()
-        model.far[2].bias.grad.norm().item()
-        optimizer.step()
-        model.state_dict()
+    def write_and_read_a_state_dict():
+        kept = model.state_dict()
+        kept["far.2.bias"].data.neg_()
+        model.far[2].bias.detach().copy_(reference.far[2].bias.detach())
+        kept["far.2.bias"].sum()
 
-    step()
+    model(x).sum().backward()
+    actions = optimizer.step, lambda: model(x).sum().backward(), write_and_read_a_state_dict
+    # The other files keep nothing from one call to the next.
+    files = tuple(f"{CLIENT}/{name}.py" for name in ("stream", "connection", "snapshots", "remote_stage"))
     count = 0
-    for _ in interrupted(step):
+    for _ in interrupted(*actions, files=files):
         count += 1
         assert_close(without_hanging(model.state_dict)["far.0.weight"], reference.far[0].weight)
-    assert count > 150
+    assert count > 100
     model.zero_grad()
     assert_same_step(model, reference, x)
 
@@ -118,7 +125,7 @@ def test_after_ctrl_c_while_a_host_loads_weights_the_same_model_compiles(host, t
     save_file(reference.state_dict(), file)
     model = copy.deepcopy(reference).to("meta")
     attempts = interrupted(
-        lambda: fxsplit.compile(model, devices=["cpu", host.cpu], pin=pin, weights=file), f"{CLIENT}/weights.py"
+        lambda: fxsplit.compile(model, devices=["cpu", host.cpu], pin=pin, weights=file), files=f"{CLIENT}/weights.py"
     )
     assert len(list(attempts)) > 20
     assert_same_step(model, reference, torch.randn(4, 8))
