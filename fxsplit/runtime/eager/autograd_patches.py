@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -18,17 +18,13 @@ import torch
 from fxsplit._compat import torch_private as private
 from fxsplit.capture.audit.owners import is_framework
 from fxsplit.interrupts import Patch
-from fxsplit.runtime.draws import drawing_from, replayable_state
 
-#: Runs a function as if it were at a certain point of an eager call.
-Resume = Callable[[Callable[[], Any]], Any]
+#: Runs a function as if at a certain point of an eager call. Given True, it also draws that point's random numbers.
+Resume = Callable[[Callable[[], Any], bool], Any]
 
 
 class RunningCall(Protocol):
     """What the wrappers need of an ``EagerCall``."""
-
-    @property
-    def accelerators(self) -> Sequence[torch.device]: ...
 
     def resumer(self, *, repeats_forward: bool) -> Resume | None: ...
 
@@ -49,27 +45,14 @@ def _resumer(*, repeats_forward: bool) -> Resume | None:
     return None if RUNNING.call is None else RUNNING.call.resumer(repeats_forward=repeats_forward)
 
 
-def _random_states() -> dict[torch.device, torch.Tensor]:
-    """A checkpoint restores the generators of its arguments' devices only, and its dropout may be elsewhere."""
-    assert RUNNING.call is not None
-    return {device: replayable_state(device) for device in RUNNING.call.accelerators}
-
-
 _plain_checkpoint_init = private.CheckpointFrame.__init__
 
 
 def _checkpoint_init(frame: Any, *args: Any, **kwargs: Any) -> None:
     _plain_checkpoint_init(frame, *args, **kwargs)
-    if (resume := _resumer(repeats_forward=True)) is None:
-        return
-    recompute = frame.recompute_fn
-    states = _random_states() if _preserves_random_state(recompute) else {}
-
-    def resumed(*args: Any, **kwargs: Any) -> Any:
-        with drawing_from(states):
-            return resume(functools.partial(recompute, *args, **kwargs))
-
-    frame.recompute_fn = resumed
+    if (resume := _resumer(repeats_forward=True)) is not None:
+        recompute, same_draws = frame.recompute_fn, _preserves_random_state(frame.recompute_fn)
+        frame.recompute_fn = lambda *args, **kwargs: resume(functools.partial(recompute, *args, **kwargs), same_draws)
 
 
 def _preserves_random_state(recompute: Any) -> bool:
@@ -88,7 +71,7 @@ def _function_init(node: Any) -> None:
     is_checkpoint = function is private.CheckpointFunction
     if (resume := _resumer(repeats_forward=is_checkpoint)) is None:
         return
-    weak, states = weakref.ref(node), _random_states() if is_checkpoint else {}
+    weak = weakref.ref(node)
     _begin(function)
 
     def backward(method: Callable[..., Any], *args: Any) -> Any:
@@ -97,8 +80,9 @@ def _function_init(node: Any) -> None:
 
     def apply(method: Callable[..., Any], *gradients: Any) -> Any:
         node: Any = weak()
-        with drawing_from(states if is_checkpoint and node.preserve_rng_state else {}):
-            results = resume(functools.partial(backward, method, node, *gradients))
+        results = resume(
+            functools.partial(backward, method, node, *gradients), is_checkpoint and node.preserve_rng_state
+        )
         results = results if isinstance(results, tuple) else (results,)
         devices = iter(device for device in private.gradient_devices(node) if device is not None)
         wanted = [next(devices) if needed else None for needed in node.needs_input_grad]

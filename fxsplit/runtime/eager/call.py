@@ -20,7 +20,7 @@ from torch import nn
 from fxsplit import integrations
 from fxsplit._compat import torch_private as private
 from fxsplit.interrupts import with_cleanup, with_patches
-from fxsplit.runtime.draws import following
+from fxsplit.runtime.draws import drawing_from, following, replayable_state
 from fxsplit.runtime.eager.autocast import Setting, SharedAutocast
 from fxsplit.runtime.eager.autograd_patches import PATCHES, RUNNING, Resume
 from fxsplit.runtime.eager.operands import Colocate
@@ -91,6 +91,7 @@ class EagerCall:
         return self._mode.call_with_addresses(device, apply, args, kwargs, self._map.owns)
 
     def begin_function(self, function: type) -> None:
+        """A custom function's forward or backward is about to run, even if ``apply_function`` has not seen it."""
         self._mode.in_function = function.__name__, set()
 
     def resumer(self, *, repeats_forward: bool) -> Resume | None:
@@ -100,14 +101,18 @@ class EagerCall:
         origin = self.owner, self._map, self._try_graph, self._home, self._mode.loader
         autocast = self._mode.autocast if repeats_forward else None
         setting, links = autocast.setting() if autocast else None, self._mode.copies.lasting_links()
+        # A checkpoint restores the generators of its arguments' devices only, and its dropout may be elsewhere.
+        states = {device: replayable_state(device) for device in self.accelerators} if repeats_forward else {}
 
-        def resume(action: Callable[[], Any]) -> Any:
+        def resume(action: Callable[[], Any], same_draws: bool) -> Any:
             call = EagerCall(*origin)
             call._mode.autocast = autocast or call._mode.autocast
             for original, weak in links:
                 if (copy := weak()) is not None:
                     call._mode.copies.link(original, copy)
-            return call._as_current(setting, functools.partial(call._mode.call_with_addresses, None, action, (), {}))
+            run = functools.partial(call._mode.call_with_addresses, None, action, (), {})
+            with drawing_from(states if same_draws else {}):
+                return call._as_current(setting, run)
 
         return resume
 

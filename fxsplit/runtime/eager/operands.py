@@ -244,7 +244,7 @@ class Colocate(TorchFunctionMode):
             if len(devices) > 1:
                 raise FxsplitError(
                     f"{name} takes the addresses of tensors on {' and '.join(sorted(map(str, devices)))}, which one "
-                    f"kernel cannot use. fxsplit moves its direct tensor arguments to one device if it is called as "
+                    "kernel cannot use. fxsplit moves its direct tensor arguments to one device if it is called as "
                     f"{name}.apply(...), and not through a saved reference to that method. Call it so, or use "
                     "keep_together for the module in which it gets those tensors."
                 )
