@@ -52,7 +52,11 @@ class SharedAutocast:
                 _set(kind, dtype is not None, dtype or torch.get_autocast_dtype(kind))
             return action()
 
-        return with_cleanup(changed, lambda: [_set(*each) for each in before])
+        def restore() -> None:
+            for each in before:
+                _set(*each)
+
+        return with_cleanup(changed, restore)
 
     def call(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Run one op. If the model has changed either kind's setting, that change holds for both."""
