@@ -18,7 +18,7 @@ from fxsplit._compat.dynamo import unwrapped
 from fxsplit.backends.names import parse_devices
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.tracing import named_tensors
-from fxsplit.devices import backend_among
+from fxsplit.devices import backend_at
 from fxsplit.errors import FxsplitError, warn
 from fxsplit.frontend import training
 from fxsplit.frontend.peers import compile_pipeline, compiled_models
@@ -113,7 +113,7 @@ def compile(
     origins = {**take_back_weights(model), **(earlier.account.origins if (earlier := split_of(model)) else {})}
     if source is not None or inputs is not None:
         LEDGER.collect_garbage(model, parsed.devices)
-    backend = backend_among(parsed.devices)
+    backend = backend_at(*(device.location for device in parsed.devices))
     with contextlib.nullcontext() if source is None else backend.open_weights(model, source, parsed.allowed) as weights:
         given = weights.origins() if weights is not None and parsed.may_stream else {}
         parsed = dataclasses.replace(parsed, origins={**origins, **given})

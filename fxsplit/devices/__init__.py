@@ -84,16 +84,11 @@ def register_location(location: torch.device, backend: Backend) -> None:
 
 
 def backend_at(*locations: torch.device) -> Backend:
-    """The backend that can copy and move tensors between all of ``locations``."""
+    """The backend that can copy, move and load tensors across all of ``locations``."""
     for location in locations if _REGISTERED else ():
         if location in _REGISTERED:
             return _REGISTERED[location]
     return _TORCH
-
-
-def backend_among(devices: Sequence[Device]) -> Backend:
-    """The backend that handles what involves all of ``devices``."""
-    return next((each for each in devices if each.location in _REGISTERED), devices[0]).backend
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

@@ -100,9 +100,6 @@ class Clock:
         torch.accelerator.synchronize(self._location)
         return min(reading.host_s, *times_s)
 
-    def host_time(self, step: Callable[[], object]) -> float:
-        return min(timeit.repeat(step, number=1, repeat=3))
-
     def _warm_up(self, multiply: Callable[[], object], side: int) -> float:
         """The time of ``multiply`` once the device's clocks have risen."""
         best_s = self.time([multiply]).device_s[0]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import timeit
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -81,9 +82,6 @@ def _time(case: Case, clock: Clock, device: Device) -> Timing:
     def backward() -> None:
         torch.autograd.grad([results[index] for index in differentiable], wanted, gradients, allow_unused=True)
 
-    def overhead() -> None:
-        torch.autograd.grad(wanted[0], wanted[0], wanted[0])
-
     forward()
     differentiable = [index for index, result in enumerate(results) if result.grad_fn is not None]
     if not differentiable:
@@ -91,8 +89,9 @@ def _time(case: Case, clock: Clock, device: Device) -> Timing:
         return Timing(reading.device_s[0], 0.0, clock.issue_time([forward], reading))
     wanted = [operand for operand in operands if operand.requires_grad]
     gradients = [torch.ones_like(results[index]) for index in differentiable]
-    reading, idle = clock.time([forward, backward]), clock.host_time(overhead)
-    # A stage starts autograd once, not once for each op.
+    reading = clock.time([forward, backward])
+    # A stage starts autograd once, not once for each op, so the time of a start is taken off.
+    idle = min(timeit.repeat(lambda: torch.autograd.grad(wanted[0], wanted[0], wanted[0]), number=1, repeat=3))
     forward_s, backward_s = reading.device_s
     if device.is_accelerator:
         host_s = clock.issue_time([forward, backward], reading)

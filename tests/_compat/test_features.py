@@ -16,6 +16,7 @@ from fxsplit._compat.features import Feature, find
 from tests.support import TWO, assert_same_step, report
 
 PRIVATE = "fxsplit._compat.torch_private"
+DYNAMO = "fxsplit._compat.dynamo"
 SCOPE, FRAME = "torch.utils.checkpoint:_checkpoint_hook", "torch.utils.checkpoint:_CheckpointFrame"
 
 
@@ -41,9 +42,9 @@ def modules_of(package):
     return [name for name in sys.modules if f"{name}.".startswith(f"{package}.")]
 
 
-def private_names():
+def private_names(module=PRIVATE):
     paths = []
-    with imported_again(PRIVATE, PRIVATE, paths.append):
+    with imported_again(module, module, paths.append):
         return paths
 
 
@@ -95,6 +96,25 @@ def test_without_any_one_of_torchs_private_names_results_are_right_or_the_error_
             assert described["mode"] == "graph" or problem in str(described)
         else:
             assert described["mode"] == "graph"
+
+
+@pytest.mark.parametrize("path", private_names(DYNAMO))
+def test_without_any_one_of_dynamos_names_a_compiled_call_is_right_and_says_if_it_is_not_compiled(path):
+    with imported_again(DYNAMO, DYNAMO, path.__eq__) as dynamo:
+        pass
+    inner, compilers, x = torch.compile(torch.sin, backend=lambda *_: 1 / 0), [], torch.ones(2)
+
+    @dynamo.entry_point
+    def call(x):
+        compilers.extend([dynamo.compiler_around(), dynamo.compiler_of(inner)])
+        return dynamo.bypassing(lambda *_: True, lambda: inner(x))
+
+    torch.compiler.reset()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert torch.equal(torch.compile(lambda x: call(x), backend="eager")(x), x.sin())
+    problem = f"runs uncompiled: torch {torch.__version__} has no {path.replace(':', '.')}"
+    assert any(problem in str(each.message) for each in caught) == (compilers == [None, None])
+    assert (None in compilers) == ("fullgraph" not in path)
 
 
 def test_a_checkpoint_that_cannot_be_traced_runs_eagerly(monkeypatch):

@@ -31,10 +31,10 @@ def flops_on(plan, device):
 
 
 def test_the_faster_device_gets_more_also_after_speeds_change():
-    model, x = mlp(*[128] * 17), torch.randn(1024, 128)
+    model, x = mlp(*[128] * 9), torch.randn(1024, 128)
     for speeds in ((20, 60), (60, 20)):
         slow_down(*speeds)
-        plan = fxsplit.plan(model, devices=TWO, example_args=(x,))
+        plan = fxsplit.plan(model, devices=TWO, example_args=(x,), microbatches=8)
         assert 2 < flops_on(plan, TWO[speeds.index(20)]) / flops_on(plan, TWO[speeds.index(60)]) < 5
 
 
@@ -118,25 +118,30 @@ def test_a_model_too_big_for_any_one_device_is_planned_and_trained():
     assert devices_of(model) == set(THREE)
 
 
+def tight():
+    limits = dict.fromkeys(TWO, "6MiB")
+    return split(mlp(*[64] * 9), objective="time", max_memory=limits, recompute=False, microbatches=1)
+
+
 def test_a_larger_input_is_planned_for_or_refused_before_it_runs():
-    model, reference = split(mlp(*[64] * 17), objective="time", max_memory=dict.fromkeys(TWO, "6MiB"), recompute=False)
+    model, reference = tight()
     assert_same_step(model, reference, torch.randn(1, 64))
     assert len(devices_of(model)) == 1
-    assert_same_step(model, reference, torch.randn(800, 64))
+    assert_same_step(model, reference, torch.randn(1600, 64))
     assert len(devices_of(model)) == 2
     with pytest.raises(fxsplit.DoesNotFitError, match="MiB") as refusal:
-        model(torch.randn(8000, 64))
+        model(torch.randn(16000, 64))
     assert refusal.value.needed_bytes > refusal.value.available_bytes
-    assert_same_step(model, reference, torch.randn(800, 64))
+    assert_same_step(model, reference, torch.randn(1600, 64))
 
 
 def test_weights_do_not_move_while_a_backward_is_pending():
-    model, _ = split(mlp(*[64] * 17), objective="time", max_memory=dict.fromkeys(TWO, "6MiB"), recompute=False)
+    model, _ = tight()
     pending = model(torch.randn(1, 64))
     with pytest.raises(fxsplit.DoesNotFitError):
-        model(torch.randn(800, 64))
+        model(torch.randn(1600, 64))
     pending.sum().backward()
-    model(torch.randn(800, 64))
+    model(torch.randn(1600, 64))
     assert len(devices_of(model)) == 2
 
 

@@ -43,11 +43,8 @@ class Packed:
         return tensor
 
 
-@dataclass(frozen=True)
-class Failure:
+class CommandError(Exception):
     """Takes the place of what a failed command would have made or changed, and of all that is computed from that."""
-
-    description: str
 
 
 class Command(NamedTuple):

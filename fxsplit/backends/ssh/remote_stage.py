@@ -81,10 +81,10 @@ class _StageCall(torch.autograd.Function):
         *inputs: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
         stream = stage.stream
+        operands, dtypes = [operand(each, stream) for each in inputs], [each.dtype for each in forms]
         for buffer in inputs[: stage.stage.buffer_count]:
             if isinstance(buffer, RemoteTensor):
                 will_write(buffer)
-        operands, dtypes = [operand(each, stream) for each in inputs], [each.dtype for each in forms]
         first_carried = len(stage.stage.outputs)
         tape, *handles = stream.enqueue(
             "forward",

@@ -91,7 +91,7 @@ def send_writes(handle: Handle) -> None:
             copy.__class__ = _Watched
         snapshot.version = version
     if not snapshot.copies:
-        del _SNAPSHOTS[handle]
+        _SNAPSHOTS.pop(handle, None)
 
 
 def _catch_up(handle: Handle) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from fxsplit.backends.ssh.address import Address, SshHost
-from fxsplit.backends.ssh.commands import Command, Failure, Packed, Ref, dumps
+from fxsplit.backends.ssh.commands import Command, CommandError, Packed, Ref, dumps
 from fxsplit.backends.ssh.connection import Connection
 from fxsplit.errors import FxsplitError
 from fxsplit.interrupts import with_lock
@@ -100,8 +100,8 @@ class Reply:
         if self.values is None:
             self.values = pickle.loads(self.stream.connection.result(self.call))
         value = self.values[key]
-        if isinstance(value, Failure):
-            raise FxsplitError(f"{self.stream.address} failed: {value.description}")
+        if isinstance(value, CommandError):
+            raise FxsplitError(f"{self.stream.address} failed: {value}")
         return value.unpack(torch.device("cpu")) if isinstance(value, Packed) else value
 
 

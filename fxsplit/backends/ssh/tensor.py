@@ -129,7 +129,7 @@ def with_snapshots(tree: T, kept: Container[Tensor] = ()) -> T:
 
 
 def will_write(tensor: RemoteTensor) -> Handle:
-    """Call this before queuing a command that writes to ``tensor``."""
+    """Call this just before queuing a command that writes to ``tensor``, once all its operands have been read."""
     handle = _current(tensor)
     handle.stream.drop_prefetched(handle.owner)
     handle.owner.writes += 1
@@ -215,7 +215,8 @@ def _run_here(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: S
 
 def _run_there(stream: Stream, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], forms: Any) -> Any:
     made = [forms] if isinstance(forms, Form) else [form for form in forms if form is not None]
-    handles = _enqueue(stream, op, args, kwargs, results=len(made), base=args[0].handle.owner if op.is_view else None)
+    base = args[0].handle.owner if op.is_view else None
+    handles = stream.enqueue("op", *_call_of(stream, op, args, kwargs), results=len(made), base=base)
     for handle, form in zip(handles, made, strict=True):
         if not (form.shape or op.is_view):
             stream.expect(handle)
@@ -225,18 +226,18 @@ def _run_there(stream: Stream, op: Any, args: tuple[Any, ...], kwargs: dict[str,
 
 def _write_there(stream: Stream, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], written: list[Tensor]) -> None:
     there = {id(tensor): upload(tensor, stream) for tensor in written}
-    args, kwargs = _replaced(lambda each: there.get(id(each), each), args, kwargs)
+    call = _call_of(stream, op, *_replaced(lambda each: there.get(id(each), each), args, kwargs))
     keys = tuple(will_write(each).key for each in there.values())
-    _enqueue(stream, op, args, kwargs, results=0, writes=keys, overwrites=op in _OVERWRITES)
+    stream.enqueue("op", *call, results=0, writes=keys, overwrites=op in _OVERWRITES)
     for tensor in written:
         if there[id(tensor)] is not tensor:
             tensor.copy_(there[id(tensor)])
 
 
-def _enqueue(stream: Stream, op: Any, args: Any, kwargs: Any, **outcome: Any) -> list[Handle]:
-    args, kwargs = _replaced(lambda each: operand(each, stream), args, kwargs)
+def _call_of(stream: Stream, op: Any, args: Any, kwargs: Any) -> tuple[Any, ...]:
+    """The arguments of ``Worker.op``."""
     seed = new_seed() if torch.Tag.nondeterministic_seeded in op.tags else None
-    return stream.enqueue("op", str(op), args, kwargs, seed, **outcome)
+    return str(op), *_replaced(lambda each: operand(each, stream), args, kwargs), seed
 
 
 def _replaced(function: Callable[[Tensor], Any], args: Any, kwargs: Any) -> Any:

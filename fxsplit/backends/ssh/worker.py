@@ -18,7 +18,7 @@ from torch.fx.node import map_aggregate
 from fxsplit._compat import torch_private as private
 from fxsplit.backends.local import present, used_together
 from fxsplit.backends.ssh import store
-from fxsplit.backends.ssh.commands import Command, Failure, Packed, PortableGraph, Ref, dumps, find_op
+from fxsplit.backends.ssh.commands import Command, CommandError, Packed, PortableGraph, Ref, dumps, find_op
 from fxsplit.devices import Device
 from fxsplit.errors import FxsplitError
 from fxsplit.runtime.draws import seeded
@@ -27,11 +27,7 @@ from fxsplit.trees import tensors_in
 
 _ALL_THREADS = torch.get_num_threads()
 #: Tensors on their way from one device of this host to another.
-_HANDOVERS: dict[str, Future[torch.Tensor | Failure]] = {}
-
-
-class _FailedError(Exception):
-    """An operand is a ``Failure``."""
+_HANDOVERS: dict[str, Future[torch.Tensor]] = {}
 
 
 @dataclass
@@ -39,7 +35,7 @@ class _Held:
     """A value that the worker keeps. A failed write marks the tensor's ``base``, and so all views of that."""
 
     value: Any = None
-    failure: Failure | None = None
+    failure: str | None = None
     base: _Held | None = None
 
 
@@ -85,7 +81,7 @@ class Worker:
             held = (_Held(value, base=base) for value in values or ())
             self._held.update(zip(command.results, held, strict=False))
         except Exception as error:
-            failure = _failure(error)
+            failure = _describe(error)
             self._held.update({key: _Held(failure=failure) for key in command.results})
             for key in command.writes:
                 self._base(key).failure = failure
@@ -96,7 +92,7 @@ class Worker:
     def _resolve(self, value: Any) -> Any:
         if isinstance(value, Ref):
             if failure := self._base(value.key).failure:
-                raise _FailedError(failure)
+                raise CommandError(failure)
             return self._held[value.key].value
         if isinstance(value, Packed):
             return value.unpack(self._device.location)
@@ -107,7 +103,7 @@ class Worker:
             value = self._resolve(Ref(key))
             return Packed.of(value) if isinstance(value, torch.Tensor) else value
         except Exception as error:
-            return _failure(error)
+            return CommandError(_describe(error))
 
     # ---- commands: each returns a sequence of results ----------------------------------------------
 
@@ -159,14 +155,13 @@ class Worker:
         try:
             handover.set_result(self._resolve(Ref(key)).to(location, copy=True))
         except Exception as error:
-            handover.set_result(_failure(error))
+            handover.set_exception(CommandError(_describe(error)))
 
     def take(self, ticket: str) -> Sequence[torch.Tensor]:
-        value = _HANDOVERS.setdefault(ticket, Future()).result()
-        del _HANDOVERS[ticket]
-        if isinstance(value, Failure):
-            raise _FailedError(value)
-        return [value]
+        try:
+            return [_HANDOVERS.setdefault(ticket, Future()).result()]
+        finally:
+            del _HANDOVERS[ticket]
 
     def build(self, pickled: bytes) -> Sequence[GraphModule]:
         graph: PortableGraph = pickle.loads(pickled)
@@ -217,9 +212,7 @@ class Worker:
         return results
 
 
-def _failure(error: Exception) -> Failure:
-    if isinstance(error, _FailedError):
-        return error.args[0]
-    if isinstance(error, FxsplitError):
-        return Failure(str(error))
-    return Failure(f"{type(error).__name__}: {error}\n\nOn the host:\n{''.join(traceback.format_exception(error))}")
+def _describe(error: Exception) -> str:
+    if isinstance(error, CommandError | FxsplitError):
+        return str(error)
+    return f"{type(error).__name__}: {error}\n\nOn the host:\n{''.join(traceback.format_exception(error))}"

@@ -174,6 +174,7 @@ def test_a_kept_state_dict_follows_training(host, tmp_path):
             train(each, optimizer, steps=1)
             seen.append(read(kept))
         row.mul_(2)
+        each.far[2].bias.detach().add_(kept["far.2.bias"])
         seen += copy.deepcopy([kept, moments])
         if is_remote(row):
             fxsplit.restore(each)
