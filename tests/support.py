@@ -26,11 +26,14 @@ def to(device, tree):
 
 
 def split(model, devices=TWO, **options):
-    """Spread ``model`` over ``devices`` however small it is. Also return an untouched copy."""
+    """Compile ``model`` with only these options. Also return an untouched copy."""
     reference = copy.deepcopy(model)
-    if "split_at" not in options:
-        options.setdefault("objective", "memory")
     return fxsplit.compile(model, devices=devices, **options), reference
+
+
+def balanced(model, devices=TWO, **options):
+    """``split`` for a model so small that the default planner would keep it on one device, unless it is cut by hand."""
+    return split(model, devices, **options if "split_at" in options else {"objective": "memory"} | options)
 
 
 def count_traces(monkeypatch):

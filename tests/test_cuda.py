@@ -18,7 +18,7 @@ import fxsplit
 from fxsplit.runtime.transfers import send
 from tests import zoo
 from tests.integrations.models import adapted, quantized_llama
-from tests.support import assert_close, assert_same_state, assert_same_step, report, split, to
+from tests.support import assert_close, assert_same_state, assert_same_step, balanced, report, split, to
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("error:The AccumulateGrad")]
 
@@ -163,7 +163,7 @@ double_on_gpu.register_autograd(lambda _, gradient: double_on_gpu(gradient))
 @pytest.mark.parametrize("options", [{"split_at": [1], "mode": "graph"}, {"mode": "eager"}], ids=["graph", "eager"])
 def test_a_custom_op_runs_on_a_device_that_has_it(devices, options):
     layers = nn.Sequential(*(Then(lambda h: double_on_gpu(h)) for _ in range(2)))
-    model, reference = split(layers, devices, microbatches=2, **options)
+    model, reference = balanced(layers, devices, microbatches=2, **options)
     assert_same_step(model, reference.cuda(), torch.randn(4, 8, device=GPU), device="cuda:0")
 
 
@@ -296,7 +296,7 @@ def test_planning_asserts_nothing_on_the_device():
         return h.masked_scatter(mask, patches).repeat_interleave(counts, 0, output_size=5)
 
     inputs = torch.ones(4, 8), torch.arange(8).expand(4, 8) < 2, torch.arange(8.0), torch.tensor([3, 0, 1, 1])
-    assert_same_step(*split(Then(insert), "cuda:0"), *inputs, device="cuda:0")
+    assert_same_step(*balanced(Then(insert), "cuda:0"), *inputs, device="cuda:0")
 
 
 @pytest.mark.usefixtures("nothing_measured")

@@ -10,8 +10,8 @@ from tests.support import report
 
 PACKAGE = Path(__file__).parents[1] / "fxsplit"
 SHARED_STATE = re.compile(
-    r"threading\.local|(?<!def )\b(patched|with_patches)\(|register_optimizer_step_\w+\(|register_module_\w+\(|register_at_fork"
-    r"|atexit\.register|sys\.settrace|gc\.disable"
+    r"threading\.local|(?<!def )\b(patched|with_patches)\(|register_optimizer_step_\w+\("
+    r"|register_module_\w+\(|register_at_fork|atexit\.register|sys\.settrace|gc\.disable"
 )
 
 

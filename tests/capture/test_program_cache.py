@@ -9,7 +9,7 @@ import fxsplit.frontend.dispatch
 import fxsplit.solve
 from fxsplit.capture import program_cache
 from tests import zoo
-from tests.support import assert_same_step, report, split
+from tests.support import assert_same_step, balanced, report
 
 
 def counted(monkeypatch, owner, name):
@@ -24,7 +24,7 @@ def test_dynamic_padding_needs_one_more_capture_and_no_new_plan(build, monkeypat
         counted(monkeypatch, fxsplit.frontend.dispatch, "capture"),
         counted(monkeypatch, fxsplit.solve, "solve"),
     )
-    model, reference = split(build(), microbatches=2)
+    model, reference = balanced(build(), microbatches=2)
     for growth in random.Random(0).sample(range(-2, 14), 8):
         assert_same_step(model, reference, **zoo.labelled(4, growth)[1])
     assert (len(captures), len(solves), report(model)["microbatches"]) == (1, 1, 2)
@@ -39,7 +39,7 @@ class Annealed(nn.Sequential):
 
 def test_a_value_that_keeps_changing_stops_being_captured(monkeypatch):
     captures = counted(monkeypatch, fxsplit.frontend.dispatch, "capture")
-    model, reference = split(Annealed(nn.Linear(8, 8), nn.Linear(8, 8)))
+    model, reference = balanced(Annealed(nn.Linear(8, 8), nn.Linear(8, 8)))
     for step in range(40):
         model.temperature = reference.temperature = 1 + step / 10
         assert_same_step(model, reference, torch.randn(4, 8))
@@ -49,7 +49,7 @@ def test_a_value_that_keeps_changing_stops_being_captured(monkeypatch):
 
 def test_an_attribute_that_forward_does_not_read_is_not_guarded(monkeypatch):
     captures = counted(monkeypatch, fxsplit.frontend.dispatch, "capture")
-    model, _ = split(Annealed(nn.Linear(8, 8), nn.Linear(8, 8)))
+    model, _ = balanced(Annealed(nn.Linear(8, 8), nn.Linear(8, 8)))
     for model.step in range(3):
         model(torch.randn(4, 8))
     assert not captures
@@ -64,7 +64,7 @@ def test_a_second_trace_finds_what_no_guard_can(monkeypatch):
 
     library = types.ModuleType("einops.hidden")
     exec("import array\nSCALES = array.array('d', [1])\ndef scale(): return SCALES[0]", vars(library))
-    model, reference = split(Scaled(nn.Linear(8, 8), nn.Linear(8, 8)))
+    model, reference = balanced(Scaled(nn.Linear(8, 8), nn.Linear(8, 8)))
     x = torch.randn(4, 8)
     monkeypatch.setattr(program_cache, "RECHECK_PATIENCE", 0)
     for _ in range(program_cache.RECHECK_CALLS + 1):

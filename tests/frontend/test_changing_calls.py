@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from tests import simdev, zoo
-from tests.support import TWO, assert_same_step, count_traces, report, split
+from tests.support import TWO, assert_same_step, balanced, count_traces, report, split
 
 
 class Scaled(nn.Sequential):
@@ -18,7 +18,7 @@ class Scaled(nn.Sequential):
 
 
 def test_an_int_argument_that_changes_shares_one_graph(monkeypatch):
-    model, reference = split(Scaled(), mode="graph")
+    model, reference = balanced(Scaled(), mode="graph")
     for scale in (5, 9, 1, 0, -3):
         assert_same_step(model, reference, torch.randn(4, 8), scale=scale)
     traces = count_traces(monkeypatch)
@@ -32,13 +32,13 @@ def test_a_size_that_numpy_would_not_take_for_a_number_stays_an_int():
         def forward(self, x):
             return super().forward(x, 2 if np.isscalar(x.shape[0]) and x.shape[0] > 10 else 1)
 
-    model, reference = split(Asking(), mode="graph")
+    model, reference = balanced(Asking(), mode="graph")
     for rows in (5, 9, 20):
         assert_same_step(model, reference, torch.randn(rows, 8))
 
 
 def test_tracing_stops_for_a_float_that_changes_and_says_so_once(monkeypatch):
-    model, reference = split(Scaled())
+    model, reference = balanced(Scaled())
     monkeypatch.setattr("fxsplit.capture.program_cache._TRACING_SHARE", 0)
     with pytest.warns(UserWarning, match="costs more than it saves") as warned:
         for step in range(22):
@@ -47,7 +47,7 @@ def test_tracing_stops_for_a_float_that_changes_and_says_so_once(monkeypatch):
 
 
 def test_freezing_and_thawing_reuses_both_graphs(monkeypatch):
-    model, reference = split(Scaled())
+    model, reference = balanced(Scaled())
     for step in range(6):
         traces = count_traces(monkeypatch)
         for each in (model, reference):
@@ -66,7 +66,7 @@ def test_a_small_first_batch_does_not_decide_the_pipeline_of_large_ones():
 
 
 def test_switching_checkpointing_off_and_on_reuses_its_graph(monkeypatch):
-    model, reference = split(zoo.llama(), mode="graph")
+    model, reference = balanced(zoo.llama(), mode="graph")
     ids = zoo.tokens(2, 6)
     for step in range(4):
         traces = count_traces(monkeypatch)

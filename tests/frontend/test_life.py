@@ -23,6 +23,7 @@ from tests.support import (
     assert_close,
     assert_same_state,
     assert_same_step,
+    balanced,
     devices_of,
     report,
     split,
@@ -49,7 +50,7 @@ def batch():
 
 
 def running(**options):
-    model, reference = split(Net(), **{"split_at": ["second"], "microbatches": 2} | options)
+    model, reference = balanced(Net(), **{"split_at": ["second"], "microbatches": 2} | options)
     assert_same_step(model, reference, batch())
     return model, reference
 
@@ -123,7 +124,7 @@ def test_to_changes_the_dtype_but_warns_and_keeps_the_split():
 
 
 def test_a_submodule_can_be_called_from_any_device():
-    for model, reference in (running(), split(Net())):
+    for model, reference in (running(), balanced(Net())):
         assert_same_step(model.tail, reference.tail, batch())
         assert_same_step(model.first, reference.first, batch(), device="sim:1")
 
@@ -313,7 +314,7 @@ def test_a_bare_decorator_uses_every_accelerator():
 
 
 def test_a_bad_first_call_raises_the_models_own_error_and_plans_nothing():
-    model, reference = split(Net())
+    model, reference = balanced(Net())
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         model(torch.randn(4, 5))
     assert_same_step(model, reference, batch())

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxsplit
 from fxsplit._compat import torch_private as private
-from tests.support import TWO, assert_close, assert_same_step, devices_of, report, split
+from tests.support import TWO, assert_close, assert_same_step, balanced, devices_of, report, split
 
 
 class Counting(nn.Sequential):
@@ -50,7 +50,7 @@ def test_an_error_inside_fxsplit_means_running_eagerly(part, options, monkeypatc
     for target in FAULTS[part]:
         monkeypatch.setattr(target, failing(KeyError("a bug")))
     with pytest.warns(UserWarning, match="inside fxsplit, KeyError"):
-        model, reference = split(Counting(), microbatches=2, **options)
+        model, reference = balanced(Counting(), microbatches=2, **options)
         assert_same_step(model, reference, torch.randn(4, 8))
     assert (model.calls, report(model)["mode"], devices_of(model)) == (1, "eager", set(TWO))
     assert "a bug" in str(fxsplit.explain(model))
@@ -62,10 +62,10 @@ def test_an_error_inside_fxsplit_means_running_eagerly(part, options, monkeypatc
 def test_the_devices_error_surfaces_and_so_does_any_in_graph_mode(monkeypatch):
     monkeypatch.setattr(CAPTURE[0], failing(torch.AcceleratorError("device-side assert")))
     with pytest.raises(torch.AcceleratorError):
-        split(Counting())[0](torch.randn(4, 8))
+        balanced(Counting())[0](torch.randn(4, 8))
     monkeypatch.setattr(CAPTURE[0], failing(KeyError("a bug")))
     with pytest.raises(fxsplit.FxsplitError, match="a bug"):
-        split(Counting(), mode="graph")[0](torch.randn(4, 8))
+        balanced(Counting(), mode="graph")[0](torch.randn(4, 8))
 
 
 WATCHED = tuple(
@@ -154,7 +154,7 @@ def small_t5():
 
 
 def test_ctrl_c_in_generate_leaves_no_patch():
-    model, reference = split(small_t5())
+    model, reference = balanced(small_t5())
     prompt = torch.randint(3, 32, (1, 4))
     model.generate(prompt, max_new_tokens=1)
     attributes = [set(vars(module)) for module in model.modules()]
@@ -181,6 +181,6 @@ def test_first_calls_from_several_threads(how):
         [thread.start() for thread in threads], [thread.join(120) for thread in threads]
         return [answers[index] for index in range(len(prompts))]
 
-    model, reference = split(small_t5())
+    model, reference = balanced(small_t5())
     for got, want in zip(serve(model), serve(reference), strict=True):
         assert_close(got, want)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import fxsplit
-from tests.support import TWO, WORKERS, assert_close, assert_same_step, devices_of, split
+from tests.support import TWO, WORKERS, assert_close, assert_same_step, balanced, devices_of, split
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(eagerly|mix samples|deprecated)")
 
@@ -61,7 +61,7 @@ def test_it_trains_as_it_did(name):
 
 def test_a_model_built_and_run_in_inference_mode():
     with torch.inference_mode():
-        model, reference = split(around(nn.BatchNorm1d(8)).eval(), microbatches=2)
+        model, reference = balanced(around(nn.BatchNorm1d(8)).eval(), microbatches=2)
         assert_same_step(model, reference, torch.randn(4, 8))
     assert devices_of(model) == set(TWO)
 
@@ -75,7 +75,9 @@ def test_lazy_layers_are_placed_once_they_have_their_sizes():
 
 
 def test_sparse_gradients_stay_sparse():
-    model, reference = split(nn.Sequential(nn.Embedding(9, 8, sparse=True), nn.Linear(8, 8)), WORKERS, microbatches=2)
+    model, reference = balanced(
+        nn.Sequential(nn.Embedding(9, 8, sparse=True), nn.Linear(8, 8)), WORKERS, microbatches=2
+    )
     tokens = torch.randint(9, (4, 3))
     for each in (model, reference):
         each(tokens).sum().backward()
@@ -87,16 +89,16 @@ def test_a_call_without_tensors_and_an_empty_batch():
         def forward(self, rows):
             return super().forward(torch.ones(rows, 8))
 
-    model, reference = split(Generator(nn.Linear(8, 8), nn.Linear(8, 8)), microbatches=2)
+    model, reference = balanced(Generator(nn.Linear(8, 8), nn.Linear(8, 8)), microbatches=2)
     for rows in (3, 0):
         assert_close(model(rows), reference(rows))
-    model, reference = split(around(nn.GELU()), microbatches=2)
+    model, reference = balanced(around(nn.GELU()), microbatches=2)
     for rows in (4, 0, 3):
         assert_close(model(torch.ones(rows, 8)), reference(torch.ones(rows, 8)))
 
 
 def test_functional_call_passes_gradients_to_the_given_weights():
-    model, reference = split(around(nn.GELU()))
+    model, reference = balanced(around(nn.GELU()))
     x, slopes = torch.randn(4, 8), []
     weights = copy.deepcopy(dict(reference.named_parameters()))
     model(x)

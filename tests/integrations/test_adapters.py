@@ -6,7 +6,7 @@ import torch
 import transformers as T
 
 from tests import zoo
-from tests.support import TWO, assert_close, assert_same_step, devices_of, split
+from tests.support import TWO, assert_close, assert_same_step, balanced, devices_of
 
 LAYERS = {"task_type": "CAUSAL_LM", "target_modules": ["q_proj", "v_proj"]}
 METHODS = {
@@ -25,9 +25,9 @@ def llama():
 def test_methods_that_reach_across_layers(method, when):
     batch, config = zoo.labelled(4, 0)[1], METHODS[method]
     if when == "before":
-        model, reference = split(peft.get_peft_model(llama(), config))
+        model, reference = balanced(peft.get_peft_model(llama(), config))
     else:
-        model, reference = (peft.get_peft_model(each, config) for each in split(llama(), example_kwargs=batch))
+        model, reference = (peft.get_peft_model(each, config) for each in balanced(llama(), example_kwargs=batch))
         model.load_state_dict(reference.state_dict())
     assert_same_step(model, reference, **batch)
     assert devices_of(model) == set(TWO)
@@ -40,7 +40,7 @@ def test_no_cut_enters_a_layer_with_adapters():
     config = peft.LoraConfig(r=64, init_lora_weights=False, target_modules=["0"])
     model = peft.get_peft_model(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 2)), config)
     model.add_adapter("unused", config)
-    model, reference = split(model)
+    model, reference = balanced(model)
     x = torch.randn(4, 8)
     assert_same_step(model, reference, x)
     assert len(devices_of(model.base_model.model[0])) == 1

@@ -11,7 +11,18 @@ import transformers as T
 import fxsplit
 from tests import simdev, zoo
 from tests.recipes import run_recipe
-from tests.support import THREE, TWO, WORKERS, assert_close, assert_same_step, count_traces, devices_of, report, split
+from tests.support import (
+    THREE,
+    TWO,
+    WORKERS,
+    assert_close,
+    assert_same_step,
+    balanced,
+    count_traces,
+    devices_of,
+    report,
+    split,
+)
 
 GREEDY = {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False, "pad_token_id": 0, "use_cache": True}
 CACHE = "cache" if "cache" in inspect.signature(T.LlamaForCausalLM.forward).parameters else "past_key_values"
@@ -29,7 +40,7 @@ def assert_same_text(model, reference, prompt, device="cpu", **settings):
 
 @pytest.mark.parametrize(("build", "first"), [(zoo.llama, "sim:2"), (zoo.t5, "cpu")])
 def test_generate_can_be_the_first_call_with_the_prompt_anywhere(build, first):
-    model, reference = split(build().eval(), THREE)
+    model, reference = balanced(build().eval(), THREE)
     with warnings.catch_warnings(action="error"):
         assert_same_text(model, reference, zoo.tokens(2, 6), first)
     for device in ("cpu", "sim:1"):
@@ -75,7 +86,7 @@ def test_a_cache_is_brought_up_to_date_where_its_layers_are():
 
 
 def test_generating_between_training_steps_keeps_the_pipeline():
-    model, reference = split(zoo.t5(), microbatches=2)
+    model, reference = balanced(zoo.t5(), microbatches=2)
     batch = zoo.labelled(4, 0)[1]
     assert_same_step(model, reference, **batch)
     stages = report(model)["stages"]
@@ -91,7 +102,7 @@ def test_a_generate_of_the_models_own_returns_to_the_inputs_device():
     config = T.WhisperConfig(
         **sizes, **tokens, vocab_size=50, d_model=16, max_source_positions=8, begin_suppress_tokens=None
     )
-    model, reference = split(T.WhisperForConditionalGeneration(config).eval(), THREE)
+    model, reference = balanced(T.WhisperForConditionalGeneration(config).eval(), THREE)
     speech, settings = torch.randn(2, 80, 16), {"max_new_tokens": 4, "min_new_tokens": 4}
     for device in ("cpu", "sim:2"):
         got = model.generate(speech.to(device), **settings)
@@ -100,7 +111,7 @@ def test_a_generate_of_the_models_own_returns_to_the_inputs_device():
 
 
 def test_assisted_generation_takes_a_prompt_from_anywhere():
-    model, reference = split(zoo.llama().eval(), THREE)
+    model, reference = balanced(zoo.llama().eval(), THREE)
     prompt = zoo.tokens(1, 3).repeat(1, 2)
     assert_same_text(model, reference, prompt, "sim:2", prompt_lookup_num_tokens=2)
     assisted = model.generate(prompt, assistant_model=zoo.llama().eval().to(model.device), **GREEDY)
@@ -108,7 +119,7 @@ def test_assisted_generation_takes_a_prompt_from_anywhere():
 
 
 def test_a_cache_filled_elsewhere_is_used():
-    model, reference = split(zoo.llama().eval(), THREE)
+    model, reference = balanced(zoo.llama().eval(), THREE)
     prompt, cache = zoo.tokens(2, 6), T.DynamicCache(config=reference.config)
     given = {CACHE: cache}
     with torch.no_grad():
@@ -151,7 +162,7 @@ def test_a_long_prompt_does_not_leave_short_ones_on_a_slow_device():
 
 
 def test_copies_and_restored_models_generate():
-    model, reference = split(zoo.gpt2().eval(), WORKERS)
+    model, reference = balanced(zoo.gpt2().eval(), WORKERS)
     assert_same_text(model, reference, zoo.tokens(2, 6))
     for each in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), fxsplit.restore(model)):
         assert_same_text(each, reference, zoo.tokens(2, 6))
@@ -160,7 +171,7 @@ def test_copies_and_restored_models_generate():
 
 def test_a_prefix_tuned_model_generates_and_trains():
     config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
-    model, reference = split(peft.get_peft_model(zoo.llama(), config).eval(), THREE)
+    model, reference = balanced(peft.get_peft_model(zoo.llama(), config).eval(), THREE)
     prompt = zoo.tokens(2, 6)
     assert_same_text(model, reference, prompt)
     assert_same_step(model.train(), reference.train(), **zoo.labelled(4, 0)[1])

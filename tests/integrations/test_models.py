@@ -11,7 +11,7 @@ from tests import zoo
 from tests.device_memory import live_bytes
 from tests.integrations.models import adapted, quantized_llama
 from tests.recipes import run_recipe
-from tests.support import TWO, assert_close, assert_same_step, devices_of, report, split
+from tests.support import TWO, assert_close, assert_same_step, balanced, devices_of, report
 
 
 def batch():
@@ -36,7 +36,7 @@ def test_hub_kernels_are_off_while_a_loaded_model_is_split(tmp_path):
 
 
 def test_resized_embeddings_stay_tied_and_are_saved(tmp_path):
-    model, reference = split(zoo.gpt2())
+    model, reference = balanced(zoo.gpt2())
     assert_same_step(model, reference, **batch())
     for each in (model, reference):
         each.resize_token_embeddings(120, mean_resizing=False)
@@ -58,7 +58,7 @@ def test_a_decorated_class_loads_through_from_pretrained(tmp_path):
 
 
 def test_lora_can_be_added_after_compiling_saved_loaded_and_merged(tmp_path):
-    base, plain = split(zoo.llama(), microbatches=2)
+    base, plain = balanced(zoo.llama(), microbatches=2)
     assert_same_step(base, plain, **batch())
     for each in (base, plain):
         each.zero_grad()
@@ -83,7 +83,7 @@ def test_checkpointing_of_both_kinds_saves_memory(mode):
         model = zoo.llama()
         if checkpointing:
             model.gradient_checkpointing_enable(checkpointing)
-        model, reference = split(model, mode=mode, microbatches=2)
+        model, reference = balanced(model, mode=mode, microbatches=2)
         assert_same_step(model, reference, **inputs)
         before = sum(map(live_bytes, range(2)))
         output = model(**inputs)
@@ -96,12 +96,12 @@ def test_checkpointing_of_both_kinds_saves_memory(mode):
 
 
 def test_quantized_layers_move_with_their_scales_and_count_as_packed():
-    model, reference = split(adapted(quantized_llama()), microbatches=2)
+    model, reference = balanced(adapted(quantized_llama()), microbatches=2)
     assert_same_step(model, reference, **batch())
     packed = [each for each in model.parameters() if hasattr(each, "quant_state")]
     assert {str(each.device) for each in packed} == set(TWO)
     assert all(each.quant_state.state2.absmax.device == each.device for each in packed)
-    plain, _ = split(adapted(zoo.llama()), microbatches=2, example_kwargs=batch())
+    plain, _ = balanced(adapted(zoo.llama()), microbatches=2, example_kwargs=batch())
     saved_bytes = sum(report(plain)["peak_bytes"].values()) - sum(report(model)["peak_bytes"].values())
     assert saved_bytes > 5 * sum(each.nbytes for each in packed)
     fxsplit.restore(model)
@@ -124,7 +124,7 @@ def test_8_bit_layers_run_split_and_planning_leaves_them_whole(threshold, tmp_pa
 
 @pytest.mark.parametrize("build", [zoo.llama, zoo.bert_classifier])
 def test_attention_without_padding_stays_free_of_masks(build):
-    model, _ = split(build())
+    model, _ = balanced(build())
     model(input_ids=zoo.tokens(2, 6))
     attention = fxsplit.graph_module(model).graph.find_nodes(
         op="call_function", target=torch.ops.aten.scaled_dot_product_attention.default

@@ -12,7 +12,7 @@ from tests import zoo
 from tests.device_memory import cap
 from tests.integrations.models import tokenizer
 from tests.recipes import run_recipe
-from tests.support import TWO, assert_close, assert_same_state, assert_same_step, devices_of, report, split
+from tests.support import TWO, assert_close, assert_same_state, assert_same_step, balanced, devices_of, report
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model is split by fxsplit")
 
@@ -70,7 +70,7 @@ class Nested(torch.optim.Optimizer):
 @pytest.mark.parametrize("is_placed_first", [True, False])
 def test_nested_optimizer_state_is_with_its_parameter(is_placed_first):
     x = torch.randn(4, 8)
-    model, reference = split(chain(), example_args=x if is_placed_first else None)
+    model, reference = balanced(chain(), example_args=x if is_placed_first else None)
     optimizers = [Nested(each.parameters()) for each in (model, reference)]
     assert_same_step(model, reference, x)
     for optimizer in optimizers:

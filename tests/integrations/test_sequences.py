@@ -11,7 +11,7 @@ import fxsplit
 from fxsplit.runtime.stage_graph import StageGraph
 from tests import simdev, zoo
 from tests.integrations.models import adapted, quantized_llama
-from tests.support import TWO, assert_close, assert_same_step, report, split
+from tests.support import TWO, assert_close, assert_same_step, balanced, report, split
 
 SIZE = zoo.SMALL | {"num_hidden_layers": 2, "num_key_value_heads": 2, "initializer_range": 0.2}
 CUT = ["model.layers.1"]
@@ -38,7 +38,7 @@ def test_a_batch_with_too_few_samples_is_divided_along_its_tokens():
 def test_packed_sequences_stay_apart_in_checkpointed_qlora():
     base = quantized_llama()
     base.gradient_checkpointing_enable()
-    model, reference = split(adapted(base), microbatches=3)
+    model, reference = balanced(adapted(base), microbatches=3)
     positions = torch.cat([torch.arange(9), torch.arange(4), torch.arange(12)])[None]
     assert_same_step(model, reference, **labelled(25), position_ids=positions)
     assert division(model) == (3, "tokens")

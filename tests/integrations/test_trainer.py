@@ -10,7 +10,7 @@ import trl
 from tests import zoo
 from tests.integrations.models import adapted, quantized_llama, tokenizer
 from tests.recipes import run_recipe
-from tests.support import TWO, WORKERS, assert_close, devices_of, report, split
+from tests.support import TWO, WORKERS, assert_close, balanced, devices_of, report
 
 QUIET = {"report_to": [], "disable_tqdm": True, "dataloader_pin_memory": False}
 STEPS = {
@@ -61,7 +61,7 @@ def test_trainer_trains_evaluates_saves_and_resumes(tmp_path):
 
     want = train(reference := copy.deepcopy(start), "plain")
     for folder, resume in (("split", None), ("resumed", str(tmp_path / "split/checkpoint-2"))):
-        model, _ = split(copy.deepcopy(start), microbatches=2)
+        model, _ = balanced(copy.deepcopy(start), microbatches=2)
         assert train(model, folder, resume) == pytest.approx(want, rel=1e-3)
         assert (devices_of(model), report(model)["microbatches"]) == (set(TWO), 2)
     assert_same_updates(type(start).from_pretrained(tmp_path / "resumed/checkpoint-3"), reference, start, 1e-2)
@@ -77,7 +77,7 @@ def test_trainer_leaves_the_model_where_it_is(devices, settings, tmp_path, monke
         monkeypatch.delenv("ACCELERATE_TORCH_DEVICE")
     monkeypatch.setattr(T.training_args, "is_torch_bf16_gpu_available", lambda: True)
     rows, start = classified_rows(), zoo.bert_classifier()
-    model, reference = split(copy.deepcopy(start), devices, microbatches=2)
+    model, reference = balanced(copy.deepcopy(start), devices, microbatches=2)
     trainer_for(reference, tmp_path, rows, **settings).train()
     trainer = trainer_for(model, tmp_path, rows, **settings)
     trainer.train()
@@ -89,7 +89,7 @@ def test_trainer_leaves_the_model_where_it_is(devices, settings, tmp_path, monke
 
 def test_checkpointed_adapters_are_pipelined_under_trainer(tmp_path):
     rows, start = text_rows(), adapted(quantized_llama())
-    model, reference = split(copy.deepcopy(start), microbatches=2)
+    model, reference = balanced(copy.deepcopy(start), microbatches=2)
     for each in (reference, model):
         trainer_for(each, tmp_path, rows, gradient_checkpointing=True).train()
     assert (devices_of(model), report(model)["mode"], report(model)["microbatches"]) == (set(TWO), "graph", 2)
@@ -100,7 +100,7 @@ def test_checkpointed_adapters_are_pipelined_under_trainer(tmp_path):
 def test_sft_trainer_is_pipelined_with_its_defaults(job, tmp_path, monkeypatch):
     monkeypatch.setattr(T.training_args, "is_torch_bf16_gpu_available", lambda: True)
     rows, start = text_rows(lengths=(8, 5, 7)), quantized_llama() if job == "qlora" else zoo.llama()
-    model, reference = split(adapted(start) if job == "qlora" else start, microbatches=2)
+    model, reference = balanced(adapted(start) if job == "qlora" else start, microbatches=2)
     losses = []
     for each in (reference, model):
         torch.manual_seed(1)

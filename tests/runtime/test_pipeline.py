@@ -16,7 +16,17 @@ from fxsplit.runtime.interpreter import Interpreter
 from fxsplit.runtime.recompute import recompute
 from tests import simdev, zoo
 from tests.device_memory import live_bytes
-from tests.support import THREE, TWO, WORKERS, assert_close, assert_same_state, assert_same_step, report, split
+from tests.support import (
+    THREE,
+    TWO,
+    WORKERS,
+    assert_close,
+    assert_same_state,
+    assert_same_step,
+    balanced,
+    report,
+    split,
+)
 
 everywhere = pytest.mark.parametrize(
     "devices", [TWO, WORKERS, ["cpu", "sim:0"]], ids=["accelerators", "workers", "mixed"]
@@ -35,7 +45,7 @@ def pipelined(devices, *middle, **options):
 @pytest.mark.parametrize("name", ["vgg11", "vit", "bert_classifier", "gpt2", "t5", "clip", "UNet", "TiedLSTM"])
 def test_real_models_match_with_uneven_and_tiny_batches(name):
     build, make_inputs, _ = zoo.MODELS[name]
-    model, reference = split(build(), THREE, microbatches=3, mode="graph")
+    model, reference = balanced(build(), THREE, microbatches=3, mode="graph")
     for rows in (5, 2):
         args, kwargs = make_inputs(rows, 0)
         assert_same_step(model, reference, *args, device="sim:0", **kwargs)
@@ -207,7 +217,7 @@ def test_inference_is_pipelined(devices, mode):
 
 @pytest.mark.parametrize(("devices", "home"), [(TWO, "sim:0"), (WORKERS, "cpu")])
 def test_autocast_gives_the_unsplit_dtypes_and_values(devices, home):
-    model, reference = split(zoo.llama(), devices, microbatches=2, mode="graph")
+    model, reference = balanced(zoo.llama(), devices, microbatches=2, mode="graph")
     batch = {name: value.to(home) for name, value in zoo.labelled(4, 0)[1].items()}
     with torch.autocast(torch.device(home).type, torch.bfloat16):
         got, want = model(**batch), reference.to(home)(**batch)
@@ -301,7 +311,7 @@ def test_train_step_runs_what_wraps_a_compiled_model():
 
 
 def test_train_step_takes_the_models_own_loss():
-    model, reference = split(zoo.gpt2(), microbatches=2)
+    model, reference = balanced(zoo.gpt2(), microbatches=2)
     batch = zoo.labelled(4, 0)[1]
     want = reference(**batch).loss
     want.backward()

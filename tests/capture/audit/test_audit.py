@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxsplit
-from tests.support import TWO, assert_close, assert_same_step, devices_of, report, split
+from tests.support import TWO, assert_close, assert_same_step, balanced, devices_of, report, split
 
 pytestmark = pytest.mark.filterwarnings("ignore:fxsplit runs the model eagerly")
 
@@ -329,7 +329,7 @@ def test_a_container_that_the_model_changes_is_changed_for_the_caller():
         def forward(self, batch):
             return super().forward(batch["x"]) * batch.pop("scale")
 
-    model, _ = split(Pops(nn.Linear(8, 8), nn.Linear(8, 8)))
+    model, _ = balanced(Pops(nn.Linear(8, 8), nn.Linear(8, 8)))
     batch = {"x": torch.randn(4, 8), "scale": 2.0}
     model(batch)
     assert list(batch) == ["x"]

@@ -8,13 +8,13 @@ from torch.utils.checkpoint import checkpoint
 
 import fxsplit
 from tests import zoo
-from tests.support import THREE, TWO, assert_close, assert_same_step, devices_of, report, split
+from tests.support import THREE, TWO, assert_close, assert_same_step, balanced, devices_of, report, split
 
 
 @pytest.mark.parametrize("name", ["DataDependent", "UNet", "mixtral", "transformer"])
 def test_the_models_own_python_runs_across_devices(name):
     build, make_inputs, _ = zoo.MODELS[name]
-    model, reference = split(build(), THREE, mode="eager")
+    model, reference = balanced(build(), THREE, mode="eager")
     for rows in (4, 3):
         args, kwargs = make_inputs(rows, 0)
         assert_same_step(model, reference, *args, **kwargs)
