@@ -13,7 +13,7 @@ from torch.fx import Graph, Node, map_arg
 from fxsplit._compat import torch_private as private
 from fxsplit._compat.torch_private import OpOverload
 from fxsplit.capture import ops
-from fxsplit.capture.audit.origins import Origin
+from fxsplit.capture.audit.provenance import Origin
 from fxsplit.capture.program import TensorInfo, bind
 from fxsplit.capture.sizes import example_of
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fxsplit._compat.torch_private import GROUPED_MM, OpOverload, unset_fake_temporarily
-from fxsplit.capture.audit.origins import FallbackReason
+from fxsplit.capture.audit.provenance import FallbackReason
 from fxsplit.capture.ops import tensors_of
 from fxsplit.capture.program import bind
 from fxsplit.capture.sizes import example_of

@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from fxsplit._compat.torch_private import OpOverload, schema, without_autocast
-from fxsplit.capture.audit.origins import FallbackReason
+from fxsplit.capture.audit.provenance import FallbackReason
 from fxsplit.capture.ops import may_raise
 from fxsplit.capture.program import alias_of, base_of, info, infos, origin, redirect, views_to_base, writes
 from fxsplit.weights.sharing import overlapping

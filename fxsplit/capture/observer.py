@@ -20,8 +20,8 @@ from torch.fx.node import map_aggregate
 
 from fxsplit._compat import torch_private as private
 from fxsplit.capture import ops
-from fxsplit.capture.audit.origins import Call, Origin
 from fxsplit.capture.audit.owners import callers, model_frame
+from fxsplit.capture.audit.provenance import Call, Origin
 from fxsplit.capture.graph_builder import GraphBuilder
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.mutation import functionalize

@@ -12,7 +12,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from fxsplit._compat.torch_private import OpOverload, schema
-from fxsplit.capture.audit.origins import Call, FallbackReason, Origin
+from fxsplit.capture.audit.provenance import Call, FallbackReason, Origin
 from fxsplit.capture.packing import Packing
 
 #: A size, or a formula for it in the sizes of the inputs.

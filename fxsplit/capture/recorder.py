@@ -20,8 +20,8 @@ from fxsplit._compat.torch_private import FakeTensor, OpOverload
 from fxsplit.capture import guesses, losses, ops
 from fxsplit.capture.audit.auditor import Audit
 from fxsplit.capture.audit.frames import Listener
-from fxsplit.capture.audit.origins import Origin
 from fxsplit.capture.audit.owners import Owner, frame_owner
+from fxsplit.capture.audit.provenance import Origin
 from fxsplit.capture.graph_builder import GraphBuilder
 from fxsplit.capture.program import base_of, bind, info, origin, written_bases
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from torch.fx import Graph, Node
 
-from fxsplit.capture.audit.origins import Call
+from fxsplit.capture.audit.provenance import Call
 from fxsplit.capture.program import Program, copy_node, info, origin
 
 

@@ -24,9 +24,9 @@ from fxsplit._compat import torch_private as private
 from fxsplit.capture.audit.auditor import Audit, TraceAborted
 from fxsplit.capture.audit.frames import Listener
 from fxsplit.capture.audit.guards import Guard, same
-from fxsplit.capture.audit.origins import FallbackReason
 from fxsplit.capture.audit.owners import defined_in, is_framework, is_trusted
 from fxsplit.capture.audit.patches import Patches
+from fxsplit.capture.audit.provenance import FallbackReason
 from fxsplit.capture.audit.writes import fakes_in, is_constant, is_repeatable
 from fxsplit.capture.effects import Effects
 from fxsplit.capture.guesses import Guesser

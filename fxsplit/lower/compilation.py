@@ -17,7 +17,7 @@ from torch.fx import GraphModule, Node, map_arg
 
 from fxsplit._compat.dynamo import Compiler
 from fxsplit._compat.torch_private import OpOverload
-from fxsplit.capture.audit.origins import Call
+from fxsplit.capture.audit.provenance import Call
 from fxsplit.capture.program import Program, alias_of, info, op_name, origin
 from fxsplit.devices import is_plain
 from fxsplit.lower.bindings import name_ops

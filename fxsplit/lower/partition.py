@@ -12,7 +12,7 @@ from torch import nn
 from torch.fx import Node
 
 from fxsplit._compat.dynamo import Compiler
-from fxsplit.capture.audit.origins import Call
+from fxsplit.capture.audit.provenance import Call
 from fxsplit.capture.mutation import write_groups
 from fxsplit.capture.program import Program, base_of, writes
 from fxsplit.devices import Device

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from torch.fx import Node
 
-from fxsplit.capture.audit.origins import Call
+from fxsplit.capture.audit.provenance import Call
 from fxsplit.capture.program import Program, base_of, origin
 
 

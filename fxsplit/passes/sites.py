@@ -15,7 +15,7 @@ from torch import nn
 from torch.fx import Node
 from torch.jit import ScriptModule
 
-from fxsplit.capture.audit.origins import Call
+from fxsplit.capture.audit.provenance import Call
 from fxsplit.capture.program import Program, alias_of, base_of, origin
 from fxsplit.capture.tracing import named_tensors
 from fxsplit.integrations import is_adapted_layer

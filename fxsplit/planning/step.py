@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from cost_models.actions import ScheduleKind
 from fxsplit import solve
-from fxsplit.capture.audit.origins import Call
+from fxsplit.capture.audit.provenance import Call
 from fxsplit.capture.program import Program, infos, origin
 from fxsplit.capture.tracing import named_tensors
 from fxsplit.errors import FxsplitError

@@ -14,8 +14,8 @@ from torch import nn
 
 from fxsplit._compat import torch_private as private
 from fxsplit._compat.dynamo import Compiler
-from fxsplit.capture.audit.origins import Call, FallbackReason, Origin
 from fxsplit.capture.audit.owners import Owner, callers, frame_owner, model_frame
+from fxsplit.capture.audit.provenance import Call, FallbackReason, Origin
 
 Callback = Callable[[FrameType, str, Any], Any]
 
