@@ -22,6 +22,7 @@ from fxsplit.planning.result import placed_weights, plan_of
 from fxsplit.planning.step import eager_reason, is_pipelined, step_of, with_profiles, with_token_batching
 from fxsplit.planning.untraced import balancing, chain_of, weights_by_layer
 from fxsplit.plans import Plan
+from fxsplit.progress import phase
 
 
 def plan_for(
@@ -35,9 +36,10 @@ def plan_for(
     step = with_profiles(step, profiles, has_cuts=goal.stages is not None)
     cluster = conditions.cluster(options)
     offloading = Offloading(model, step.program, step.weights, options, conditions)
-    solution, streamed = offloading.place(formulate(step, cluster, profiles, counts), goal, keep)
-    if solution.problem.microbatches > 1 and not is_pipelined(step, solution.stages):
-        solution, streamed = offloading.place(formulate(step, cluster, profiles, [1]), goal, keep)
+    with phase("solving"):
+        solution, streamed = offloading.place(formulate(step, cluster, profiles, counts), goal, keep)
+        if solution.problem.microbatches > 1 and not is_pipelined(step, solution.stages):
+            solution, streamed = offloading.place(formulate(step, cluster, profiles, [1]), goal, keep)
     return plan_of(model, step, options, solution, streamed)
 
 

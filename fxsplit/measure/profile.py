@@ -8,15 +8,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
-from rich.console import Console
-from rich.progress import Progress
 from torch.fx import Node
 
 from cost_models.compute import Kernel
 from cost_models.tokens import TokenCosts
 from fxsplit.capture.program import Program, arguments, info
 from fxsplit.devices import Device
-from fxsplit.interrupts import signals_deferred
 from fxsplit.measure.cases import Case, case_of
 from fxsplit.measure.footprint import Footprint, footprint
 from fxsplit.measure.probes import NO_KERNEL
@@ -25,6 +22,7 @@ from fxsplit.measure.timing_cache import Timing
 from fxsplit.passes.batching import Batching
 from fxsplit.passes.placements import Division
 from fxsplit.passes.weight_work import trained_weight
+from fxsplit.progress import phase
 
 #: What Python takes to carry one tensor to the next part of a sequence, in each direction.
 _CARRY_HOST_S = 5e-5
@@ -73,22 +71,13 @@ def able_to_run(nodes: Sequence[Node], allowed: frozenset[int], profiles: Sequen
 
 
 def _time(timer: Timer, cases: Sequence[Case]) -> dict[Case, Timing]:
-    """The timings that can be measured. A terminal gets a bar, and what other threads print is not redirected."""
-    console, timings = Console(stderr=True), {}
-    progress = Progress(
-        console=console, transient=True, redirect_stdout=False, redirect_stderr=False, disable=not console.is_terminal
-    )
-    task = progress.add_task(f"fxsplit: measuring {timer.device.name}", total=len(cases))
-    try:
-        with signals_deferred():
-            progress.start()
+    """The timings that can be measured."""
+    timings = {}
+    with phase(f"measuring {timer.device.name}", len(cases)) as advance:
         for case, timing in zip(cases, timer.time(cases), strict=True):
             if timing:
                 timings[case] = timing
-            progress.advance(task)
-    finally:
-        with signals_deferred():
-            progress.stop()
+            advance(1)
     return timings
 
 

@@ -30,6 +30,7 @@ from fxsplit.measure.timing import timers_for
 from fxsplit.options import Options
 from fxsplit.planning.conditions import Conditions, home_index
 from fxsplit.plans import Plan
+from fxsplit.progress import phase
 from fxsplit.residency.capacity import Bytes, capacities, free_on_accelerators, host_capacity_bytes
 from fxsplit.residency.demand import Budget, Demand
 from fxsplit.residency.ledger import LEDGER, Claims, by_location, weights_bytes, working_bytes
@@ -172,7 +173,8 @@ class CallPlanner:
 
     def _solve(self, claimed: Bytes, keep: Plan | None, leanest: bool) -> Plan:
         program, conditions = self.program, self._conditions(claimed, leanest)
-        plan = self._probing(compiler.plan_for, program, self.options, conditions, keep) if program else None
+        with phase(f"planning {type(self.model).__name__}"):
+            plan = self._probing(compiler.plan_for, program, self.options, conditions, keep) if program else None
         if plan is not None:
             return plan
         assert self.fault is not None
@@ -237,7 +239,10 @@ class CallPlanner:
     def _needs(self, plan: Plan) -> Sequence[Memory]:
         """Each device's memory in this call under ``plan``; empty if that cannot be worked out."""
         conditions = self._conditions(self._claims.lasting)
-        return (self.program and self._probing(compiler.assess, self.program, self.options, conditions, plan)) or ()
+        if (program := self.program) is None:
+            return ()
+        with phase("checking memory"):
+            return self._probing(compiler.assess, program, self.options, conditions, plan) or ()
 
     # ---- what the ledger and the devices say -----------------------------------------------------
 

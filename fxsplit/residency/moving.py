@@ -26,6 +26,7 @@ from fxsplit.options import Options
 from fxsplit.passes.sites import layers_of
 from fxsplit.plans import Plan
 from fxsplit.plans.paths import nearest
+from fxsplit.progress import phase, tracked
 from fxsplit.residency.aliases import mark_moved, moving_together, with_aliases_to_leave
 from fxsplit.residency.optimizer_state import align_state, live_optimizers, optimizer_states, state_tensors
 from fxsplit.runtime.streaming.shelves import Shelf, Shelves
@@ -131,7 +132,7 @@ class _Mover:
 
         def put() -> None:
             with signals_deferred() as deliver:
-                for weight in weights:
+                for weight in tracked("preparing streamed weights", {each: each.numel() for each in weights}):
                     deliver()
                     self._move_values(weight, CPU)
 
@@ -146,9 +147,9 @@ class _Mover:
         # The first tensor of a group takes the others along.
         local = {each: to for each, to in moving.items() if each.device != to and self._group(each)[0] is each}
         origins = {tensor: tensor.device for tensor in local}
-        with signals_deferred() as deliver:
+        with phase("moving weights", len(local)) as advance, signals_deferred() as deliver:
             try:
-                self._move_all(local, states, deliver)
+                self._move_all(local, states, lambda: (deliver(), advance(1)))
             except BaseException as error:
                 replace(self, shelves=_NO_SHELVES)._move_all(origins, states, lambda: None)
                 if isinstance(error, torch.OutOfMemoryError):
@@ -157,7 +158,7 @@ class _Mover:
                 raise
 
     def _move_all(
-        self, targets: Mapping[torch.Tensor, torch.device], states: States, may_stop: Callable[[], None]
+        self, targets: Mapping[torch.Tensor, torch.device], states: States, before_each: Callable[[], object]
     ) -> None:
         owners: dict[torch.Tensor, nn.Module] = {
             tensor: module for module in self.model.modules() for tensor in module.parameters(recurse=False)
@@ -166,7 +167,7 @@ class _Mover:
         # A move that was interrupted may have left a tensor's gradient or state behind.
         arrived = [(tensor, target) for tensor, target in targets.items() if tensor.device == target]
         for first, device in (*arrived, *_itinerary({each: to for each, to in targets.items() if each.device != to})):
-            may_stop()
+            before_each()
             self._move_values(first, device)
             for tensor in self._group(first):
                 if tensor not in owners and tensor not in buffers:

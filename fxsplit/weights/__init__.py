@@ -20,6 +20,7 @@ from torch.nn.parameter import is_lazy
 from fxsplit._compat import torch_private as private
 from fxsplit.errors import FxsplitError, some_of
 from fxsplit.integrations.pretrained import members
+from fxsplit.progress import phase, tracked
 from fxsplit.weights.checkpoints import Checkpoint, Location
 from fxsplit.weights.dry_run import Loaded, assign, dry_run
 from fxsplit.weights.origins import FileOrigin
@@ -51,14 +52,16 @@ class Weights:
 
         If the block fails, the model is as it was.
         """
-        sources = [(path, open_checkpoint(location)) for path, location in _sources(model, source)]
+        with phase("opening the checkpoint"):
+            sources = [(path, open_checkpoint(location)) for path, location in _sources(model, source)]
         with contextlib.ExitStack() as undo:
             for module in model.modules():
                 undo.callback(private.restorer(module))
             before = members(model)
             # An RNN lists its weights once more, and an assignment changes that list in place.
             undo.callback(assign, model, before)
-            outcomes = dry_run(model, sources)
+            with phase("matching the checkpoint to the model"):
+                outcomes = dry_run(model, sources)
             _take_form(model, before, outcomes, undo)
             named = {name: outcomes[name] for name, _ in (*model.named_parameters(), *model.named_buffers())}
             stored = {name: each.stored for name, each in named.items() if each.stored}
@@ -92,7 +95,12 @@ class Weights:
 
     def load(self, targets: Mapping[str, torch.device]) -> None:
         """Fill each tensor in ``targets`` that there are values for, on its device."""
-        _fill((attrgetter(name)(self.model), self.read(name, targets[name])) for name in targets if name in self)
+        tensors = {name: attrgetter(name)(self.model) for name in targets if name in self}
+        # A traceback keeps the generator, whose bar would otherwise stay.
+        with contextlib.closing(
+            tracked("loading weights", {name: each.numel() for name, each in tensors.items()})
+        ) as names:
+            _fill((tensors[name], self.read(name, targets[name])) for name in names)
 
 
 def _fill(contents: Iterable[tuple[Tensor, Tensor]]) -> None:

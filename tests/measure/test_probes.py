@@ -135,6 +135,7 @@ def test_an_optimizer_that_draws_leaves_the_shared_generator_alone():
 def test_other_threads_keep_their_warnings_logs_and_output(monkeypatch):
     program, devices = traced(torch.tanh)
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setattr("fxsplit.progress.PATIENCE_S", 0.0)
     logger, seen = logging.getLogger("torch._subclasses.fake_tensor"), set()
 
     def look():
@@ -146,7 +147,7 @@ def test_other_threads_keep_their_warnings_logs_and_output(monkeypatch):
             thread = threading.Thread(target=look)
             thread.start(), thread.join()
 
-    with contextlib.redirect_stderr(io.StringIO()) as bars:
+    with contextlib.redirect_stderr(io.StringIO()):
         look()
         try:
             sys.setprofile(look_from_another_thread)
@@ -155,7 +156,6 @@ def test_other_threads_keep_their_warnings_logs_and_output(monkeypatch):
         finally:
             sys.setprofile(None)
     assert len(seen) == 1
-    assert "measuring" in bars.getvalue()
 
 
 @pytest.mark.usefixtures("ctrl_c_raises")

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import DownloadColumn, Progress
 from torch import Tensor, nn
 
 from fxsplit._compat import torch_private as private
@@ -18,10 +15,7 @@ from fxsplit.backends.ssh.tensor import Form, RemoteParameter, RemoteTensor, che
 from fxsplit.devices import States, is_plain
 from fxsplit.errors import FxsplitError
 from fxsplit.interrupts import with_cleanup
-
-_LOG_EVERY_S = 10
-
-T = TypeVar("T")
+from fxsplit.progress import tracked
 
 
 def relocate(model: nn.Module, targets: Mapping[Tensor, torch.device], states: States) -> None:
@@ -39,7 +33,7 @@ def relocate(model: nn.Module, targets: Mapping[Tensor, torch.device], states: S
     fetched = {handle: in_kept_memory(handle, values) for handle, values in download_all(remote).items()}
     copies: dict[Tensor, Tensor] = {each: fetched[each.handle] for each in remote}
     sizes = {tensor: sum(each.nbytes for each in held[tensor]) for tensor in leaving}
-    for tensor in with_progress(sizes, "sending weights", least_bytes=32 << 20):
+    for tensor in tracked("sending weights", sizes):
         copies |= {each: upload(each.detach(), leaving[tensor]) for each in held[tensor]}
     check(copies.values())
     gradients = {each: copies.get(each.grad, each.grad) for each in held if each.is_leaf and each.grad is not None}
@@ -76,22 +70,6 @@ def adopt(model: nn.Module) -> None:
         private.remove_state_dict_hooks(module, (_fetch_state, _fetch_state_if_outermost))
         if any(isinstance(each, RemoteTensor) for each in (*module.parameters(), *module.buffers())):
             module.register_state_dict_post_hook(_fetch_state if module is model else _fetch_state_if_outermost)
-
-
-def with_progress(sizes_bytes: Mapping[T, int], activity: str, least_bytes: int = 1) -> Iterator[T]:
-    """Each key in turn, with a bar if they add up to ``least_bytes``."""
-    console, total_bytes = Console(stderr=True), sum(sizes_bytes.values())
-    columns = *Progress.get_default_columns(), DownloadColumn()
-    with Progress(*columns, console=console, disable=total_bytes < least_bytes) as progress:
-        task = progress.add_task(f"fxsplit: {activity}", total=total_bytes)
-        logged = time.monotonic()
-        for item, size_bytes in sizes_bytes.items():
-            yield item
-            progress.advance(task, size_bytes)
-            # A log file would get nothing until the end.
-            if not (console.is_terminal or console.is_jupyter) and time.monotonic() > logged + _LOG_EVERY_S:
-                console.print(progress.get_renderable())
-                logged = time.monotonic()
 
 
 def _with_gradient_and_state(tensor: Tensor, states: States) -> list[Tensor]:

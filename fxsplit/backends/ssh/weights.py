@@ -9,12 +9,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
-from rich.console import Console
-from rich.text import Text
 from torch import nn
 
 from fxsplit.backends.ssh import store
-from fxsplit.backends.ssh.relocation import adopt, become, with_progress
+from fxsplit.backends.ssh.relocation import adopt, become
 from fxsplit.backends.ssh.stream import Handle, Stream, stream_at
 from fxsplit.backends.ssh.tensor import Form, RemoteTensor, check, upload
 from fxsplit.capture.tracing import named_tensors
@@ -22,6 +20,7 @@ from fxsplit.devices import Device
 from fxsplit.errors import FxsplitError
 from fxsplit.interrupts import with_cleanup
 from fxsplit.plans.paths import is_within
+from fxsplit.progress import phase, tracked
 from fxsplit.weights import Source, Weights
 from fxsplit.weights.checkpoints import Checkpoint, Location
 from fxsplit.weights.recipes import Recipe
@@ -60,7 +59,7 @@ class _Spread(Weights):
             adopt(self.model)
 
         with torch.inference_mode(False), torch.no_grad():
-            for name in with_progress({name: tensors[name].nbytes for name in streams}, "loading weights"):
+            for name in tracked("loading weights on other machines", {name: tensors[name].nbytes for name in streams}):
                 stream = streams[name]
                 if name in self.computed:
                     filled[name] = upload(self.read(name), stream)
@@ -99,6 +98,6 @@ class _OnHost(Checkpoint):
 
 def _open_on(stream: Stream, source: str) -> _OnHost:
     # A hub name may first have to be downloaded there.
-    with Console(stderr=True).status(Text(f"fxsplit: opening {source} on {stream.address.host}")):
+    with phase(f"opening {source} on {stream.address.host}"):
         opened = stream.apply(store.open_checkpoint, source)
         return _OnHost(**vars(stream.fetch(opened)[0]()), opened=opened)
