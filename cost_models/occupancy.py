@@ -55,6 +55,7 @@ def occupancy(
     for buffer in buffers:
         taken[buffer.taken_by].append(buffer)
         freed[buffer.freed_by].append(buffer)
+    events = {*taken, *freed}  # No other action can make a device fuller.
     # By (stage, pooled). A pool never shrinks, so only the other buffers come and go on a device.
     now_bytes, most_bytes = defaultdict[tuple[int, bool], float](float), defaultdict[tuple[int, bool], float](float)
     device_bytes, fullest = [0.0] * len(outside), [(0, 0)] * len(outside)
@@ -66,7 +67,9 @@ def occupancy(
         device_bytes[device_of[buffer.stage]] += 0 if buffer.pooled else size_bytes
 
     for action in schedule.actions:
-        event, device = (type(action), action.stage), device_of[action.stage]
+        if (event := (type(action), action.stage)) not in events:
+            continue
+        device = device_of[action.stage]
         for buffer in taken[event]:
             add(buffer, buffer.size_bytes)
         fullest[device] = max(fullest[device], (round(device_bytes[device]), held[action.stage].transient), key=sum)
@@ -74,10 +77,8 @@ def occupancy(
             if action.microbatch or not buffer.pooled:  # a pool gets back the previous micro-batch's buffer
                 add(buffer, -buffer.size_bytes)
 
-    stages, devices = (
-        [],
-        [own + Memory(activations=a, transient=t) for own, (a, t) in zip(outside, fullest, strict=True)],
-    )
+    stages = []
+    devices = [own + Memory(activations=a, transient=t) for own, (a, t) in zip(outside, fullest, strict=True)]
     for index, memory in enumerate(held):
         memory += Memory(copies=round(most_bytes[index, True]))
         stages.append(memory + Memory(activations=round(most_bytes[index, False])))

@@ -6,16 +6,22 @@ Four stages on two devices and three micro-batches, forward; ``b1`` is stage b o
     device 1      b0.... b1.... b2.... d0 d1 d2
 
 One Python thread issues the actions. Each device runs its own in that order, and each direction of a
-link carries one copy at a time, in the order of the actions that made them.
+link carries one copy at a time, in the order of the ``Send`` actions.
 """
 
 from __future__ import annotations
 
+import functools
+import math
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from cost_models.actions import Action, Backward, Forward, Schedule, ScheduleKind, Slot, WeightGradients
+from cost_models.actions import Action, Backward, Forward, Schedule, ScheduleKind, Send, Slot, WeightGradients
+
+#: Makes an action. The planner simulates thousands of schedules, and looking one up is faster than making it.
+_action = functools.lru_cache(maxsize=1 << 14)(operator.call)
 
 
 class Transfer(NamedTuple):
@@ -129,7 +135,7 @@ class _Run:
     """Devices, links and the host, as actions are issued. Each job takes its micro-batches in order."""
 
     def __init__(self, jobs: list[_Job], microbatches: int, begin_s: float = 0.0, host_s: float = 0.0) -> None:
-        self.jobs, self.microbatches, self.host_s, self.end_s = jobs, microbatches, host_s, begin_s
+        self.jobs, self.microbatches, self.host_s = jobs, microbatches, host_s
         self.slots: list[Slot] = []
         self.issued = [0] * len(jobs)
         self.ready_s = [[begin_s] * microbatches for _ in jobs]
@@ -140,34 +146,43 @@ class _Run:
         self.device_s = {job.device: begin_s for job in jobs}
         self.link_s: dict[tuple[int, int], float] = {}
 
-    def issue(self, index: int) -> None:
+    def issue(self, index: int) -> float:
+        """Book the actions of a job's next micro-batch, and return when the first one starts."""
         job, part = self.jobs[index], self.issued[index]
-        later = job.put_off_s and job.put_off_s / job.time_s
-        end_s = self._run(job.action(job.stage, part), job, 1 - later, self.ready_s[index][part])
-        if later:
-            self._run(WeightGradients(job.stage, part), job, later, end_s)
         self.issued[index] += 1
-        for target, copy_s in job.feeds:
-            arrival_s = end_s
-            if copy_s:
-                link = (job.device, self.jobs[target].device)
-                self.link_s[link] = arrival_s = max(end_s, self.link_s.get(link, 0.0)) + copy_s
-            self.ready_s[target][part] = max(self.ready_s[target][part], arrival_s)
-            self.missing[target][part] -= 1
+        later = job.put_off_s and job.put_off_s / job.time_s
+        start_s, end_s = self._compute(job.action, job, part, 1 - later, self.ready_s[index][part])
+        self._send(job, part, end_s)
+        if later:
+            self._compute(WeightGradients, job, part, later, end_s)
+        return start_s
 
-    def _run(self, action: Action, job: _Job, share: float, ready_s: float) -> float:
-        """Book an action that is a ``share`` of ``job``, and return when it ends."""
+    def _compute(self, kind: type[Action], job: _Job, part: int, share: float, ready_s: float) -> tuple[float, float]:
+        """Book an action that is a ``share`` of ``job`` on its device, and return when it starts and ends."""
         start_s = max(ready_s, self.device_s[job.device], self.host_s)
         self.host_s += share * job.host_s
         self.device_s[job.device] = end_s = max(start_s + share * job.time_s, self.host_s)
-        self.end_s = max(self.end_s, end_s)
-        self.slots.append(Slot(action, start_s, end_s))
-        return end_s
+        self.slots.append(Slot(_action(kind, job.stage, part), start_s, end_s))
+        return start_s, end_s
 
-    def in_order(self, order: Iterable[int]) -> _Run:
-        for index in order:
-            self.issue(index)
-        return self
+    def _send(self, job: _Job, part: int, ready_s: float) -> None:
+        """Book the copies to the jobs that ``job`` feeds. One ``Send`` spans them all."""
+        start_s, end_s = math.inf, ready_s
+        for target, copy_s in job.feeds:
+            arrival_s = ready_s
+            if copy_s:
+                link = (job.device, self.jobs[target].device)
+                leaving_s = max(ready_s, self.link_s.get(link, 0.0))
+                self.link_s[link] = arrival_s = leaving_s + copy_s
+                start_s, end_s = min(start_s, leaving_s), max(end_s, arrival_s)
+            self.ready_s[target][part] = max(self.ready_s[target][part], arrival_s)
+            self.missing[target][part] -= 1
+        send = _action(Send, job.stage, part, job.action.is_backward)
+        self.slots.append(Slot(send, min(start_s, end_s), end_s))
+
+    @property
+    def end_s(self) -> float:
+        return max(self.device_s.values())
 
     def earliest_first(self, priority: Sequence[int], ahead: Sequence[int] = ()) -> _Run:
         """Always issue the action that can start soonest.
@@ -196,10 +211,11 @@ def _fastest_pass(jobs: list[_Job], microbatches: int, begin_s: float, host_s: f
     eager = _Run(jobs, microbatches, begin_s, host_s).earliest_first(range(len(jobs)))
     if len({job.device for job in jobs}) == len(jobs):
         return eager
-    by_stage = [index for index in range(len(jobs)) for _ in range(microbatches)]
-    slots = _Run([replace(job, host_s=0.0, put_off_s=0.0) for job in jobs], microbatches).in_order(by_stage).slots
-    by_start = sorted(range(len(slots)), key=lambda at: slots[at].start_s)
-    looped = _Run(jobs, microbatches, begin_s, host_s).in_order(by_stage[at] for at in by_start)
+    plain = _Run([replace(job, host_s=0.0, put_off_s=0.0) for job in jobs], microbatches)
+    starts_s = [(plain.issue(index), index) for index in range(len(jobs)) for _ in range(microbatches)]
+    looped = _Run(jobs, microbatches, begin_s, host_s)
+    for _, index in sorted(starts_s):
+        looped.issue(index)
     return looped if looped.end_s < eager.end_s else eager
 
 

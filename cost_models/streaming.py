@@ -12,33 +12,32 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from cost_models.actions import Load, Slot
+
 
 class Use(NamedTuple):
-    """A piece of work, and the weights that must be loaded for it, if any."""
+    """A piece of work, and the load that it needs, if any."""
 
     compute_s: float
+    load: Load | None = None
     size_bytes: int = 0
     load_s: float = 0.0
 
 
-def waits(uses: Iterable[Use], buffer_bytes: int, *, prefilled: bool) -> Iterator[tuple[float, float]]:
-    """For each use: when its load ends, counted from the start of the work, and how long the device waits for it.
-
-    A buffer is ``prefilled`` if it was loaded while other work ran.
-    """
+def timed_loads(uses: Iterable[Use], buffer_bytes: int, *, prefilled: bool) -> Iterator[Slot]:
+    """Times count from the start of the work. A buffer is ``prefilled`` if it was loaded while other work ran."""
     held: deque[tuple[int, float]] = deque()
     now_s = link_s = 0.0
     room_bytes = buffer_bytes
-    for compute_s, size_bytes, load_s in uses:
-        if not size_bytes:
+    for compute_s, load, size_bytes, load_s in uses:
+        if load is None or not size_bytes:
             now_s += compute_s
-            yield 0.0, 0.0
             continue
         while held and room_bytes < size_bytes:
             freed_bytes, freed_s = held.popleft()
             room_bytes, link_s, prefilled = room_bytes + freed_bytes, max(link_s, freed_s), False
         link_s += 0.0 if prefilled else load_s
-        yield link_s, max(link_s - now_s, 0.0)
+        yield Slot(load, link_s - load_s, link_s, max(link_s - now_s, 0.0))
         now_s = max(now_s, link_s) + compute_s
         room_bytes -= size_bytes
         held.append((size_bytes, now_s))

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from torch import nn
 
-from cost_models.actions import Backward, Forward, WeightGradients
+from cost_models.actions import Backward, Forward, Send, WeightGradients
 from fxsplit import solve
 from tests.recipes import DOCS, run_recipe
 from tests.support import report
@@ -28,4 +28,5 @@ def test_the_worked_example_runs_as_it_is_described():
     actions = solve.evaluate(solution.problem, solution.stages).schedule.actions
     assert report(model)["mode"] == "graph"
     assert [site.name for site in solution.problem.sites] == ["up", "down"]
-    assert [type(each) for each in actions if each.stage == 1] == [Forward] * 2 + [Backward, WeightGradients] * 2
+    second = [type(each) for each in actions if each.stage == 1]
+    assert second == [Forward, Send] * 2 + [Backward, Send, WeightGradients] * 2

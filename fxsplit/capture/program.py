@@ -123,6 +123,10 @@ def infos(node: Node) -> tuple[TensorInfo, ...]:
     return (info(node),) if "tensor" in node.meta else node.meta.get("tensors", ())
 
 
+def has_gradient(node: Node) -> bool:
+    return any(each.requires_grad for each in infos(node))
+
+
 def rank_of(node: Node) -> int:
     """The number of dimensions of the node's first tensor."""
     return len(infos(node)[0].shape)

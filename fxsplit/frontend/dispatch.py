@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -29,7 +29,7 @@ from fxsplit.residency.request import Request
 from fxsplit.residency.streamed_weights import buffer_bytes
 from fxsplit.runtime.batch import Batch
 from fxsplit.runtime.eager.whereabouts import ModelMap
-from fxsplit.runtime.streaming.loader import Loader
+from fxsplit.runtime.streaming.loader import Loader, Order
 
 UNPLANNED = Fallback("has no plan")
 _SMALL_PART = Fallback("is a part that gains nothing from a graph")
@@ -113,8 +113,7 @@ class Dispatcher:
 
     def runner(self, route: GraphCall, plan: Plan | None) -> Callable[[], Any]:
         """What makes the call, and streams the weights that it needs."""
-        kind = route.request.is_train_step, route.batch.microbatches
-        loader = self.loader(plan, route.request.module, kind)
+        loader = self.loader(plan, lambda: route.executable.orders(route.batch, train=route.request.is_train_step))
         return functools.partial(loader.run, route.bound(loader)) if loader else route.bound(None)
 
     def demand(self, request: Request, found: Entry | Fallback) -> Demand:
@@ -149,11 +148,11 @@ class Dispatcher:
             self._map = ModelMap(self.account.model, self.account.homes, self.account.streamed)
         return self._map
 
-    def loader(self, plan: Plan | None, module: nn.Module, kind: Hashable) -> Loader | None:
-        """For one call of ``module`` that runs by ``plan``. None if nothing is streamed."""
+    def loader(self, plan: Plan | None, orders: Callable[[], list[Order]]) -> Loader | None:
+        """For one call that runs by ``plan``. None if nothing is streamed."""
         if not (streamed := self.account.streamed).devices:
             return None
-        return Loader(streamed, buffer_bytes(streamed, plan, self.account.options), module, kind)
+        return Loader(streamed, buffer_bytes(streamed, plan, self.account.options), orders())
 
     def _trace(self, function: Callable[..., Any], inputs: Inputs, earlier: Sequence[Shapes]) -> Capture:
         return capture(

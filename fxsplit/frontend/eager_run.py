@@ -38,7 +38,7 @@ class EagerRun:
             )
         if plan is not None:
             check_may_run_eagerly(self._model, request.module, self._options, fallback.reason)
-        self._loader = dispatcher.loader(plan, request.module, "eager")
+        self._loader = dispatcher.loader(plan, lambda: dispatcher.account.streamed.eager_orders(request.module))
         self._graphs: dict[nn.Module, LastCall] = {}
 
     def run(self, owner: object) -> Any:

@@ -22,6 +22,7 @@ from fxsplit.frontend.cache_results import Repetition, with_lazy_cache, write_ba
 from fxsplit.frontend.microbatches import Divider
 from fxsplit.lower.builder import may_draw
 from fxsplit.lower.compilation import with_compilers
+from fxsplit.lower.load_order import load_order
 from fxsplit.lower.outer_graph import Target, lower, lower_interleaved
 from fxsplit.lower.partition import partition
 from fxsplit.options import Options
@@ -31,7 +32,7 @@ from fxsplit.passes.simplify import simplified
 from fxsplit.plans import Plan
 from fxsplit.runtime.batch import Batch
 from fxsplit.runtime.draws import DRAWING, fingerprint, following
-from fxsplit.runtime.streaming.loader import Loader, Streamed
+from fxsplit.runtime.streaming.loader import Loader, Order, Streamed
 from fxsplit.solve import evaluate
 
 #: For each model's options, its latest calls that drew random numbers, by their generator's state and their shapes.
@@ -89,6 +90,7 @@ class Executable:
         self._tensors = [self.program.tensors[str(node.target)] for node in program.graph.find_nodes(op="get_attr")]
         self._divider = Divider(self.program, self.target, plan, options)
         self._forms: dict[tuple[bool, bool, bool], _Form] = {}
+        self._orders: dict[tuple[int, bool, bool], list[Order]] = {}
         drawing = [node for node in program.ops if may_draw(node)]
         self._generators = {places[node].device.location for node in drawing}
         is_random = any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in drawing)
@@ -109,8 +111,16 @@ class Executable:
         elif not inputs.is_decoding and private.saved_tensor_hooks() is None:
             batch = self._divider.divide(batch, is_train_step=train)
         form = self._form(batch, self._drawing(batch, inputs, earlier).seeds_each_op)
-        _ = (train and form.interleaved) or form.lowered
+        lowered = (train and form.interleaved) or form.lowered
+        if self.streamed.devices and (key := (len(batch.rows), batch.along_tokens, train)) not in self._orders:
+            forward, backward = load_order(self.placed, self.target.places, form.batching, lowered, batch)
+            passes = (forward + backward, []) if train else (forward, backward)
+            self._orders[key] = [self.streamed.order(self.program.tensors[name] for name in each) for each in passes]
         return batch
+
+    def orders(self, batch: Batch, *, train: bool) -> list[Order]:
+        """For the ``Loader`` of a prepared call. It corrects them where the graph does not show what is read."""
+        return self._orders[len(batch.rows), batch.along_tokens, train]
 
     def __call__(self, batch: Batch, inputs: Inputs, loader: Loader | None) -> Any:
         with self._effects(inputs):

@@ -66,7 +66,7 @@ def _with_ends(
     lowered: GraphModule, program: Program, streamed: Streamed, bind: Callable[..., Any], build: Callable[..., Any]
 ) -> GraphModule:
     """``lowered`` with the user's arguments and result, and with the model's tensors as its attributes."""
-    loader = Loader(streamed, dict.fromkeys(streamed.devices.values(), 0), lowered, None)
+    loader = Loader(streamed, dict.fromkeys(streamed.devices.values(), 0), [{}, {}])
 
     def load(weight: torch.Tensor) -> torch.Tensor:
         return loader.on_device(weight)

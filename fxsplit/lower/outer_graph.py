@@ -73,6 +73,7 @@ def lower_interleaved(program: Program, target: Target, batching: Batching) -> G
     head = _ProgramBuilder(program, target, batching, _sources(program, target))
     head.add_phases(before)
     pipeline, inputs = head.pipeline(pipelined)
+    pipeline.interleaves = True
     results = {result.node: result.device for result in pipeline.wiring.results}
     others = {node: head.locations[node] for node in boundary(after)[0] if node not in results}
     tail = _ProgramBuilder(program, target, batching, results | others)

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from cost_models.schedule import StageCost, Transfer
-from fxsplit.capture.program import info, infos
+from fxsplit.capture.program import has_gradient, info
 from fxsplit.devices import Device
 from fxsplit.lower.builder import boundary, may_draw
 from fxsplit.lower.partition import Place
@@ -67,6 +67,7 @@ def lower_pipeline(
         WiredStage(
             device=device,
             run=device.backend.runner(graph, places) if isinstance(device.backend, GraphRunner) else graph.run,
+            ops=graph.nodes,
             inputs=tuple(number[value] for value in values),
             outputs=tuple(number[made[node]] for node in graph.outputs),
             carried=len(graph.carried),
@@ -116,16 +117,12 @@ def _threaded(nodes: Sequence[Node], places: Mapping[Node, Place]) -> frozenset[
     return frozenset(each for each in devices if each.threads or (each.is_accelerator and each in waited_for))
 
 
-def _has_gradient(node: Node) -> bool:
-    return any(each.requires_grad for each in infos(node))
-
-
 def _nearest_results(nodes: Sequence[Node], results: Sequence[Node]) -> dict[Node, tuple[int, ...]]:
     """For each node, the indices of the results that its gradient flows to without passing another."""
     indices = {node: index for index, node in enumerate(results)}
     nearest: dict[Node, tuple[int, ...]] = {}
     for node in nodes:
-        operands = filter(_has_gradient, node.all_input_nodes) if _has_gradient(node) else ()
+        operands = filter(has_gradient, node.all_input_nodes) if has_gradient(node) else ()
         found = ([indices[each]] if each in indices else nearest.get(each, ()) for each in operands)
         nearest[node] = tuple(sorted(set().union(*found)))
     return nearest
@@ -135,14 +132,14 @@ def _dependents(nodes: Sequence[Node], results: Sequence[Node], inputs: Sequence
     """For each input that can get a gradient, by index, the indices of the results that give it one."""
     reaching = {node: frozenset([index]) for index, node in enumerate(results)}
     for node in reversed(nodes):
-        for operand in filter(_has_gradient, node.all_input_nodes) if node in reaching and _has_gradient(node) else ():
+        for operand in filter(has_gradient, node.all_input_nodes) if node in reaching and has_gradient(node) else ():
             reaching[operand] = reaching[node].union(reaching.get(operand, ()))
     return {index: reaching[node] for index, node in enumerate(inputs) if node in reaching}
 
 
 def _components(nodes: Sequence[Node]) -> dict[Node, int]:
     """Numbers the connected components among the nodes that have a gradient."""
-    differentiable = set(filter(_has_gradient, nodes))
+    differentiable = set(filter(has_gradient, nodes))
     graph = nx.Graph(
         (operand, node)
         for node in differentiable

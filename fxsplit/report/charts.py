@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 
+from cost_models.actions import Load, Send
 from fxsplit.report.alternatives import work_of_s
 from fxsplit.report.module_names import ancestry
 from fxsplit.report.quantities import duration, size
@@ -59,8 +59,8 @@ def model_map(solution: Solution) -> list[Box]:
     return [box for box in boxes if box.width >= MIN_WIDTH]
 
 
-def timeline(solution: Solution, evaluation: Evaluation) -> tuple[list[Box], list[Box]]:
-    """Two charts with a row for each device in use: the schedule's actions, and the loads of streamed weights."""
+def timeline(solution: Solution, evaluation: Evaluation) -> tuple[list[Box], list[Box], list[Box]]:
+    """The schedule as three charts, with a row for each device in use: what it computes, sends and loads."""
     rows, scale = sorted({stage.device for stage in solution.stages}), 100 / (evaluation.step_time_s or 1.0)
 
     def box(stage: int, end_s: float, time_s: float, tooltip: str, style: str, label: str = "") -> Box:
@@ -68,18 +68,20 @@ def timeline(solution: Solution, evaluation: Evaluation) -> tuple[list[Box], lis
         colour = None if style in ("whole", "wait") else device
         return Box(rows.index(device), scale * (end_s - time_s), scale * time_s, tooltip, label, colour, style)
 
-    actions, loads, loads_of = [], [], defaultdict(list)
-    for load in evaluation.loading.loads:
-        loads_of[load.stage, "backward" if load.is_backward else "forward"].append(load)
-    for action, start_s, end_s in evaluation.schedule.slots:
-        stage, kind = action.stage, "-".join(re.findall("[A-Z][a-z]*", type(action).__name__)).lower()
-        tooltip = f"Stage {stage}, micro-batch {action.microbatch}, {kind}: {duration(end_s - start_s)}"
-        actions.append(box(stage, end_s, end_s - start_s, tooltip, kind, str(action.microbatch)))
-        for load in loads_of[stage, kind]:
-            tooltip = f"Loading {solution.problem.sites[load.site].name}: {duration(load.time_s)}"
-            loads.append(box(stage, start_s + load.end_s, load.time_s, tooltip, "load"))
-            tooltip = f"{tooltip}, of which the device waits for {duration(load.wait_s)}"
-            loads.append(box(stage, start_s + load.end_s, load.wait_s, tooltip, "wait"))
+    actions, sends, loads = [], [], []
+    for action, start_s, end_s, wait_s in evaluation.schedule.slots:
+        stage, time_s = action.stage, end_s - start_s
+        if isinstance(action, Load):
+            tooltip = f"Loading {solution.problem.sites[action.weights].name}: {duration(time_s)}"
+            loads.append(box(stage, end_s, time_s, tooltip, "load"))
+            loads.append(
+                box(stage, end_s, wait_s, f"{tooltip}, of which the device waits for {duration(wait_s)}", "wait")
+            )
+            continue
+        kind = "-".join(re.findall("[A-Z][a-z]*", type(action).__name__)).lower()
+        tooltip = f"Stage {stage}, micro-batch {action.microbatch}, {kind}: {duration(time_s)}"
+        chart = sends if isinstance(action, Send) else actions
+        chart.append(box(stage, end_s, time_s, tooltip, kind, str(action.microbatch)))
     # The simulation adds up work on the whole batch without saying when it runs, so it is drawn last.
     end_s = evaluation.schedule.end_s
     for stage, time_s in enumerate(evaluation.serial_s):
@@ -88,7 +90,7 @@ def timeline(solution: Solution, evaluation: Evaluation) -> tuple[list[Box], lis
             actions.append(
                 box(stage, end_s, time_s, f"Stage {stage}, on the whole batch: {duration(time_s)}", "whole", "all")
             )
-    return actions, loads
+    return actions, sends, loads
 
 
 def memory_bars(devices: list[DeviceSummary]) -> Iterator[Box]:

@@ -20,7 +20,7 @@ def as_html(solution: Solution, evaluation: Evaluation, summary: Summary, reason
         loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     templates.filters.update(duration=quantities.duration, size=quantities.size, work=quantities.work, span=span)
-    timeline, loads = charts.timeline(solution, evaluation)
+    timeline, sends, loads = charts.timeline(solution, evaluation)
     used = [device for device in summary.devices if device.used]
     return templates.get_template("report.html").render(
         summary=summary,
@@ -31,6 +31,7 @@ def as_html(solution: Solution, evaluation: Evaluation, summary: Summary, reason
         position={device.name: at for at, device in enumerate(summary.devices)},
         model_map=charts.model_map(solution),
         timeline=timeline,
+        sends=sends,
         loads=loads,
         memory_bars=list(charts.memory_bars(used)),
     )

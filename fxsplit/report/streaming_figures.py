@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from cost_models.actions import Load
 from fxsplit.report.quantities import duration, size
 from fxsplit.solve import Evaluation, Solution
 
@@ -67,14 +68,15 @@ def host_share(offload: OffloadSummary) -> str:
 def _device(solution: Solution, evaluation: Evaluation, device: int) -> StreamSummary:
     problem, stages = solution.problem, [stage for stage in solution.stages if stage.device == device]
     streamed = (problem.sites[site].streamable for stage in stages for site in stage.streamed)
-    loads = [load for load in evaluation.loading.loads if solution.stages[load.stage].device == device]
+    slots = (slot for slot in evaluation.schedule.slots if solution.stages[slot.action.stage].device == device)
+    loads = [slot for slot in slots if isinstance(slot.action, Load)]
     return StreamSummary(
         device=problem.devices[device].name,
         resident_bytes=evaluation.memory[device].weights,
         streamed_bytes=sum(each.size_bytes for each in streamed if each),
         buffer_bytes=max(stage.buffer_bytes for stage in stages),
-        copy_s=problem.microbatches * sum(load.time_s for load in loads),
-        wait_s=problem.microbatches * sum(load.wait_s for load in loads),
+        copy_s=sum(load.time_s for load in loads),
+        wait_s=sum(load.wait_s for load in loads),
     )
 
 

@@ -194,8 +194,8 @@ def _devices(solution: Solution, evaluation: Evaluation) -> list[DeviceSummary]:
     busy_s: dict[int, float] = defaultdict(float)
     for stage, time_s in zip(solution.stages, evaluation.stage_time_s, strict=True):
         busy_s[stage.device] += time_s
-    for load in evaluation.loading.loads:
-        busy_s[solution.stages[load.stage].device] -= solution.problem.microbatches * load.wait_s
+    for slot in evaluation.schedule.slots:
+        busy_s[solution.stages[slot.action.stage].device] -= slot.wait_s
     return [
         DeviceSummary(
             name=device.name,

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, assert_never
+from typing import Any
 
 import torch
 from torch.autograd.graph import GradientEdge
 
-from cost_models.actions import Action, Backward, Forward, WeightGradients
+from cost_models.actions import Action, Backward, Forward, Send, WeightGradients
 from fxsplit._compat.torch_private import without_autocast
 from fxsplit.devices import made_current
 from fxsplit.runtime.batch import Batch
@@ -33,6 +33,8 @@ class Interpreter:
         self._microbatches = range(len(batch.rows))
         self._board = Board()
         self._tapes: dict[tuple[int, int], Tape] = {}
+        #: For each stage, what its last action has left for the ``Send`` that follows.
+        self._unsent: dict[int, list[Any]] = {}
         self._carried = [Carried(stage.carried, len(batch.rows)) for stage in wiring.stages]
         self._anchor = anchor()
         self._homes = {value: inputs[value].device for value in wiring.divided}
@@ -62,28 +64,15 @@ class Interpreter:
 
     def run(self, actions: Sequence[Action], *, retain_graph: bool = False, keep_tapes: bool = False) -> None:
         """With ``keep_tapes``, another backward pass may go through what this one does not reach."""
-
-        def task(action: Action) -> Callable[[], None]:
-            match action:
-                case Forward(stage, microbatch):
-                    return functools.partial(self._forward, stage, microbatch)
-                case Backward(stage, microbatch):
-                    return functools.partial(self._backward, stage, microbatch, retain_graph, keep_tapes)
-                case WeightGradients(stage):
-                    return functools.partial(self._finish_backward, stage)
-                case _:
-                    assert_never(action)
-
-        wiring, batch = self.wiring, self.batch
-        tasks = [(wiring.stages[action.stage].device, task(action)) for action in actions]
-        kind = (
-            len(actions),
-            actions[0],
-            batch.rows,
-            *batch.sizes.values(),
-            self._training,
-            torch.is_inference_mode_enabled(),
-        )
+        methods: dict[type[Action], Callable[[Any], None]] = {
+            Forward: self._forward,
+            Backward: functools.partial(self._backward, retain_graph, keep_tapes),
+            WeightGradients: self._finish_backward,
+            Send: self._send,
+        }
+        wiring, batch, inference = self.wiring, self.batch, torch.is_inference_mode_enabled()
+        tasks = [(wiring.stages[each.stage].device, methods[type(each)], each) for each in actions]
+        kind = len(actions), actions[0], batch.rows, *batch.sizes.values(), self._training, inference
         # torch.compile is not safe on several threads, so the first pass of each kind runs one task at a time.
         may_compile = wiring.compiles_on_threads and kind not in wiring.warm
         try:
@@ -128,7 +117,7 @@ class Interpreter:
             values |= {(value, microbatch): part for microbatch, part in enumerate(parts)}
         states = [[torch.empty(0, device="cpu")] * stage.carried for stage in self.wiring.stages]
         with drawing_from(self._random_states), without_autocast():
-            for action in actions:
+            for action in (each for each in actions if isinstance(each, Forward)):
                 stage, microbatch = self.wiring.stages[action.stage], action.microbatch
                 operands = [transfer(values[value, microbatch], stage.device.location) for value in stage.inputs]
                 with made_current(stage.device.location):
@@ -141,7 +130,8 @@ class Interpreter:
 
     # ---- one method for each kind of action ------------------------------------------------------
 
-    def _forward(self, index: int, microbatch: int) -> None:
+    def _forward(self, action: Forward) -> None:
+        index, microbatch = action.stage, action.microbatch
         stage, carried, tape = self.wiring.stages[index], self._carried[index], Tape()
         with torch.set_grad_enabled(self._training):
             operands = [
@@ -156,28 +146,35 @@ class Interpreter:
         carried.keep(outputs, microbatch)
         if self._training:
             self._tapes[index, microbatch] = tape
-        for value, output, requires_grad in zip(stage.outputs, outputs, differentiable, strict=False):
-            self._post(value, microbatch, output.detach(), requires_grad)
+        self._unsent[index] = list(zip(stage.outputs, outputs, differentiable, strict=False))
 
-    def _backward(self, index: int, microbatch: int, retain_graph: bool, keep_tape: bool) -> None:
+    def _backward(self, retain_graph: bool, keep_tape: bool, action: Backward) -> None:
+        index, microbatch = action.stage, action.microbatch
         stage, carried = self.wiring.stages[index], self._carried[index]
         tape = self._tapes[index, microbatch] if keep_tape else self._tapes.pop((index, microbatch))
         gradients = [self._take_gradient(value, microbatch) for value in stage.outputs]
-        self.shared.pending[index].is_putting_off = puts_off = self.wiring.costs[index].put_off_s > 0
+        self.shared.pending[index].is_putting_off = self.wiring.costs[index].put_off_s > 0
         tape.backward([*gradients, *carried.take_gradients()], retain_graph=retain_graph)
         carried.keep_gradients(tape)
-        for value in stage.inputs:
-            if value not in self.shared:
-                self._post_gradient(value, microbatch, index, tape.gradients.pop(value, None))
-        if not puts_off:
-            self._finish_backward(index)
+        self._unsent[index] = [(at, tape.gradients.pop(at, None)) for at in stage.inputs if at not in self.shared]
+
+    def _send(self, action: Send) -> None:
+        if not action.is_backward:
+            for value, output, requires_grad in self._unsent.pop(action.stage):
+                self._post(value, action.microbatch, output.detach(), requires_grad)
+            return
+        for value, gradient in self._unsent.pop(action.stage):
+            self._post_gradient(value, action.microbatch, action.stage, gradient)
+        # No WeightGradients will follow. Its work comes after the copies all the same, since other stages await those.
+        if not self.shared.pending[action.stage].is_putting_off:
+            self._finish_backward(action)
 
     @torch.no_grad()
-    def _finish_backward(self, index: int) -> None:
-        self.shared.pending[index].multiply()
-        self._backward_counts[index] += 1
-        if self._backward_counts[index] % len(self._microbatches) == 0:
-            self.shared.finish_gradients(index)
+    def _finish_backward(self, action: Action) -> None:
+        self.shared.pending[action.stage].multiply()
+        self._backward_counts[action.stage] += 1
+        if self._backward_counts[action.stage] % len(self._microbatches) == 0:
+            self.shared.finish_gradients(action.stage)
 
     # ---- values and gradients between stages -----------------------------------------------------
 

@@ -24,27 +24,33 @@ from fxsplit.runtime.wiring import Wiring
 
 
 class Pipeline(nn.Module):
-    """Takes and returns tensors of the whole batch, and runs its stages on micro-batches in between."""
+    """Takes and returns tensors of the whole batch, and runs its stages on micro-batches in between.
+
+    Attributes:
+        interleaves: Whether ``interleave`` runs it, in 1F1B order, instead of ``forward``.
+    """
 
     def __init__(self, wiring: Wiring) -> None:
         super().__init__()
-        self.wiring = wiring
+        self.wiring, self.interleaves = wiring, False
         self._schedules: dict[tuple[int, ScheduleKind], Schedule] = {}
 
-    def schedule(self, batch: Batch, kind: ScheduleKind) -> Schedule:
-        key = len(batch.rows), kind
-        if key not in self._schedules:
+    def schedule(self, batch: Batch) -> Schedule:
+        # Random ops run in the same order with gradients and without, so that they draw the same numbers.
+        flushes = self._is_training() or self.wiring.generators
+        kind: ScheduleKind = "1f1b" if self.interleaves else "flush" if flushes else "inference"
+        if (key := (len(batch.rows), kind)) not in self._schedules:
             schedule = make_schedule(self.wiring.costs, *key)
             self._schedules[key] = schedule.unwinding() if self.wiring.carries else schedule
         return self._schedules[key]
 
+    def _is_training(self) -> bool:
+        return torch.is_grad_enabled() and any(result.requires_grad for result in self.wiring.results)
+
     def forward(self, batch: Batch, seed: int, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
-        wiring = self.wiring
-        training = torch.is_grad_enabled() and any(result.requires_grad for result in wiring.results)
-        # Random ops run in the same order with gradients and without, so that they draw the same numbers.
-        schedule = self.schedule(batch, "flush" if training or wiring.generators else "inference")
+        wiring, schedule = self.wiring, self.schedule(batch)
         with restored_on_error(wiring.locations_with(inputs)), _without_saved_tensor_hooks():
-            interpreter = Interpreter(wiring, batch, seed, inputs, training=training)
+            interpreter = Interpreter(wiring, batch, seed, inputs, training=self._is_training())
             interpreter.feed(inputs)
             interpreter.run(schedule.forward_pass)
             results = interpreter.results()
@@ -83,7 +89,7 @@ def interleave(
             with accumulating_in_place(interpreter.shared, parameters):
                 interpreter.feed(inputs)
                 interpreter.feed_gradients(gradients)
-                interpreter.run(pipeline.schedule(batch, "1f1b").actions)
+                interpreter.run(pipeline.schedule(batch).actions)
             results.extend(tensor for tensor, _ in interpreter.results())
             of_inputs = interpreter.input_gradients()
         return [of_inputs[value] for value in wiring.dependents]

@@ -32,6 +32,7 @@ class WiredStage:
 
     device: Device
     run: StageFunction
+    ops: tuple[Node, ...]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     carried: int = 0
@@ -81,7 +82,8 @@ class Result:
 
 @dataclass(frozen=True)
 class Wiring:
-    """
+    """All that is fixed about a pipeline once it has been lowered.
+
     Attributes:
         inputs: How each input is divided. None means that it is shared: every micro-batch reads all of it.
         costs: The stages' predicted times and their dependencies, from which the schedule is made.

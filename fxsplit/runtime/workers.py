@@ -11,6 +11,8 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import torch
@@ -19,7 +21,8 @@ from fxsplit.devices import Device, made_current
 from fxsplit.interrupts import signals_deferred
 
 T = TypeVar("T")
-Task = tuple[Device, Callable[[], None]]
+#: A device, and a function to call there with one argument.
+Task = tuple[Device, Callable[[Any], None], Any]
 
 # If two callers' lanes could reach two workers in opposite orders, each would wait for the other.
 _SUBMITTING = threading.Lock()
@@ -71,8 +74,8 @@ def run_tasks(tasks: Iterable[Task], board: Board, threaded: Collection[Device])
     """
     own: list[Task] = []
     lanes: dict[Device, list[Task]] = {}
-    for device, task in tasks:
-        (lanes.setdefault(device, []) if device in threaded else own).append((device, task))
+    for device, run_of_tasks in groupby(tasks, itemgetter(0)):
+        (lanes.setdefault(device, []) if device in threaded else own).extend(run_of_tasks)
     futures: list[concurrent.futures.Future[None]] = []
     inference = torch.is_inference_mode_enabled()
     try:
@@ -105,10 +108,11 @@ def _run_lane(tasks: Sequence[Task], board: Board, stream: torch.Stream | None =
     try:
         if stream is not None:
             torch.accelerator.set_stream(stream)
-        for device, task in tasks:
-            if not board.abandoned:
-                with made_current(device.location):
-                    task()
+        for device, run_of_tasks in groupby(tasks, itemgetter(0)):
+            with made_current(device.location):
+                for _, function, argument in run_of_tasks:
+                    if not board.abandoned:
+                        function(argument)
     except _AbandonedError:
         pass
     except BaseException:

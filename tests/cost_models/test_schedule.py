@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cost_models.actions import Backward, Forward
+from cost_models.actions import Backward, Forward, Load, Send, Slot
 from cost_models.schedule import StageCost, Transfer, make_schedule, most_in_flight
 
 times = st.sampled_from([0.0, 0.0, 0.5, 1.0, 3.0])
@@ -36,7 +36,7 @@ def length_s(stages, microbatches, kind):
 def most_held(schedule):
     held, most = Counter(), Counter()
     for action in schedule.actions:
-        held[action.stage] += -1 if isinstance(action, Backward) else 1
+        held[action.stage] += isinstance(action, Forward) - isinstance(action, Backward)
         most[action.stage] = max(most[action.stage], held[action.stage])
     return most
 
@@ -46,8 +46,13 @@ def most_held(schedule):
 @given(dags(), st.integers(1, 9))
 def test_each_task_comes_once_and_after_all_that_it_needs(kind, stages, microbatches):
     ended_s, free_s = {}, defaultdict(float)
-    for action, start_s, end_s in make_schedule(stages, microbatches, kind).slots:
-        stage, part, backward = action.stage, action.microbatch, isinstance(action, Backward)
+    sent = set()
+    for action, start_s, end_s, _ in make_schedule(stages, microbatches, kind).slots:
+        stage, part, backward = action.stage, action.microbatch, action.is_backward
+        if isinstance(action, Send):
+            assert ended_s[stage, part, backward] <= start_s <= end_s
+            sent.add((stage, part, backward))
+            continue
         cost = stages[stage]
         needs = [((source, part, False), copy_s) for source, copy_s, _ in cost.receives]
         if backward:
@@ -60,11 +65,11 @@ def test_each_task_comes_once_and_after_all_that_it_needs(kind, stages, microbat
                 if source == stage
             ]
         assert (stage, part, backward) not in ended_s
-        assert all(ended_s[task] + copy_s <= start_s for task, copy_s in needs)
+        assert all(task in sent and ended_s[task] + copy_s <= start_s for task, copy_s in needs)
         assert free_s[cost.device] <= start_s
         assert start_s + (cost.backward_s if backward else cost.forward_s) <= end_s
         ended_s[stage, part, backward] = free_s[cost.device] = end_s
-    assert len(ended_s) == len(stages) * microbatches * (1 if kind == "inference" else 2)
+    assert len(sent) == len(ended_s) == len(stages) * microbatches * (1 if kind == "inference" else 2)
 
 
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)
@@ -80,8 +85,14 @@ def test_without_a_spare_1f1b_is_the_textbook_one():
 
 def test_a_flush_divides_into_the_call_and_its_backward():
     schedule = make_schedule(chain([0]), 2, "flush")
-    assert schedule.forward_pass == (Forward(0, 0), Forward(0, 1))
-    assert schedule.backward_pass == (Backward(0, 0), Backward(0, 1))
+    assert schedule.forward_pass == (Forward(0, 0), Send(0, 0), Forward(0, 1), Send(0, 1))
+    assert schedule.backward_pass == (Backward(0, 0), Send(0, 0, True), Backward(0, 1), Send(0, 1, True))
+
+
+def test_a_stages_loads_are_repeated_for_each_microbatch():
+    schedule = make_schedule(chain([0, 1]), 2, "flush").with_loads([Slot(Load(1, 0, 7), 0.0, 0.5)])
+    loads = [slot for slot in schedule.slots if isinstance(slot.action, Load)]
+    assert loads == [Slot(Load(1, 0, 7), 1.0, 1.5), Slot(Load(1, 1, 7), 2.0, 2.5)]
 
 
 @pytest.mark.parametrize(("kind", "task_s"), [("inference", 1), ("flush", 3), ("1f1b", 3)])

@@ -37,7 +37,7 @@ def test_every_name_is_escaped():
 def test_the_page_needs_no_other_file(tmp_path):
     Report(chain()).save_html(tmp_path / "plan.html")
     page = (tmp_path / "plan.html").read_text()
-    assert page.count('role="img"') == 3
+    assert page.count('role="img"') == 4
     assert not re.search(r"<script|<link|src=|href=|url\(|@import", page)
 
 

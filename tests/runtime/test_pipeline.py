@@ -258,8 +258,8 @@ def test_ctrl_c_stops_the_workers_and_the_next_step_works(monkeypatch):
     model, reference = pipelined(WORKERS)
     forward, ran = Interpreter._forward, []
 
-    def interrupted(step, index, part):
-        ran.append((index, part))
+    def interrupted(step, action):
+        ran.append(action)
         if len(ran) == 1:
             # It goes to this thread, so it does not end the wait that the main thread is in by now.
             time.sleep(0.1)
@@ -267,7 +267,7 @@ def test_ctrl_c_stops_the_workers_and_the_next_step_works(monkeypatch):
             deadline = time.monotonic() + 30
             while not step._board.abandoned and time.monotonic() < deadline:
                 time.sleep(0.01)
-        forward(step, index, part)
+        forward(step, action)
 
     with monkeypatch.context() as patch:
         patch.setattr(Interpreter, "_forward", interrupted)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fxsplit._compat import torch_private as private
-from fxsplit.backends.ssh.snapshots import in_kept_memory
+from fxsplit.backends.ssh.kept_copies import in_kept_memory
 from fxsplit.backends.ssh.stream import stream_at
 from fxsplit.backends.ssh.tensor import Form, RemoteParameter, RemoteTensor, check, download_all, upload, with_snapshots
 from fxsplit.devices import States, is_plain

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 
 from fxsplit._compat import torch_private as private
-from fxsplit.backends.ssh import snapshots
+from fxsplit.backends.ssh import kept_copies
 from fxsplit.backends.ssh.commands import Packed, Ref
 from fxsplit.backends.ssh.stream import Handle, Stream
 from fxsplit.errors import FxsplitError
@@ -123,7 +123,7 @@ def with_snapshots(tree: T, kept: Container[Tensor] = ()) -> T:
     """``tree`` with a plain tensor for each remote one that is not ``kept``. Each sees the other's later writes."""
     remote = [each for each in tensors_in(tree) if isinstance(each, RemoteTensor) and each not in kept]
     with torch.inference_mode(False):
-        copies = {handle: snapshots.hand_out(handle, values) for handle, values in download_all(remote).items()}
+        copies = {handle: kept_copies.hand_out(handle, values) for handle, values in download_all(remote).items()}
     by_tensor: dict[Tensor, Tensor] = {each: copies[each.handle] for each in remote}
     return map_tensors(lambda each: by_tensor.get(each, each), tree)
 
@@ -138,9 +138,9 @@ def will_write(tensor: RemoteTensor) -> Handle:
 
 def _current(tensor: RemoteTensor) -> Handle:
     """The tensor's handle, once what was written to its snapshots has been queued for the host too."""
-    snapshots.send_writes(tensor.handle)
+    kept_copies.send_writes(tensor.handle)
     if tensor.handle.base:
-        snapshots.send_writes(tensor.handle.base)
+        kept_copies.send_writes(tensor.handle.base)
     return tensor.handle
 
 

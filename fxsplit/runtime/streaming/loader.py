@@ -7,7 +7,7 @@ import functools
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
@@ -25,6 +25,8 @@ from fxsplit.runtime.transfers import transfer
 from fxsplit.trees import map_tensors, tensors_in
 
 T = TypeVar("T")
+#: For each device, the weights that one pass reads, in order.
+Order = Mapping[torch.device, list[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,10 @@ class Streamed:
 
     Attributes:
         devices: The device that uses each, in the order of the plan.
-        orders: For each kind of pass, the order in which the latest one read the weights of each device.
     """
 
     devices: Mapping[Tensor, torch.device] = field(default_factory=dict)
-    orders: dict[Hashable, dict[torch.device, list[Tensor]]] = field(default_factory=dict)
+    _eager: dict[torch.nn.Module, list[Order]] = field(default_factory=dict)
 
     def device_of(self, tensor: Tensor) -> torch.device:
         """Where the ops that read ``tensor`` run."""
@@ -49,20 +50,31 @@ class Streamed:
             return tensor
         return map_inner_tensors(lambda inner: Unloaded(cast(Any, None), _on_meta(inner), device), tensor)
 
+    def order(self, reads: Iterable[Tensor]) -> Order:
+        """The streamed weights among ``reads``, by device."""
+        order = defaultdict(list)
+        for weight in filter(self.devices.__contains__, reads):
+            order[self.devices[weight]] += inner_tensors(weight)
+        return order
+
+    def eager_orders(self, module: torch.nn.Module) -> list[Order]:
+        """The orders that eager calls of ``module`` share. They start as the plan's, and its reverse for backward."""
+        if module not in self._eager:
+            own = list(filter(set(module.parameters()).__contains__, self.devices))
+            self._eager[module] = [self.order(own), self.order(reversed(own))]
+        return self._eager[module]
+
 
 class Loader:
     """Loads weights during a forward or backward pass. It keeps no copy between passes, so none can go stale.
 
     Args:
         buffer_bytes: How much each device may hold of the streamed weights.
-        module: What is called.
-        kind: Calls of one module and kind are expected to read the weights in the same order.
+        orders: What to expect of the forward pass and of the backward pass. Each pass leaves its real order there.
     """
 
-    def __init__(
-        self, streamed: Streamed, buffer_bytes: Mapping[torch.device, int], module: torch.nn.Module, kind: Hashable
-    ) -> None:
-        self.streamed, self._buffer_bytes, self._module, self._kind = streamed, buffer_bytes, module, kind
+    def __init__(self, streamed: Streamed, buffer_bytes: Mapping[torch.device, int], orders: list[Order]) -> None:
+        self.streamed, self._buffer_bytes, self._orders = streamed, buffer_bytes, orders
         self._windows: dict[torch.device, Window] | None = None
         self._senders = defaultdict[torch.device, GradientSender](GradientSender)
         self._lock = threading.RLock()
@@ -77,7 +89,7 @@ class Loader:
             result = call()
             if any(isinstance(each, Unloaded) for each in tensors_in(result)):
                 result = map_tensors(with_memory, result)
-            self._learn(is_backward=False)
+            self._note_order(is_backward=False)
             return result
 
         result = with_cleanup(forward, self._end)
@@ -137,25 +149,15 @@ class Loader:
     # ---- passes ----------------------------------------------------------------------------------
 
     def _begin(self, *, is_backward: bool) -> None:
-        orders = self.streamed.orders.get((self._module, self._kind, is_backward)) or self._guess(is_backward)
         self._windows = {
-            device: Window(device, size_bytes, orders.get(device, ()))
+            device: Window(device, size_bytes, self._orders[is_backward].get(device, ()))
             for device, size_bytes in self._buffer_bytes.items()
         }
         for window in self._windows.values():
             window.fill()
 
-    def _guess(self, is_backward: bool) -> dict[torch.device, list[Tensor]]:
-        """The order to expect in a first pass: the plan's, or its reverse."""
-        own, orders = set(self._module.parameters()), defaultdict[torch.device, list[Tensor]](list)
-        for weight, device in list(self.streamed.devices.items())[:: -1 if is_backward else 1]:
-            if weight in own:
-                orders[device] += inner_tensors(weight)
-        return orders
-
-    def _learn(self, *, is_backward: bool) -> None:
-        seen = {device: window.seen for device, window in (self._windows or {}).items()}
-        self.streamed.orders[self._module, self._kind, is_backward] = seen
+    def _note_order(self, *, is_backward: bool) -> None:
+        self._orders[is_backward] = {device: window.seen for device, window in (self._windows or {}).items()}
 
     def _end(self) -> None:
         for window in (self._windows or {}).values():
@@ -165,7 +167,7 @@ class Loader:
 
     def _begin_backward(self, *_: Any) -> None:
         def finish() -> None:
-            self._learn(is_backward=True)
+            self._note_order(is_backward=True)
             ending()
 
         with self._lock:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from cost_models.actions import Schedule
 from cost_models.memory import Memory
@@ -25,7 +26,7 @@ class Evaluation:
         stage_time_s: How long each stage keeps its device busy in a step.
         serial_s: The part of that for work on the whole batch, during which the other stages wait.
         stage_costs: For one micro-batch. The runtime makes the same schedule from them.
-        schedule: The pipelined part of the step, which both the time and the memory come from.
+        without_loads: The pipelined part of the step, which both the time and the memory come from.
         loading: What streaming adds. The other figures include it.
     """
 
@@ -37,8 +38,13 @@ class Evaluation:
     serial_s: tuple[float, ...]
     stage_costs: tuple[StageCost, ...]
     crossings: tuple[Crossing, ...]
-    schedule: Schedule
+    without_loads: Schedule
     loading: Loading
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        """With every micro-batch's loads, which are too many to list for each placement that the search tries."""
+        return self.without_loads.with_loads(self.loading.loads)
 
 
 def evaluate(problem: Problem, stages: Sequence[Stage], timed_as: Sequence[StageCost] = ()) -> Evaluation:
@@ -86,7 +92,7 @@ def _simulate(staged: Staged, loading: Loading, costs: Sequence[StageCost]) -> E
         serial_s=serial_s,
         stage_costs=tuple(costs),
         crossings=staged.crossings,
-        schedule=schedule,
+        without_loads=schedule,
         loading=loading,
     )
 
@@ -99,9 +105,9 @@ def _stage_costs(staged: Staged, loading: Loading) -> Iterator[StageCost]:
         host_s = sum(cost.host_s for cost in costs.values())
         if stage.recompute and problem.training:
             backward_s, host_s = backward_s + forward_s, host_s * 4 / 3  # forward is about a third of the work
-        loads = [load for load in loading.loads if load.stage == index]
-        forward_s += sum(load.wait_s for load in loads if not load.is_backward)
-        backward_s += sum(load.wait_s for load in loads if load.is_backward)
+        loads = [load for load in loading.loads if load.action.stage == index]
+        forward_s += sum(load.wait_s for load in loads if not load.action.is_backward)
+        backward_s += sum(load.wait_s for load in loads if load.action.is_backward)
         host_s += (1 + problem.training) * problem.task_s + copies[index] * problem.transfer_s
         host_s += len(loads) * problem.host.load_s if problem.host else 0.0
         yield StageCost(stage.device, forward_s, backward_s, host_s, tuple(sorted(receives[index].values())))

@@ -4,25 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from cost_models.actions import Load, Slot
 from cost_models.link import Link
 from cost_models.memory import Memory
-from cost_models.streaming import Use, waits
+from cost_models.streaming import Use, timed_loads
 from fxsplit.errors import FxsplitError
 from fxsplit.solve.simulation.staged import Staged
 from fxsplit.solve.statement import Problem, Streamable
-
-
-class PlannedLoad(NamedTuple):
-    """One load of a site's weights. ``end_s`` counts from the start of the stage's forward or backward action."""
-
-    stage: int
-    site: int
-    is_backward: bool
-    time_s: float
-    end_s: float
-    wait_s: float
 
 
 @dataclass(frozen=True)
@@ -30,12 +19,12 @@ class Loading:
     """What streaming adds to a step.
 
     Attributes:
-        loads: Those of one micro-batch.
+        loads: Those of the first micro-batch, each timed from the start of the action that it is for.
         host_bytes: What the streamed weights, their gradients and their optimizer's state need on the host.
         stored_bytes: The part of that which may stay in files.
     """
 
-    loads: tuple[PlannedLoad, ...] = ()
+    loads: tuple[Slot, ...] = ()
     host_bytes: int = 0
     stored_bytes: int = 0
 
@@ -80,27 +69,23 @@ def load_times_s(weights: Streamable, link: Link, *, recompute: bool) -> tuple[f
     return load_s, backward_s
 
 
-def _loads(staged: Staged, index: int, reads: Mapping[int, Sequence[Streamable]]) -> Iterator[PlannedLoad]:
+def _loads(staged: Staged, index: int, reads: Mapping[int, Sequence[Streamable]]) -> Iterator[Slot]:
     problem, stages, stage = staged.problem, staged.stages, staged.stages[index]
     if problem.host is None or (link := problem.host.links[stage.device]) is None:
         return
-    forward: list[tuple[int, Use]] = []
-    backward: list[tuple[int, Use]] = []
+    forward: list[Use] = []
+    backward: list[Use] = []
     for site, cost in staged.costs[index].items():
-        times = [
-            (each.size_bytes, *load_times_s(each, link, recompute=stage.recompute)) for each in reads.get(site, ())
-        ]
-        forward += _uses(site, cost.forward_s, [(size_bytes, load_s) for size_bytes, load_s, _ in times])
-        again = [(size_bytes, load_s) for size_bytes, _, each in times for load_s in each]
-        backward += _uses(site, cost.backward_s + stage.recompute * cost.forward_s, again)[::-1]
+        times = [(at.size_bytes, *load_times_s(at, link, recompute=stage.recompute)) for at in reads.get(site, ())]
+        forward += _uses(cost.forward_s, (index, 0, site, False), [(size, load_s) for size, load_s, _ in times])
+        again = [(size, load_s) for size, _, each in times for load_s in each]
+        backward += _uses(cost.backward_s + stage.recompute * cost.forward_s, (index, 0, site, True), again)[::-1]
     buffer_bytes = max(other.buffer_bytes for other in stages if other.device == stage.device)
-    passes = [(forward, index > 0), (backward[::-1], index < len(stages) - 1)][: 1 + problem.training]
-    for is_backward, (uses, prefilled) in enumerate(passes):
-        waited = waits((use for _, use in uses), buffer_bytes, prefilled=prefilled)
-        for (site, use), (end_s, wait_s) in zip(uses, waited, strict=True):
-            if use.size_bytes:
-                yield PlannedLoad(index, site, bool(is_backward), use.load_s, end_s, wait_s)
+    yield from timed_loads(forward, buffer_bytes, prefilled=index > 0)
+    if problem.training:
+        yield from timed_loads(reversed(backward), buffer_bytes, prefilled=index < len(stages) - 1)
 
 
-def _uses(site: int, compute_s: float, loads: Sequence[tuple[int, float]]) -> list[tuple[int, Use]]:
-    return [(site, Use(compute_s / len(loads), *load)) for load in loads] or [(site, Use(compute_s))]
+def _uses(compute_s: float, load: tuple[int, int, int, bool], copies: Sequence[tuple[int, float]]) -> list[Use]:
+    """A site's work, divided among its ``copies``, each of so many bytes and seconds."""
+    return [Use(compute_s / len(copies), Load(*load), *copy) for copy in copies] or [Use(compute_s)]

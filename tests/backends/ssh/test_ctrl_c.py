@@ -69,7 +69,7 @@ def test_after_ctrl_c_at_any_line_of_a_step_the_model_can_be_saved_and_trained(h
     model(x).sum().backward()
     actions = optimizer.step, lambda: model(x).sum().backward(), write_and_read_a_state_dict
     # The other files keep nothing from one call to the next.
-    files = tuple(f"{CLIENT}/{name}.py" for name in ("stream", "connection", "snapshots", "remote_stage"))
+    files = tuple(f"{CLIENT}/{name}.py" for name in ("stream", "connection", "kept_copies", "remote_stage"))
     count = 0
     for _ in interrupted(*actions, files=files):
         count += 1
