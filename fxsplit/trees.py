@@ -65,6 +65,14 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in flatten(tree)[0] if isinstance(leaf, torch.Tensor)]
 
 
+def containers_in(tree: Any) -> Iterator[Any]:
+    """All that ``flatten`` opens."""
+    if not isinstance(tree, torch.Tensor) and (opened := _open(tree)) is not None:
+        yield tree
+        for child in opened[0]:
+            yield from containers_in(child)
+
+
 def reachable_tensors(value: Any, skip: Callable[[Any], bool] = lambda _: False) -> list[torch.Tensor]:
     """The tensors in ``value`` and in the objects of any class that it leads to, but for those to ``skip``."""
     found: list[torch.Tensor] = []

@@ -11,8 +11,8 @@ An int that changes from call to call, such as a cache's length, would need a gr
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -35,6 +35,8 @@ class Packing:
         classes: The classes that caches hold, by position. Their leaves are None.
         counters: The positions of ints, whose leaves are None. Their counters are the last leaves, in this order.
         devices: For each leaf that says where a cache's tensors are, its position and that of one of them.
+        stores: Functions that store a value where the call did. With any, the tree is a pair: the result, and those
+            values.
     """
 
     structure: Structure = Structure()
@@ -44,6 +46,7 @@ class Packing:
     classes: tuple[tuple[int, type], ...] = ()
     counters: tuple[int, ...] = ()
     devices: tuple[tuple[int, int], ...] = ()
+    stores: tuple[Callable[[Any], object], ...] = field(default=(), compare=False)
 
     def build(self, leaves: Sequence[Any], given: Sequence[Any] = ()) -> Any:
         """The tree. Its first caches are the ``given`` ones, which are brought up to date."""
@@ -51,7 +54,7 @@ class Packing:
 
     def build_with_caches(self, leaves: Sequence[Any], given: Sequence[Any] = ()) -> tuple[Any, list[Any]]:
         if not self.kinds and not self.counters:
-            return self.structure.build(leaves), []
+            return self._after_storing(self.structure.build(leaves)), []
         caches, leaves = [*given, *map(object.__new__, self.kinds[len(given) :])], list(leaves)
         for position in self.references:
             leaves[position] = caches[leaves[position]]
@@ -64,7 +67,14 @@ class Packing:
         tree, *states = self.structure.build(leaves)
         for cache, state in zip(caches, states, strict=True):
             _refill(vars(cache), state)
-        return tree, caches
+        return self._after_storing(tree), caches
+
+    def _after_storing(self, tree: Any) -> Any:
+        if not self.stores:
+            return tree
+        for store, value in zip(self.stores, tree[1], strict=True):
+            store(value)
+        return tree[0]
 
 
 def unpack(

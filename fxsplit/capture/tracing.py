@@ -26,6 +26,7 @@ from fxsplit.capture.audit.frames import Listener
 from fxsplit.capture.audit.guards import Guard, same
 from fxsplit.capture.audit.owners import defined_in, is_framework, is_trusted
 from fxsplit.capture.audit.patches import Patches
+from fxsplit.capture.audit.places import Write
 from fxsplit.capture.audit.provenance import FallbackReason
 from fxsplit.capture.audit.writes import fakes_in, is_constant, is_repeatable
 from fxsplit.capture.effects import Effects
@@ -37,6 +38,7 @@ from fxsplit.capture.packing import Packing, unpack
 from fxsplit.capture.program import Program, descendants, info
 from fxsplit.capture.recorder import Recorder
 from fxsplit.capture.sizes import InputSizes, Shapes, formula_of
+from fxsplit.capture.stores import Stores
 from fxsplit.interrupts import signals_deferred, with_patches
 
 #: Tracing patches ``nn.Module`` for the whole process, so traces take turns. No guard holds in the meantime.
@@ -160,6 +162,7 @@ class _Tracer:
             fake_mode = private.FakeTensorMode(allow_non_fake_inputs=True, shape_env=self._sizes.shape_env)
             with self._isolated(), fake_mode:
                 self._recorder = Recorder(self._device, self._names, self._audit, self._listener, self._guesser)
+                self._stores = Stores((), self.watch, self._recorder)
                 try:
                     dynamo.bypassing(self._audit.bypasses_compiler, lambda: self._call(function, inputs))
                 finally:
@@ -229,7 +232,11 @@ class _Tracer:
             self.watch.value(arg, f"{_ARGUMENT} {name}")
 
     def _take_result(self, result: Any, fakes: list[torch.Tensor], attributes: dict[int, dict[str, Any]]) -> None:
-        leaves, self._packing, _ = unpack(result, self._caches)
+        writes = [each for each in self.journal.close() if not each.label.startswith(_ARGUMENT)]
+        self._stores = Stores(writes, self.watch, self._recorder)
+        stored = self._stores.writes
+        leaves, packing, _ = unpack((result, [each.after for each in stored]) if stored else result, self._caches)
+        self._packing = replace(packing, stores=tuple(each.store for each in stored))
         self._carried_out = leaves[self._packing.own_leaves :]
         for leaf in (*leaves, *fakes):
             if isinstance(leaf, torch.Tensor):
@@ -285,26 +292,33 @@ class _Tracer:
         return traced_call
 
     def results(self, inputs: Inputs, earlier: Sequence[Shapes], began_s: float) -> Capture:
-        watch, journal = self.watch, self.journal
+        watch, journal, stores = self.watch, self.journal, self._stores
         # A new object is never the same as the last one, so the guard of a stale trace never holds.
-        guard = Guard(readers=[object]) if journal.is_stale else watch.guard()
+        guard = Guard(readers=[object]) if journal.is_stale else watch.guard(stores.readers, stores.readers.values())
         needs_cache = not self._model.training or inputs.caches or integrations.asks_for_cache(inputs.kwargs)
         program = optimize_caches(self._program(), may_defer=not needs_cache)
+        read = [each for each in journal.undone if each.place.is_read]
         changes = [
-            *(self._write_reason(each.label, True) for each in journal.undone if each.place.is_read),
+            *(self._write_reason(each.label, True) for each in read if each.place not in stores.settled),
             *(self._write_reason(label, True) for label in journal.cleared),
             *(reason for reason in self._audit.fallback_reasons if reason.is_transient),
         ]
         lasting_guard = watch.guard({write.place for write in journal.undone}) if changes else guard
         effects, warnings = None, self._patches.warnings
-        if not program.fallback_reasons and (journal.undone or warnings):
+        if not program.fallback_reasons and (self._other_writes() or warnings):
             early = [each for each in journal.early_writes if is_repeatable(each, watch)]
-            effects = Effects(journal.undone, early, journal.fallible_ops, warnings, program.symbols)
+            effects = Effects(self._other_writes(), early, journal.fallible_ops, warnings, program.symbols)
         fits, change, cost_s = self._sizes.guard(), next(iter(changes), None), time.perf_counter() - began_s
-        return Capture(program, guard, lasting_guard, watch.tensors, earlier, fits, effects, change, cost_s)
+        tensors = [each for each in watch.tensors if id(each) not in stores.overwritten]
+        return Capture(program, guard, lasting_guard, tensors, earlier, fits, effects, change, cost_s)
+
+    def _other_writes(self) -> list[Write]:
+        """Those that are not made from the graph's results."""
+        stored = {each.place for each in self._stores.writes}
+        return [each for each in self.journal.undone if each.place not in stored]
 
     def _program(self) -> Program:
-        graph, recorder, watch, writes = self._recorder.graph, self._recorder, self.watch, self.journal.undone
+        graph, recorder, watch, writes = self._recorder.graph, self._recorder, self.watch, self._other_writes()
         graph.output(tuple(self._results))
         _resolve_sizes(graph)
         from_inputs = descendants(graph, graph.find_nodes(op="placeholder"))

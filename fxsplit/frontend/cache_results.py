@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -113,7 +114,8 @@ def with_lazy_cache(packing: Packing, leaves: Sequence[Any], compute: Callable[[
         alive = {at: cache for at, weak in lazy.items() if (cache := weak()) is not None}
         for at, cache in alive.items():
             object.__setattr__(cache, "__class__", packing.kinds[at])
-        packing.build(complete, [alive.get(at, object.__new__(kind)) for at, kind in enumerate(packing.kinds)])
+        given = [alive.get(at, object.__new__(kind)) for at, kind in enumerate(packing.kinds)]
+        dataclasses.replace(packing, stores=()).build(complete, given)
 
     for at in lazy:
         integrations.fill_on_use(caches[at], fill)

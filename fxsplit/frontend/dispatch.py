@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -98,7 +98,9 @@ class Dispatcher:
         try:
             if key not in entry.built:
                 options, streamed = self.account.options, self.account.streamed
-                executable = Executable(entry, plan, options, request.inputs, output_device, streamed)
+                executable = Executable(
+                    self._watching_stores(entry), plan, options, request.inputs, output_device, streamed
+                )
                 entry.built[key] = plan, executable
             built = entry.built[key][1]
             if isinstance(built, Fallback):
@@ -153,6 +155,15 @@ class Dispatcher:
         if not (streamed := self.account.streamed).devices:
             return None
         return Loader(streamed, buffer_bytes(streamed, plan, self.account.options), orders())
+
+    def _watching_stores(self, entry: Entry) -> Entry:
+        """A tensor that the call stores waits for its backward pass, like one that it returns."""
+        assert entry.program is not None
+        if not (results := entry.program.results).stores:
+            return entry
+        pending = self.account.pending
+        stores = tuple(lambda value, store=store: (store(value), pending.watch(value)) for store in results.stores)
+        return replace(entry, program=replace(entry.program, results=replace(results, stores=stores)))
 
     def _trace(self, function: Callable[..., Any], inputs: Inputs, earlier: Sequence[Shapes]) -> Capture:
         return capture(

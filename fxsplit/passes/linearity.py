@@ -30,7 +30,7 @@ def is_linear(program: Program, pipelined: Sequence[Node], tail: Sequence[Node])
     """Whether the ops ``tail`` make one loss, which is linear in the results of the ops ``pipelined``."""
     unknown = descendants(program.graph, pipelined)
     losses = program.output.all_input_nodes
-    if len(losses) != 1 or losses[0] not in tail or not info(losses[0]).requires_grad:
+    if program.results.stores or len(losses) != 1 or losses[0] not in tail or not info(losses[0]).requires_grad:
         return False
     differentiable = (node for node in tail if any(each.requires_grad for each in infos(node)))
     inside = set(pipelined)

@@ -45,6 +45,8 @@ def for_ranks(program: Program, model: nn.Module) -> Program:
         raise FxsplitError(f"The input {node.target} requires a gradient, which ranks do not return. Detach it.")
     if node := next((node for node in program.ops if isinstance(node.target, OpaqueLayer)), None):
         raise FxsplitError(f"Ranks cannot run quantized layers, such as {node.name}. Use fxsplit.compile.")
+    if program.results.stores:
+        raise FxsplitError("The model stores a tensor in an attribute, which ranks cannot do. Return it instead.")
     return _without_cache(copied(program))
 
 

@@ -96,29 +96,28 @@ class Contents(StatePlace):
     Attributes:
         of_class: The class, if the container is its namespace.
         are_attributes: Whether the container is the ``__dict__`` of an object whose code is all audited.
+        holds_members: Whether it is a module's table of parameters, buffers, submodules or hooks.
     """
 
     container: Any
     of_class: type | None = None
     are_attributes: bool = False
+    holds_members: bool = False
 
     def __post_init__(self) -> None:
-        self._before = self._items()
-
-    def _items(self) -> tuple[Any, ...]:
-        return tuple(self.container.items() if isinstance(self.container, Mapping) else self.container)
+        self.before = items_of(self.container)
 
     def writes(self) -> Iterator[Write]:
-        if not same(after := self._items(), self._before):
+        if not same(after := items_of(self.container), self.before):
             yield from self._keyed(after) if self.of_class or self._keeps_order(after) else [self._whole(after)]
 
     def _keeps_order(self, after: tuple[Any, ...]) -> bool:
         """Whether the container is a dict whose old keys are still there, in their order."""
-        keys = (tuple(key for key, _ in items[: len(self._before)]) for items in (after, self._before))
+        keys = (tuple(key for key, _ in items[: len(self.before)]) for items in (after, self.before))
         return isinstance(self.container, Mapping) and same(*keys)
 
     def _keyed(self, items: tuple[Any, ...]) -> Iterator[Write]:
-        before, after = dict(self._before), dict(items)
+        before, after = dict(self.before), dict(items)
         for key in after | before:
             old, new = before.get(key, MISSING), after.get(key, MISSING)
             # Python itself caches a few facts in a class.
@@ -132,11 +131,15 @@ class Contents(StatePlace):
     def _whole(self, after: tuple[Any, ...]) -> Write:
         old, new = (
             {id(part): part for item in items for part in (item if isinstance(self.container, Mapping) else (item,))}
-            for items in (self._before, after)
+            for items in (self.before, after)
         )
         added = tuple(new[each] for each in new.keys() - old.keys())
         only_adds = isinstance(self.container, Mapping | set) and old.keys() <= new.keys()
-        return Write(self, self.label, partial(_refill, self.container), self._before, after, added, only_adds)
+        return Write(self, self.label, partial(_refill, self.container), self.before, after, added, only_adds)
+
+
+def items_of(container: Any) -> tuple[Any, ...]:
+    return tuple(container.items() if isinstance(container, Mapping) else container)
 
 
 def store_with(put: Callable[..., object], delete: Callable[..., object], *where: Any) -> Callable[[Any], object]:

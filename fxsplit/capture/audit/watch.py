@@ -84,6 +84,7 @@ class Watch:
         memoizers: The ``functools.cache`` objects, by the id of the code whose results they keep.
         named: The attributes that the lines run so far have named, in the user's code and in other code.
         assigned: The attributes and globals that those lines may have assigned.
+        tests_identity: Whether a line of the user's has asked if one object is another.
     """
 
     def __init__(self, paths: dict[int, str], fall_back: Callable[..., None], judge: Callable[[Any], None]) -> None:
@@ -92,6 +93,7 @@ class Watch:
         self.memoizers: dict[int, list[Any]] = collections.defaultdict(list)
         self.named: dict[Owner, set[str]] = {_USER: set(), _FRAMEWORK: set()}
         self.assigned: set[str] = set()
+        self.tests_identity = False
         self._paths, self._fall_back, self._judge = paths, fall_back, judge
         self._settings: list[Callable[[], Any]] = []
         self._seen: dict[int, tuple[Any, Owner]] = {}
@@ -172,6 +174,7 @@ class Watch:
             # Looking them up again makes them the user's, even in a library's namespace.
             self.named[_USER] -= line.assigned - self._assigned_by_user
             self._assigned_by_user |= line.assigned
+            self.tests_identity |= any(test.is_identity for test in line.type_tests)
             names = line.globals | line.attributes
             self.assigned |= {ANY_NAME} if names & SETTERS else set()
             self._mention(line.attributes | ({ANY_NAME} if names & _GETTERS else set()), _USER)
@@ -189,14 +192,15 @@ class Watch:
     def has_seen(self, value: Any) -> bool:
         return id(value) in self._seen or self._modules.get(id(value), (None, None))[1] is not None
 
-    def guard(self, except_for: Collection[StatePlace] = ()) -> Guard:
-        """A guard that holds while all watched state is as it is now."""
+    def guard(self, except_for: Collection[StatePlace] = (), readers: Iterable[Callable[[], Any]] = ()) -> Guard:
+        """A guard that holds while all watched state, and what ``readers`` return, is as it is now."""
         places = [each for each in self.places if each.is_read and each not in except_for]
         # A hit in a `functools.cache` runs no code, so its results are state. More may be added, but none dropped.
         caches = [partial(_still_holds, each, memoized_by(each)) for group in self.memoizers.values() for each in group]
+        singles = [each.read for each in places if isinstance(each, SingleValue)]
         return Guard(
-            [each.container for each in places if isinstance(each, Contents)],
-            [*(each.read for each in places if isinstance(each, SingleValue)), *self._settings, *caches],
+            [each.container for each in places if isinstance(each, Contents) and each.of_class is not torch.Tensor],
+            [*singles, _tensor_methods, *self._settings, *caches, *readers],
             [(each.namespace, each.name) for each in places if isinstance(each, Member)],
         )
 
@@ -382,6 +386,7 @@ class Watch:
                 for table in (*private.HOOK_TABLES, *private.MEMBER_TABLES):
                     if isinstance(value := self._member(members, table, path, _USER), dict):
                         self._container(value, path, _USER)
+                        self._contents[id(value)].holds_members = True
                         self._pending += [(value, path, _USER)] if table in private.MEMBER_TABLES else []
         return self._modules[id(module)][1]
 
@@ -447,6 +452,12 @@ def memoized_by(memoizer: Any) -> list[Any]:
     referents, size = gc.get_referents(memoizer)[1:], memoizer.cache_info()
     # A cache of bounded size has a key, a result and a class for each of its links.
     return list(referents[0].values()) if size.maxsize is None else referents[1 : 3 * size.currsize : 3]
+
+
+def _tensor_methods() -> tuple[Any, ...]:
+    """The members of ``Tensor``, less those that fxsplit adds and removes as models are placed."""
+    members = vars(torch.Tensor).items()
+    return tuple(item for item in members if owner_of(type(item[1]).__module__) is not Owner.TRACER)
 
 
 def _still_holds(memoizer: Any, results: list[Any]) -> bool:

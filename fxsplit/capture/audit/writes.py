@@ -39,7 +39,7 @@ class Journal:
         self.uncertain: list[Write] = []
         self.cleared: list[str] = []
         self.early_writes: list[Write] = []
-        self.fallible_ops, self.is_stale = 0, False
+        self.fallible_ops, self.is_stale, self._is_closed = 0, False, False
         self._watch, self._module_count, self._thread_count = watch, len(sys.modules), threading.active_count()
 
     def before_fallible_op(self) -> None:
@@ -47,14 +47,19 @@ class Journal:
             self.early_writes = [write for write in self._changes() if not self._is_other_threads(write)]
         self.fallible_ops += 1
 
+    def close(self) -> list[Write]:
+        """The call has ended. Return its writes."""
+        if not self._is_closed:
+            changes = list(self._changes())
+            self.undone = [write for write in changes if not self._is_other_threads(write)]
+            self.is_stale, self._is_closed = len(self.undone) < len(changes), True
+            unnamed = (each for each in self.undone if each.label.rpartition(".")[2] not in self._watch.assigned)
+            self.uncertain = [each for each in unnamed if each.name is None and self._may_be_other_threads(each)]
+        return self.undone
+
     def undo(self) -> None:
         """Put back what the call has changed."""
-        changes = list(self._changes())
-        self.undone = [write for write in changes if not self._is_other_threads(write)]
-        self.is_stale = len(self.undone) < len(changes)
-        unnamed = (each for each in self.undone if each.label.rpartition(".")[2] not in self._watch.assigned)
-        self.uncertain = [each for each in unnamed if each.name is None and self._may_be_other_threads(each)]
-        for write in reversed(self.undone):
+        for write in reversed(self.close()):
             write.store(write.before)
         # The only way to get a fake tensor out of a `functools.cache` is to empty it.
         for memoizer in (each for group in self._watch.memoizers.values() for each in group):

@@ -220,7 +220,7 @@ def a_library_caches_a_tensor_behind_a_table_of_classes(wrap):
     return torch.stack([model(X) for _ in range(3)]) * (type(deep["ramp"](8)) is torch.Tensor)
 
 
-@story("eager")
+@story("graph")
 def a_closure_that_a_library_made_remembers_an_earlier_call(wrap):
     deep = library("""
         def remembering():
