@@ -122,6 +122,16 @@ def test_a_checkpoint_that_cannot_be_traced_runs_eagerly(monkeypatch):
     assert f"torch {torch.__version__} has no" in str(report(step(fxsplit.compile, checkpoints=True)))
 
 
+@pytest.fixture
+def tensor_methods_restored():
+    """The methods that a second copy of fxsplit gives ``Tensor`` would not know when the first copy is tracing."""
+    before = set(vars(torch.Tensor))
+    yield
+    for name in vars(torch.Tensor).keys() - before:
+        delattr(torch.Tensor, name)
+
+
+@pytest.mark.usefixtures("tensor_methods_restored")
 def test_fxsplit_imports_and_runs_eagerly_with_only_the_names_that_every_call_needs():
     def is_optional(path):
         with imported_again(PRIVATE, PRIVATE, path.__eq__) as without:
