@@ -2,14 +2,15 @@
 
 import contextlib
 import copy
-import random
 import warnings
 from dataclasses import dataclass
 
 import pytest
 import torch
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
 from torch import nn
-from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten_with_path, tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import fxsplit
@@ -104,15 +105,16 @@ class Step:
         return dict(sorted(seen.items())), outputs
 
 
-def draw_step(choices):
+@st.composite
+def steps(draw):
     def results(fewest, most):
-        return choices.sample(RESULTS, choices.randint(fewest, most))
+        return draw(st.lists(st.sampled_from(RESULTS), min_size=fewest, max_size=most, unique=True))
 
-    how = choices.choice(["backward", "grad", "inputs", "twice", "penalty"])
+    how = draw(st.sampled_from(["backward", "grad", "inputs", "twice", "penalty"]))
     # A penalty's second pass has a graph of its own, which does not lead through the results.
     is_plain = how != "penalty"
-    hooked, retained, writes = results(0, 2 * is_plain), results(0, 3 * is_plain), is_plain and choices.random() < 0.3
-    return Step(choices.randint(1, 2), results(1, 3), hooked, retained, results(0, 2), how, writes)
+    hooked, retained, writes = results(0, 2 * is_plain), results(0, 3 * is_plain), draw(st.booleans())
+    return Step(draw(st.integers(1, 2)), results(1, 3), hooked, retained, results(0, 2), how, writes)
 
 
 def assert_same(got, want, step):
@@ -142,30 +144,30 @@ def prepared(name):
 
 @pytest.mark.filterwarnings("ignore:.*mix samples")
 @pytest.mark.parametrize("name", SPLITS)
-@pytest.mark.parametrize("seed", [0])
-def test_a_program_sees_what_it_would_see_unsplit(name, seed):
-    choices = random.Random(f"{name} {seed}")
-    seen_by_all, clipped = choices.choice([0, 4]), choices.sample(["early", "head", "other"], 2)
-    program = [draw_step(choices) for _ in range(4 if name == "planned" else 20)]
+def test_a_program_sees_what_it_would_see_unsplit(name):
+    """The steps that hypothesis draws make one program: gradients and state carry over from each to the next."""
 
-    def run(split):
-        torch.manual_seed(seed)
+    def runner(*, split):
+        torch.manual_seed(0)
         options, width, make_input = prepared(name)
-        model, log, updates = Net(width, seen_by_all), [], []
+        model, updates = Net(width, seen_by_all=4 if name in ("pipelined", "tokens", "eager") else 0), []
         model = fxsplit.compile(model, **options) if split else model.to(SPLITS[name][1])
-        for layer in map(model.get_submodule, clipped):
+        for layer in (model.early, model.head if name in ("whole", "tokens", "workers") else model.other):
             layer.weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
         model.other.bias.register_post_accumulate_grad_hook(updates.append)
-        for step in program:
-            seen = step(model, make_input), [each.grad for each in model.parameters()], len(updates)
-            log.append(tree_map_only(torch.Tensor, lambda each: each.detach().cpu().clone(), seen))
-        if split:
-            assert_ran_as_named(model, name)
-            assert name in ("whole", "eager") or report(model)["microbatches"] > 1
-        return log
+        return model, lambda step: (step(model, make_input), [each.grad for each in model.parameters()], len(updates))
 
-    for got, want, step in zip(run(split=True), run(split=False), program, strict=True):
-        assert_same(got, want, step)
+    (model, ours), (_, theirs) = runner(split=True), runner(split=False)
+
+    @seed(name)
+    @settings(max_examples=5 if name == "planned" else 20)
+    @given(steps())
+    def check(step):
+        assert_same(ours(step), theirs(step), step)
+
+    check()
+    assert_ran_as_named(model, name)
+    assert name in ("whole", "eager") or report(model)["microbatches"] > 1
 
 
 @pytest.mark.parametrize(("name", "grad_dtype"), [("pipelined", torch.bfloat16), ("workers", torch.float32)])
@@ -222,9 +224,8 @@ WAYS = {
 @pytest.mark.parametrize("name", SPLITS)
 def test_restoring_the_callers_generators_repeats_the_dropout(name):
     """Unsplit, all these ways to call a model give the same results and gradients from the same random state."""
-    ways = random.Random(name).sample(list(WAYS), len(WAYS))
     # A first call without gradients gets a plan that the next call replaces.
-    ways.sort(key=lambda way: name in ("pipelined", "planned") and way != "no gradients")
+    ways = sorted(WAYS, key=lambda way: (way == "no gradients") != (name in ("pipelined", "planned", "eager")))
     options, width, make_input = prepared(name)
     model, x = Net(width, 0), make_input()
     model.drop.p = 0.3
@@ -247,3 +248,20 @@ def test_restoring_the_callers_generators_repeats_the_dropout(name):
                 assert_close(ours, plain, way, floor=0)
         assert not torch.equal(run("plain")[0], run("plain")[0])
     assert_ran_as_named(model, name)
+
+
+def test_an_eager_models_weights_stay_in_place_for_a_call_that_repeats_its_dropout():
+    layers = [each for _ in range(6) for each in (nn.Linear(64, 64), nn.Dropout(0.3))]
+    model, x = nn.Sequential(*layers), torch.randn(2, 64, device="sim:0")
+    model[:6].requires_grad_(False)
+    twin = copy.deepcopy(model)
+    with separate_generators():
+        for each in (model, twin):
+            fxsplit.compile(each, devices=TWO, mode="eager", objective="memory")
+        with torch.no_grad():
+            twin(x)
+            with torch.random.fork_rng([x.device], device_type="sim"):
+                first = model(x)
+        assert_close(model(x), first, floor=0)
+        twin(x)
+    assert [each.device for each in twin.parameters()] != [each.device for each in model.parameters()]

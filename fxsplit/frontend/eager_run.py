@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from fxsplit import integrations
@@ -23,6 +24,7 @@ from fxsplit.interrupts import with_lock
 from fxsplit.plans import LastCall, Plan
 from fxsplit.residency.ledger import LEDGER
 from fxsplit.residency.request import Request
+from fxsplit.runtime.draws import fingerprint, home_generator
 from fxsplit.runtime.eager.call import EagerCall
 
 
@@ -49,7 +51,12 @@ class EagerRun:
         try_graph = self._try_graph if wants_graphs and not bars_graphs else None
         call = EagerCall(owner, dispatcher.map(), try_graph, inputs.device, self._loader)
         run = functools.partial(call.run, module, self._request.function, inputs.args, inputs.kwargs)
-        return self._loader.run(run) if self._loader else run()
+        generator = home_generator(inputs.device)
+        start = fingerprint(generator) if module.training and not torch.is_grad_enabled() else None
+        result = self._loader.run(run) if self._loader else run()
+        if start is not None:
+            dispatcher.account.pending.note_draws(generator, start)
+        return result
 
     @property
     def described(self) -> LastCall:

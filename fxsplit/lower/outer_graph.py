@@ -21,12 +21,13 @@ from fxsplit.lower.partition import Place
 from fxsplit.lower.phase import lower_pipeline
 from fxsplit.lower.stage import GraphRunner, add_ops, by_name, lower_stage, pieces
 from fxsplit.passes.batching import Batching, returned_views
+from fxsplit.passes.regions import added_buffers
 from fxsplit.passes.weight_work import is_weight_cast
 from fxsplit.runtime.cpu_results import keep_on_cpu
 from fxsplit.runtime.draws import home_generator, new_seed
 from fxsplit.runtime.masks import cut_where_causal
 from fxsplit.runtime.pipeline import Pipeline, interleave
-from fxsplit.runtime.returned import results_to
+from fxsplit.runtime.returned import as_copy_of, results_to
 from fxsplit.runtime.transfers import transfer
 
 
@@ -160,7 +161,7 @@ class _ProgramBuilder(Builder):
             seeds_each_op=self._target.seeds_each_op,
         )
         self.locations |= {result.node: result.device for result in pipeline.wiring.results}
-        snapshots = snapshots_of(nodes, self.places)
+        snapshots = snapshots_of(nodes, self.places) | added_buffers(self._program, nodes)
         # Micro-batches of an input travel one by one. What they all share is sent first, once.
         locations = (how if isinstance(how, torch.device) else self.locations[node] for node, how in wanted)
         return pipeline, [
@@ -184,7 +185,9 @@ class _ProgramBuilder(Builder):
         )
 
     def _result(self, node: Node) -> Node:
-        result = self.operand(node, self._returned_on(node))
+        result, base = self.operand(node, self._returned_on(node)), base_of(node)
+        if base.op == "get_attr" and self.locations[base] != self._returned_on(node):
+            result = self.graph.call_function(as_copy_of, (self.copies[base], result))
         return self.graph.call_function(keep_on_cpu, (result,)) if info(node).is_on_cpu else result
 
     def _checked_batch(self, nodes: Sequence[Node]) -> Node:

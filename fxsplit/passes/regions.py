@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from fxsplit.capture.mutation import write_groups
-from fxsplit.capture.program import Program, base_of, descendants, info, infos, origin, writes
+from fxsplit.capture.program import Program, base_of, descendants, has_gradient, info, infos, op_name, origin, writes
 from fxsplit.integrations import OpaqueLayer
 from fxsplit.passes.sites import Site
 
@@ -55,6 +55,14 @@ def snapshots(program: Program, node: Node, regions: Mapping[Node, int]) -> froz
 
     from_outside = (each for each in node.all_input_nodes if regions.get(each) != regions[node])
     return frozenset(filter(is_state, from_outside)).difference(writes(node))
+
+
+def added_buffers(program: Program, nodes: Sequence[Node]) -> set[Node]:
+    """The vectors of state that ``nodes`` add, which may change before ``create_graph=True`` runs a pipeline again."""
+    sums = (node for node in nodes if op_name(node) in ("add", "sub") and has_gradient(node))
+    operands = (each for node in sums for each in node.all_input_nodes if base_of(each).op == "get_attr")
+    buffers = (each for each in operands if not program.is_parameter(base_of(each)))
+    return {each for each in buffers if sum(size > 1 for size in info(each).example) <= 1}
 
 
 def _frozen_layers(program: Program) -> set[Node]:

@@ -82,7 +82,12 @@ def admit(ticket: Ticket, request: Request, demand: Demand, known: Program | Non
     rivals = LEDGER.rivals(ticket)
     try:
         budget = _apply(ticket, decision, planner, only_check=bool(rivals))
-    except DoesNotFitError:
+    except DoesNotFitError as error:
+        if account.pending:
+            error.add_note(
+                "The weights could not move, because a backward pass is pending or this call repeats the dropout of "
+                "one without gradients. Make one training step with the largest batch first."
+            )
         if not rivals:
             raise
         budget = None

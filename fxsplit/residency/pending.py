@@ -3,19 +3,36 @@
 from __future__ import annotations
 
 import weakref
+from collections import defaultdict, deque
 from typing import Any
 
+import torch
+
+from fxsplit.runtime.draws import fingerprint
 from fxsplit.trees import tensors_in
+
+_MOST_STARTS = 4096
 
 
 class PendingBackward:
-    """True while any watched result is waiting."""
+    """True while any watched result is waiting, and for a call that repeats an eager one in order to differentiate it.
+
+    That is what GradCache and a reentrant checkpoint do. On other devices, an eager call would draw other numbers.
+    """
 
     def __init__(self) -> None:
         self._waiting: set[weakref.ref[_Token]] = set()
+        self._starts: dict[torch.device, deque[int]] = defaultdict(lambda: deque(maxlen=_MOST_STARTS))
 
     def __bool__(self) -> bool:
+        if torch.is_grad_enabled() and any(fingerprint(at) in starts for at, starts in list(self._starts.items())):
+            return True
         return any((token := weak()) and not token.done for weak in list(self._waiting))
+
+    def note_draws(self, generator: torch.device, start: int) -> None:
+        """An eager call without gradients has ended. ``start`` was the fingerprint of its generator before it."""
+        if fingerprint(generator) != start:
+            self._starts[generator].append(start)
 
     def watch(self, results: Any) -> None:
         if nodes := [tensor.grad_fn for tensor in tensors_in(results) if tensor.grad_fn is not None]:

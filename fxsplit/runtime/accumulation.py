@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -43,6 +44,24 @@ def _take_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
     parameter.grad = None
     parameter.grad = original()
     return gradient if parameter.grad is None else None
+
+
+def skip_hooks_without_gradient(parameter: torch.Tensor) -> None:
+    """Autograd is about to visit ``parameter``, perhaps with no gradient. Unsplit, its hooks would then not run."""
+    (before, after), put_aside = private.gradient_hook_tables(parameter), {}
+    for key, hook in before.items():
+        before[key] = hook if getattr(hook, "func", None) is _unless_none else functools.partial(_unless_none, hook)
+
+    def take_off(gradients: Sequence[torch.Tensor | None]) -> None:
+        put_aside.update({key: after.pop(key) for key in list(after) if gradients[0] is None})
+
+    node = torch.autograd.graph.get_gradient_edge(parameter).node
+    node.register_prehook(take_off)
+    node.register_hook(lambda *_: after.update({key: put_aside.pop(key) for key in list(put_aside)}))
+
+
+def _unless_none(hook: Callable[[torch.Tensor], Any], gradient: torch.Tensor | None) -> Any:
+    return None if gradient is None else hook(gradient)
 
 
 def shielded(inputs: Sequence[torch.Tensor], device: torch.device) -> Sequence[torch.Tensor]:

@@ -28,7 +28,7 @@ from torch import Tensor
 from cost_models.actions import Schedule
 from fxsplit._compat import torch_private as private
 from fxsplit._compat.dynamo import entry_point
-from fxsplit.runtime.accumulation import accumulating_in_place, shielded
+from fxsplit.runtime.accumulation import accumulating_in_place, shielded, skip_hooks_without_gradient
 from fxsplit.runtime.current import restored_on_error
 from fxsplit.runtime.gradient_observers import GradientObserver, observed
 from fxsplit.runtime.interpreter import Interpreter
@@ -66,6 +66,8 @@ class PipelineBackward:
         self._nodes: dict[int, weakref.ref[Any]] = {}
         self._observers: dict[GradientObserver, int] = {}
         self._passes: dict[int, _Pass] = {}
+        #: The parameters that had no hooks when they were read.
+        self._plain: dict[int, Tensor] = {}
         # Autograd runs nodes of different devices on different threads.
         self._lock = threading.RLock()
 
@@ -76,10 +78,11 @@ class PipelineBackward:
         # Autograd visits all that a gate has edges to. A hook or an earlier op would notice a visit without a gradient,
         # so those inputs get a gate that only their own results lead to. The other parameters share one.
         groups: defaultdict[frozenset[int], list[int]] = defaultdict(list)
-        plain: list[int] = []
         for value, dependents in wiring.dependents.items():
-            is_plain = inputs[value].is_leaf and not private.has_gradient_hooks(inputs[value])
-            (plain if is_plain else groups[dependents]).append(value)
+            if inputs[value].is_leaf and not private.has_gradient_hooks(inputs[value]):
+                self._plain[value] = inputs[value]
+            else:
+                groups[dependents].append(value)
         device = wiring.results[0].device
 
         def gate(values: Sequence[int], outputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -87,7 +90,7 @@ class PipelineBackward:
 
         token = [torch.empty(0, device="cpu" if device.type == "cpu" else device)] if groups else []
         tokens = {dependents: gate(values, token)[0] for dependents, values in groups.items()}
-        gated = gate(plain, [tensors[index] for index in differentiable])
+        gated = gate(list(self._plain), [tensors[index] for index in differentiable])
         for index, tensor in zip(differentiable, gated, strict=True):
             earlier = [tensors[each] for each in wiring.results[index].earlier]
             own_gates = [token for dependents, token in tokens.items() if index in dependents]
@@ -110,6 +113,9 @@ class PipelineBackward:
     def give_gradients(self, values: Sequence[int]) -> Gradients:
         with self._lock:
             self._propagate(state := self._running_pass())
+            for value in (self._plain.keys() & values) - state.of_inputs.keys():
+                if private.has_gradient_hooks(self._plain[value]):
+                    skip_hooks_without_gradient(self._plain[value])
             return [state.of_inputs.pop(value, None) for value in values]
 
     def _running_pass(self) -> _Pass:

@@ -23,13 +23,18 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fxsplit._compat import torch_private as private
+from fxsplit.errors import FxsplitError
 from fxsplit.runtime.cpu_results import is_kept_on_cpu
 from fxsplit.runtime.gradient_observers import GradientObserver, observed
 from fxsplit.runtime.tapes import Gradients, add_gradient
 from fxsplit.runtime.transfers import transfer
 from fxsplit.trees import map_tensors
+
+#: For each parameter or buffer that a call has returned a copy of: a count of the writes to it, and its first value.
+_COPIED = WeakIdKeyDictionary()
 
 
 def results_to(device: torch.device | None, results: Any, staying: Collection[int] = ()) -> Any:
@@ -63,6 +68,23 @@ def results_to(device: torch.device | None, results: Any, staying: Collection[in
                 observers[tensor] = detours.add(tensor, copy)
         brought[tensor] = copy
     return map_tensors(lambda tensor: brought.get(tensor, tensor), results)
+
+
+def as_copy_of(state: Tensor, copy: Tensor) -> Tensor:
+    """Return ``copy``, a result that stands for the model's ``state``. Raise if the last such copy was written to."""
+    counter, version = _COPIED.pop(state, (copy, private.version(copy)))
+    if private.version(counter) != version:
+        raise FxsplitError(
+            f"The model returns a parameter or buffer of shape {list(state.shape)} as a copy, because it is on "
+            f"{state.device}. That copy was changed in place, which did not reach the model. Change the model's own "
+            "tensor instead, or a .clone() of the result."
+        )
+    if type(copy) is Tensor and copy.layout == torch.strided and not (copy.is_inference() or private.is_transforming()):
+        # A detached tensor shares the count, even once it has let go of the memory.
+        counter = copy.detach()
+        counter.data = copy.new_empty(0)
+        _COPIED[state] = counter, private.version(counter)
+    return copy
 
 
 # ---- results that share memory -------------------------------------------------------------------

@@ -143,3 +143,29 @@ def test_recomputation_uses_the_state_that_forward_read(microbatches):
             tensor.data.mul_(0.5)
         loss.backward()
     assert_same_state(model, reference)
+
+
+@every_way
+def test_a_write_to_the_copy_of_a_returned_parameter_is_refused_at_the_next_call(options):
+    model, reference = both(lambda self, x, h: (self.c(h), self.c.bias[:4]), **options)
+    for _ in range(2):
+        assert_close(bias := model(batch())[1], reference(batch())[1])
+    with torch.no_grad():
+        bias.zero_()
+    del bias
+    with pytest.raises(fxsplit.FxsplitError, match="copy was changed in place"):
+        model(batch())
+    model(batch())
+
+
+def test_a_hook_that_is_registered_after_the_call_runs_only_with_a_gradient():
+    logs = [], []
+    for each, log in zip(both(lambda self, x, h: (self.c(h), self.d(h)), microbatches=2), logs, strict=True):
+        first, second = each(batch()), each(batch())
+        for name in "cd":
+            weight = each.get_submodule(name).weight
+            weight.register_hook(lambda gradient, log=log: log.append(tuple(gradient.shape)))
+            weight.register_post_accumulate_grad_hook(lambda _, name=name, log=log: log.append(name))
+        (first[0] + second[0]).sum().backward(retain_graph=True)
+        (first[0] + second[1]).sum().backward()
+    assert sorted(map(str, logs[0])) == sorted(map(str, logs[1]))

@@ -46,6 +46,11 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
+def gradient_hook_tables(parameter: torch.Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The hooks that run before a gradient is added to ``.grad``, and those that run afterwards."""
+    return parameter._backward_hooks or {}, parameter._post_accumulate_grad_hooks or {}
+
+
 def saved_tensor_hooks() -> Any:
     return _top_saved_tensor_hooks(True)
 

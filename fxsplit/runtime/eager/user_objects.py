@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from fxsplit._compat import torch_private as private
 from fxsplit.integrations import is_cache
-from fxsplit.runtime.returned import results_to
+from fxsplit.runtime.returned import as_copy_of, results_to
 from fxsplit.trees import flatten, reachable_tensors, replace_tensors, tensors_in
 
 
@@ -55,7 +55,12 @@ class ResultMover:
         away = [each for each in inside if each.device != self._home and each.device in self._devices]
         staying = _held_elsewhere(objects, self._module, self._arguments, self._given) if away else ()
         moving = [*(each for each in away if each not in staying), *(tensor for _, _, tensor in attributes)]
+        originals = list(tensors_in((results, moving)))
         results, arrived = results_to(self._home, (results, moving), state)
+        for original, copy in zip(originals, tensors_in((results, arrived)), strict=True):
+            base = private.view_base(original)
+            if copy is not original and (isinstance(base, nn.Parameter) or base in self._versions):
+                as_copy_of(base, copy)
         if copies := dict(zip(moving, arrived, strict=True)):
             replace_tensors(lambda tensor: copies.get(tensor, tensor), objects, is_cache)
         for holder, name, tensor in attributes:
