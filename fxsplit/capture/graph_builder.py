@@ -14,8 +14,7 @@ from fxsplit._compat import torch_private as private
 from fxsplit._compat.torch_private import OpOverload
 from fxsplit.capture import ops
 from fxsplit.capture.audit.provenance import Origin
-from fxsplit.capture.program import TensorInfo, bind
-from fxsplit.capture.sizes import example_of
+from fxsplit.capture.program import TensorInfo, bind, describe_tensor
 
 #: A graph this long is a loop that does not end on guessed values, or is too big to plan.
 MAX_NODES = 200_000
@@ -41,16 +40,19 @@ class GraphBuilder(private.TorchDispatchMode):
         """Where the model's Python is now."""
 
     def _describe(self, tensor: torch.Tensor) -> TensorInfo:
-        shape: Any = tuple(tensor.shape)
-        stride = tuple(map(example_of, tensor.stride())) if tensor.layout == torch.strided else (0,) * tensor.dim()
-        return TensorInfo(shape, tuple(map(example_of, shape)), stride, tensor.dtype, tensor.requires_grad)
+        return describe_tensor(tensor)
 
-    def _add_op(self, op: OpOverload, given: Arguments, operands: Arguments, result: Any) -> Node:
-        """Record an op that has run, and what it writes and views. ``operands`` are ``given``, with nodes."""
-        inputs, results, nodes = ops.tensors_of(given), ops.tensors_of(result), list[Node]()
+    def _add_op(
+        self, op: OpOverload, given: Arguments, operands: Arguments, result: Any, shared: list[torch.Tensor]
+    ) -> Node:
+        """Record an op that has run, and what it writes and views.
+
+        ``operands`` are ``given``, with nodes. ``shared`` are those of them whose memory the result shares.
+        """
+        results, nodes = ops.tensors_of(result), list[Node]()
+        written = ops.written_by(op, bind(op, *given)) if ops.may_write(op) else []
         map_arg(operands, nodes.append)
-        node_of, written = dict(zip(map(id, inputs), nodes, strict=True)), ops.written_by(op, bind(op, *given))
-        shared = [tensor for tensor in inputs for each in results if _share_memory(tensor, each)]
+        node_of = dict(zip(map(id, ops.tensors_of(given)), nodes, strict=True)) if written or shared else {}
         bases = (written if results and ops.returns_alias(op) else []) + shared
         node = self._add(op, *operands, alias_of=node_of[id(bases[0])] if bases else None)
         node.meta["writes"] = tuple(node_of[id(tensor)] for tensor in written)
@@ -77,7 +79,3 @@ class GraphBuilder(private.TorchDispatchMode):
         node.meta["tensor"] = self._describe(tensor)
         self._remember(tensor, node)
         return node
-
-
-def _share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.layout == b.layout == torch.strided and private.storage_id(a) == private.storage_id(b)

@@ -126,7 +126,8 @@ class Observer(GraphBuilder):
         if op is aten._to_copy.default and result.device != args[0].device and result.dtype == args[0].dtype:
             self._nodes[_place(result)] = {self._has_gradient: operands[0][0]}
         else:
-            self._add_op(op, (tuple(args), kwargs), operands, result)
+            shared = ops.sharing_memory(ops.tensors_of((args, kwargs)), result)
+            self._add_op(op, (tuple(args), kwargs), operands, result, shared)
         self._has_gradient = False
 
     def _argument(self, value: Any) -> Any:

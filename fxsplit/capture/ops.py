@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from fxsplit._compat import torch_private as private
 from fxsplit._compat.torch_private import OpOverload
 
 aten = torch.ops.aten
+#: What C++ calls to learn a fake tensor's device, several times for each op.
+DEVICE = torch.ops.prim.device.default
 
 _FACTORIES = {
     **dict.fromkeys([aten.new_zeros.default, aten.zeros_like.default], aten.zeros.default),
@@ -85,6 +87,22 @@ def keeps_steps(op: Any, args: tuple[Any, ...]) -> bool:
     )
 
 
+@functools.cache
+def may_write(op: OpOverload) -> bool:
+    return private.schema(op).is_mutable or any(each.name == "running_mean" for each in private.schema(op).arguments)
+
+
+@functools.cache
+def takes_device(op: OpOverload) -> bool:
+    return any(each.name == "device" and each.kwarg_only for each in private.schema(op).arguments)
+
+
+def sharing_memory(inputs: Sequence[torch.Tensor], result: Any) -> list[torch.Tensor]:
+    """Those of ``inputs`` that have the storage of a tensor in ``result``."""
+    storages = {private.storage_id(each) for each in tensors_of(result) if each.layout == torch.strided}
+    return [each for each in inputs if each.layout == torch.strided and private.storage_id(each) in storages]
+
+
 def written_by(op: OpOverload, named: dict[str, Any]) -> list[torch.Tensor]:
     names = [each.name for each in private.schema(op).arguments if each.alias_info and each.alias_info.is_write]
     # The norms update their running statistics without declaring it.
@@ -93,6 +111,7 @@ def written_by(op: OpOverload, named: dict[str, Any]) -> list[torch.Tensor]:
     return tensors_of([named[name] for name in names])
 
 
+@functools.cache
 def returns_alias(op: OpOverload) -> bool:
     return any(each.alias_info for each in private.schema(op).returns)
 
@@ -111,13 +130,19 @@ def map_operands(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return function(value)
     if type(value) in (tuple, list):
-        return type(value)(map_operands(function, item) for item in value)
+        return type(value)([map_operands(function, item) for item in value])
     if type(value) is dict:
         return {name: map_operands(function, item) for name, item in value.items()}
     return value
 
 
 def tensors_of(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        return [value]
     found: list[torch.Tensor] = []
-    map_operands(found.append, value)
+    for item in value if type(value) in (tuple, list) else value.values() if type(value) is dict else ():
+        if type(item) in (tuple, list, dict):
+            found += tensors_of(item)
+        elif isinstance(item, torch.Tensor):
+            found.append(item)
     return found

@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import sympy
 import torch
 from torch.fx import Graph, Node, map_arg
+from torch.fx.node import map_aggregate
 
 from fxsplit._compat.torch_private import OpOverload, schema
 from fxsplit.capture.audit.provenance import Call, FallbackReason, Origin
 from fxsplit.capture.packing import Packing
+from fxsplit.capture.sizes import example_of
 
 #: A size, or a formula for it in the sizes of the inputs.
 Size: TypeAlias = int | sympy.Expr
+_NOWHERE = Origin()
 
 
 @dataclass(frozen=True)
 class TensorInfo:
     """A node's tensor. ``example`` and ``stride`` are those of the traced call.
 
-    ``is_on_cpu`` marks a result that the model itself sends to the CPU.
+    ``is_on_cpu`` marks a result that the model itself sends to the CPU. A symbolic program has
+    ``stride_formulas`` too.
     """
 
     shape: tuple[Size, ...]
@@ -32,6 +37,7 @@ class TensorInfo:
     dtype: torch.dtype
     requires_grad: bool
     is_on_cpu: bool = False
+    stride_formulas: tuple[Size, ...] = field(default=(), compare=False)
 
     @property
     def size_bytes(self) -> int:
@@ -113,6 +119,32 @@ class Program:
         return node.op == "get_attr" and isinstance(self.tensors[str(node.target)], torch.nn.Parameter)
 
 
+def describe_tensor(tensor: torch.Tensor) -> TensorInfo:
+    shape: Any = tuple(tensor.shape)
+    formulas: Any = tensor.stride() if tensor.layout == torch.strided else (0,) * tensor.dim()
+    example, stride = tuple(map(example_of, shape)), tuple(map(example_of, formulas))
+    is_fixed = all(type(size) is int for size in formulas)
+    return TensorInfo(shape, example, stride, tensor.dtype, tensor.requires_grad, False, () if is_fixed else formulas)
+
+
+def map_values(graph: Graph, of_argument: Callable[[Any], Any], of_tensor: Callable[[TensorInfo], TensorInfo]) -> None:
+    """Rewrite the nodes' arguments and tensors. What is left alone must be returned as the same object."""
+    mapped: dict[int, tuple[TensorInfo, TensorInfo]] = {}
+
+    def tensor(old: TensorInfo) -> TensorInfo:
+        return (mapped.get(id(old)) or mapped.setdefault(id(old), (old, of_tensor(old))))[1]
+
+    for node in graph.nodes:
+        leaves: list[Any] = []
+        map_aggregate((node.args, node.kwargs), leaves.append)
+        if any(of_argument(leaf) is not leaf for leaf in leaves):
+            node.args, node.kwargs = map_aggregate(node.args, of_argument), map_aggregate(node.kwargs, of_argument)
+        if "tensor" in node.meta:
+            node.meta["tensor"] = tensor(info(node))
+        if "tensors" in node.meta:
+            node.meta["tensors"] = tuple(map(tensor, node.meta["tensors"]))
+
+
 def info(node: Node) -> TensorInfo:
     """The tensor of a node that has exactly one."""
     return node.meta["tensor"]
@@ -133,7 +165,7 @@ def rank_of(node: Node) -> int:
 
 
 def origin(node: Node) -> Origin:
-    return node.meta.get("origin", Origin())
+    return node.meta.get("origin", _NOWHERE)
 
 
 def alias_of(node: Node) -> Node | None:
@@ -209,15 +241,25 @@ def descendants(graph: Graph, sources: Iterable[Node]) -> set[Node]:
 def op_name(node: Node) -> str:
     """Such as ``"add"`` for ``aten.add.Tensor``. Ops from other libraries keep their namespace."""
     if isinstance(node.target, OpOverload):
-        return schema(node.target).name.removeprefix("aten::")
+        return _name_of(node.target)
     return getattr(node.target, "__name__", type(node.target).__name__)
+
+
+@functools.cache
+def _name_of(op: OpOverload) -> str:
+    return schema(op).name.removeprefix("aten::")
 
 
 def bind(op: OpOverload, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """An op's arguments by name, defaults included."""
-    parameters = schema(op).arguments
-    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | dict(kwargs)
-    return {parameter.name: given.get(parameter.name, parameter.default_value) for parameter in parameters}
+    named = _defaults(op).copy()
+    named.update(zip(_defaults(op), args, strict=False), **kwargs)
+    return named
+
+
+@functools.cache
+def _defaults(op: OpOverload) -> dict[str, Any]:
+    return {parameter.name: parameter.default_value for parameter in schema(op).arguments}
 
 
 def arguments(node: Node) -> dict[str, Any]:

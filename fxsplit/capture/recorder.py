@@ -23,7 +23,8 @@ from fxsplit.capture.audit.frames import Listener
 from fxsplit.capture.audit.owners import Owner, frame_owner
 from fxsplit.capture.audit.provenance import Origin
 from fxsplit.capture.graph_builder import GraphBuilder
-from fxsplit.capture.program import base_of, bind, info, origin, written_bases
+from fxsplit.capture.inference import Inference
+from fxsplit.capture.program import TensorInfo, base_of, bind, info, origin, written_bases
 
 aten = torch.ops.aten
 
@@ -64,7 +65,7 @@ class Recorder(GraphBuilder):
         self._audit, self._listener = audit, listener
         self._grad_enabled = torch.is_grad_enabled()
         self._saved_tensor_hooks = private.saved_tensor_hooks()
-        self._guesser = guesser
+        self._guesser, self._inference = guesser, Inference()
         # By the ids of tensors. The values keep those tensors alive, so that no id is used twice.
         self._nodes: dict[int, tuple[torch.Tensor, Node]] = {}
         self._fakes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -85,7 +86,7 @@ class Recorder(GraphBuilder):
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        with self, _Functions(self), private.below_autograd():
+        with self, _Functions(self, self._audit), private.below_autograd():
             yield
 
     def add_input(self, name: str, like: torch.Tensor, shape: list[Any]) -> torch.Tensor:
@@ -98,13 +99,15 @@ class Recorder(GraphBuilder):
 
     def add_call(self, target: Callable[..., Any], stand_in: Callable[..., Any], *args: torch.Tensor) -> Any:
         """Record one opaque node, whose result is shaped like ``stand_in(*args)``."""
-        with self._unrecorded():
-            args = tuple(map(self._fake, args))
-            self._note_autocast()
-            operands = tuple(map(self._operand, args))
-            with self._plain_dispatch(), torch.autocast(self.device.type, self._autocast, self._autocast is not None):
-                result = stand_in(*args)
-            self._bind(result, _under(self._autocast, self._add(target, operands, {})))
+        return self._unrecorded(self._add_call, target, stand_in, args)
+
+    def _add_call(self, target: Callable[..., Any], stand_in: Callable[..., Any], args: Sequence[Any]) -> Any:
+        fakes = tuple(map(self._fake, args))
+        self._note_autocast()
+        operands = tuple(map(self._operand, fakes))
+        with self._plain_dispatch(), torch.autocast(self.device.type, self._autocast, self._autocast is not None):
+            result = stand_in(*fakes)
+        self._bind(result, _under(self._autocast, self._add(target, operands, {})))
         return result
 
     def result_node(self, tensor: torch.Tensor) -> Node:
@@ -141,37 +144,37 @@ class Recorder(GraphBuilder):
     # ---- what the function mode sees: the user's own calls ---------------------------------------
 
     def on_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> Any:
+        function = private.really_called(function, caller)
         if self._paused:
             return function(*args, **kwargs)
-        with self._audit.suspended():
-            with self._unrecorded():
-                args, kwargs = ops.map_operands(self._fake, (args, kwargs))
-            self._note_autocast()
-            name = getattr(function, "__name__", "")
-            member = function.__self__.__name__ if name in ("__get__", "__set__") else name
-            if member in _DEVICE_QUESTIONS and self._is_sent(args):
-                return function(self._cpu_tensor)
-            if name == "__set__" and member != "requires_grad":
-                self._audit.fall_back(f"sets a tensor's .{member}")
-                return None
-            # Some versions of `checkpoint` look at autograd's graph.
-            if member in _UNRECORDABLE and caller.f_globals is not vars(torch.utils.checkpoint):
-                self._audit.fall_back(f"{_UNRECORDABLE[member]} with {member}")
-            ops_before = self._op_count
-            try:
-                result = self._call(function, name, args, kwargs)
-            except Exception:
-                self.has_raised |= self._op_count > ops_before
-                raise
-            if str(kwargs.get("device")) == "cpu":
-                self._on_cpu |= dict.fromkeys(map(id, ops.tensors_of(result)), True)
-            if member == "data" and (node := self.find(result)) is not None:
-                node.meta["is_data"] = args[0].requires_grad
-            is_question = self._op_count == ops_before and ops.tensors_of(args) and not ops.tensors_of(result)
-            if is_question and name != "__set__" and frame_owner(caller) is Owner.USER:
-                self._check_question(member)
-            # An op that had nothing to do, or that works in place, returns the very tensor that the model gave it.
-            return self._reals.get(id(result), result)
+        if any(type(each) is not FakeTensor for each in ops.tensors_of((args, kwargs))):
+            args, kwargs = self._unrecorded(ops.map_operands, self._fake, (args, kwargs))
+        self._note_autocast()
+        name = getattr(function, "__name__", "")
+        member = function.__self__.__name__ if name in ("__get__", "__set__") else name
+        if member in _DEVICE_QUESTIONS and self._is_sent(args):
+            return function(self._cpu_tensor)
+        if name == "__set__" and member != "requires_grad":
+            self._audit.fall_back(f"sets a tensor's .{member}")
+            return None
+        # Some versions of `checkpoint` look at autograd's graph.
+        if member in _UNRECORDABLE and caller.f_globals is not vars(torch.utils.checkpoint):
+            self._audit.fall_back(f"{_UNRECORDABLE[member]} with {member}")
+        ops_before = self._op_count
+        try:
+            result = self._call(function, name, args, kwargs)
+        except Exception:
+            self.has_raised |= self._op_count > ops_before
+            raise
+        if str(kwargs.get("device")) == "cpu":
+            self._on_cpu |= dict.fromkeys(map(id, ops.tensors_of(result)), True)
+        if member == "data" and (node := self.find(result)) is not None:
+            node.meta["is_data"] = args[0].requires_grad
+        is_question = self._op_count == ops_before and ops.tensors_of(args) and not ops.tensors_of(result)
+        if is_question and name != "__set__" and frame_owner(caller) is Owner.USER:
+            self._check_question(member)
+        # An op that had nothing to do, or that works in place, returns the very tensor that the model gave it.
+        return self._reals.get(id(result), result)
 
     def _call(self, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if name == "contiguous":
@@ -201,26 +204,32 @@ class Recorder(GraphBuilder):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if op is ops.DEVICE and type(args[0]) is FakeTensor:
+            return private.device_of(args[0])
         if self._paused or op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
         self._op_count += 1
-        with self._unrecorded(), self._plain_dispatch():
-            if op is aten.lift_fresh.default:
-                return self._constant(args[0])
-            if op is private.IS_LEFT_ALIGNED:
-                return True  # See `integrations.finish_call`.
-            self._listener.before_op(may_raise=ops.may_raise(op))
+        with self._plain_dispatch():
+            return self._unrecorded(self._record, op, args, kwargs)
+
+    def _record(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op is aten.lift_fresh.default:
+            return self._constant(args[0])
+        if op is private.IS_LEFT_ALIGNED:
+            return True  # See `integrations.finish_call`.
+        self._listener.before_op(may_raise=ops.may_raise(op))
+        if any(type(each) is not FakeTensor for each in ops.tensors_of((args, kwargs))):
             args, kwargs = ops.map_operands(self._fake, (args, kwargs))
-            named = bind(op, args, kwargs)
-            op, args, kwargs = self._on_device(*ops.by_size(op, args, kwargs))
-            self._check(op, kwargs)
-            operands = ops.map_operands(self._operand, (args, kwargs))
-            autocast = self._autocast if self._autocast and ops.may_autocast(op, self.device.type) else None
-            result = self._run(op, args, kwargs, autocast)
-            if self._needs_node(op, ops.tensors_of((args, kwargs)), result):
-                _under(autocast, self._add_op(op, (args, kwargs), operands, result))
-            self._follow_to_cpu(op, named, result)
-            return result
+        named = bind(op, args, kwargs)
+        op, args, kwargs = self._on_device(*ops.by_size(op, args, kwargs))
+        self._check(op, kwargs)
+        operands = ops.map_operands(self._operand, (args, kwargs))
+        autocast = self._autocast if self._autocast and ops.may_autocast(op, self.device.type) else None
+        result, shared = self._run(op, args, kwargs, autocast)
+        if self._needs_node(op, ops.tensors_of((args, kwargs)), result):
+            _under(autocast, self._add_op(op, (args, kwargs), operands, result, shared))
+        self._follow_to_cpu(op, named, result)
+        return result
 
     def _check(self, op: OpOverload, kwargs: dict[str, Any]) -> None:
         if op.overloadpacket in _LAYOUT_DEPENDENT:
@@ -232,17 +241,24 @@ class Recorder(GraphBuilder):
         if private.saved_tensor_hooks() != self._saved_tensor_hooks:
             self._audit.fall_back("sets hooks on saved tensors")
 
-    def _run(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], autocast: torch.dtype | None) -> Any:
-        try:
+    def _run(
+        self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], autocast: torch.dtype | None
+    ) -> tuple[Any, list[torch.Tensor]]:
+        """The op's result, and the operands whose memory that shares."""
+
+        def infer() -> Any:
             with contextlib.ExitStack() as stack:
                 if autocast:
                     stack.enter_context(torch.autocast(self.device.type, autocast))
                 if self._is_symbolic and ops.is_substantial(op):
                     stack.enter_context(private.symbolic_kernels())
                 return guesses.run_fake(op, args, kwargs, autocast=autocast is not None)
+
+        try:
+            return self._inference.run(op, args, kwargs, autocast, infer)
         except private.NEEDS_VALUES:
             self._audit.fall_back(f"depends on a tensor's values, in {op.overloadpacket}")
-            return self._guesser.guess(op, args, kwargs, self._audit.fallback_reasons[-1])
+            return self._guesser.guess(op, args, kwargs, self._audit.fallback_reasons[-1]), []
         except private.NEEDS_REAL_TENSORS:
             raise
         except Exception as error:
@@ -250,7 +266,7 @@ class Recorder(GraphBuilder):
             with contextlib.suppress(Exception):
                 result = self._guesser.guess(op, args, kwargs)
                 self._audit.fall_back(f"uses {op.overloadpacket} in a way that torch cannot trace")
-                return result
+                return result, []
             self.failed_op = error
             raise
 
@@ -310,7 +326,7 @@ class Recorder(GraphBuilder):
             # Going to the CPU or back makes a copy, which the model may go on to change.
             op, args, kwargs = aten._to_copy.default, args[:1], {"dtype": named["dtype"]}
         args = tuple(self.device if isinstance(arg, torch.device) else arg for arg in args)
-        if any(each.name == "device" and each.kwarg_only for each in private.schema(op).arguments):
+        if ops.takes_device(op):
             kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"} | {"device": self.device}
         return op, args, kwargs
 
@@ -326,7 +342,10 @@ class Recorder(GraphBuilder):
             self._audit.fall_back(f"uses {name}, a {type(tensor).__name__} with layout {tensor.layout}")
         with self._plain_dispatch():
             strides = tensor.stride() if tensor.layout == torch.strided else torch.empty(tensor.shape).stride()
-            fake = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=self.device)
+            layout, options = (tensor.shape, strides), {"dtype": tensor.dtype, "device": self.device}
+            fake, _ = self._inference.run(
+                aten.empty_strided.default, layout, options, None, lambda: torch.empty_strided(*layout, **options)
+            )
         self._fakes[id(tensor)] = tensor, fake.requires_grad_(tensor.requires_grad)
         self.tensors[name] = self._reals[id(fake)] = tensor
         self._bind(fake, self.graph.create_node("get_attr", name))
@@ -354,6 +373,9 @@ class Recorder(GraphBuilder):
         copy.meta["is_borrowed"] = not real.untyped_storage().resizable()
         return fake
 
+    def _describe(self, tensor: torch.Tensor) -> TensorInfo:
+        return self._inference.describe(tensor)
+
     def _origin(self) -> Origin:
         return self._audit.origin(None)
 
@@ -363,23 +385,21 @@ class Recorder(GraphBuilder):
         if not (keeps_history and id(tensor) in self._nodes):
             self._nodes[id(tensor)] = tensor, node
 
-    @contextlib.contextmanager
-    def _unrecorded(self) -> Iterator[None]:
+    def _unrecorded(self, function: Callable[..., Any], *args: Any) -> Any:
         paused, self._paused = self._paused, True
         try:
-            with self._audit.suspended(), private.without_function_modes():
-                yield
+            with private.without_function_modes():
+                return self._audit.unaudited(function, *args)
         finally:
             self._paused = paused
 
 
 class _Functions(TorchFunctionMode):
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
+    def __init__(self, recorder: Recorder, audit: Audit) -> None:
+        self._recorder, self._audit = recorder, audit
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        caller = sys._getframe(1)
-        return self.recorder.on_function(private.really_called(func, caller), args, kwargs or {}, caller)
+        return self._audit.unaudited(self._recorder.on_function, func, args, kwargs or {}, sys._getframe(1))
 
 
 def _under(autocast: torch.dtype | None, node: Node) -> Node:

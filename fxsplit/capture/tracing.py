@@ -11,12 +11,12 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
-from torch.fx import Graph, Node
-from torch.fx.node import map_aggregate
+from torch.fx import Node
 
 from fxsplit import integrations
 from fxsplit._compat import dynamo
@@ -35,11 +35,12 @@ from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.kv_caches import optimize_caches, return_written_inputs
 from fxsplit.capture.mutation import functionalize
 from fxsplit.capture.packing import Packing, unpack
-from fxsplit.capture.program import Program, descendants, info
+from fxsplit.capture.program import Program, TensorInfo, descendants, info, map_values
 from fxsplit.capture.recorder import Recorder
 from fxsplit.capture.sizes import InputSizes, Shapes, formula_of
 from fxsplit.capture.stores import Stores
 from fxsplit.interrupts import signals_deferred, with_patches
+from fxsplit.progress import phase
 
 #: Tracing patches ``nn.Module`` for the whole process, so traces take turns. No guard holds in the meantime.
 TRACE_LOCK = threading.RLock()
@@ -92,7 +93,7 @@ def capture(
     Sizes that differ from ``earlier`` shapes become symbolic. A ``thorough`` trace goes on past fallback reasons.
     """
     private.GRAPHS.check()
-    with TRACE_LOCK, signals_deferred() as deliver_signals:
+    with TRACE_LOCK, phase(f"tracing {type(model).__name__}"), signals_deferred() as deliver_signals:
 
         def trace() -> _Tracer:
             sizes = InputSizes(inputs.shapes, earlier)
@@ -159,7 +160,7 @@ class _Tracer:
 
     def run(self, function: Callable[..., Any], inputs: Inputs) -> None:
         def patched() -> None:
-            fake_mode = private.FakeTensorMode(allow_non_fake_inputs=True, shape_env=self._sizes.shape_env)
+            fake_mode = private.fake_mode_for(self._sizes.shape_env)
             with self._isolated(), fake_mode:
                 self._recorder = Recorder(self._device, self._names, self._audit, self._listener, self._guesser)
                 self._stores = Stores((), self.watch, self._recorder)
@@ -272,24 +273,36 @@ class _Tracer:
         def traced_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if not audit.is_mine():
                 return call(module, *args, **kwargs)
-            with audit.calling(module):
-                override = vars(module).get(private.CALL_OVERRIDE)
-                audit.note_compiled(sys._getframe(), audit.aside(dynamo.compiler_of, override))
-                integrations.drop_repeated_hooks(module)
-                if isinstance(module, torch.jit.ScriptModule):
-                    audit.fall_back("calls a TorchScript module")
-                hooks = private.hooks_of(module)
-                if unknown := [hook for hook in hooks if not _is_pure(hook)]:
+            outer = audit.stack
+            try:
+                hooks, is_opaque = audit.unaudited(audit.aside, self._begin_call, module, sys._getframe())
+                if not all(map(_is_pure, hooks)):
                     # The user's hooks must fire on real data only, and once.
-                    audit.fall_back(f"has a hook, {getattr(unknown[0], '__name__', type(unknown[0]).__name__)}")
                     return module.forward(*args, **kwargs)
-                for hook in hooks:
-                    audit.aside(self.watch.value, hook, "a hook")
-                if not hooks and (layer := integrations.opaque_layer(module)) is not None:
+                # What makes a layer opaque is read again, so that it is guarded.
+                if is_opaque and (layer := integrations.opaque_layer(module)) is not None:
                     return self._recorder.add_call(layer, layer.stand_in, *args, *kwargs.values(), *layer.tensors())
                 return integrations.finish_call(module, call(module, *args, **kwargs))
+            finally:
+                audit.stack = outer
 
         return traced_call
+
+    def _begin_call(self, module: nn.Module, frame: FrameType) -> tuple[list[Any], bool]:
+        """Return the module's hooks, and whether it is an opaque layer."""
+        audit, members = self._audit, vars(module)
+        audit.begin_call(module)
+        audit.note_compiled(frame, dynamo.compiler_of(members.get(private.CALL_OVERRIDE)))
+        integrations.drop_repeated_hooks(module)
+        self.watch.attribute(module, members, private.CALL_OVERRIDE)
+        if isinstance(module, torch.jit.ScriptModule):
+            audit.fall_back("calls a TorchScript module")
+        hooks = private.hooks_of(module)
+        if unknown := [hook for hook in hooks if not _is_pure(hook)]:
+            audit.fall_back(f"has a hook, {getattr(unknown[0], '__name__', type(unknown[0]).__name__)}")
+        for hook in () if unknown else hooks:
+            self.watch.value(hook, "a hook")
+        return hooks, not hooks and integrations.opaque_layer(module) is not None
 
     def results(self, inputs: Inputs, earlier: Sequence[Shapes], began_s: float) -> Capture:
         watch, journal, stores = self.watch, self.journal, self._stores
@@ -320,7 +333,9 @@ class _Tracer:
     def _program(self) -> Program:
         graph, recorder, watch, writes = self._recorder.graph, self._recorder, self.watch, self._other_writes()
         graph.output(tuple(self._results))
-        _resolve_sizes(graph)
+        if self._sizes.symbols:
+            # Only now has the trace learnt which sizes are equal.
+            map_values(graph, formula_of, _with_formulas)
         from_inputs = descendants(graph, graph.find_nodes(op="placeholder"))
         left_behind = fakes_in([*(each.added for each in writes), *self._returned_objects], watch)
         stored = [node for node in map(recorder.find, left_behind) if node in from_inputs]
@@ -370,13 +385,6 @@ def _is_pure(hook: Callable[..., Any]) -> bool:
     return is_trusted(home) and (not is_framework(home) or str(home).startswith("torch.nn.utils"))
 
 
-def _resolve_sizes(graph: Graph) -> None:
-    """Turn SymInts into formulas, now that the trace has learnt which of them are equal."""
-    node: Node
-    for node in graph.nodes:
-        node.args, node.kwargs = map_aggregate(node.args, formula_of), map_aggregate(node.kwargs, formula_of)
-        if "tensor" in node.meta:
-            node.meta["tensor"] = replace(info(node), shape=tuple(map(formula_of, info(node).shape)))
-        if "tensors" in node.meta:
-            parts = node.meta["tensors"]
-            node.meta["tensors"] = tuple(replace(each, shape=tuple(map(formula_of, each.shape))) for each in parts)
+def _with_formulas(tensor: TensorInfo) -> TensorInfo:
+    shape, strides = (tuple(map(formula_of, sizes)) for sizes in (tensor.shape, tensor.stride_formulas))
+    return replace(tensor, shape=shape, stride_formulas=strides)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import re
 from collections.abc import Callable
@@ -26,6 +27,7 @@ else:
 FakeTensorMode = GRAPHS.needs(f"{_FAKE}:FakeTensorMode")
 unset_fake_temporarily = GRAPHS.needs(f"{_FAKE}:unset_fake_temporarily")
 _is_fake = GRAPHS.needs(f"{_FAKE}:is_fake")
+_as_meta_tensors = GRAPHS.needs(f"{_FAKE}:in_kernel_invocation_manager")
 #: Raised when an op's result, or its shape, depends on values that fake tensors lack.
 NEEDS_VALUES = (
     GRAPHS.needs(f"{_FAKE}:DataDependentOutputException"),
@@ -52,6 +54,29 @@ def symbolic_size(shape_env: ShapeEnv, name: str, example: int) -> torch.SymInt:
     size = shape_env.create_symintnode(symbol, hint=example, source=source)
     assert isinstance(size, torch.SymInt)
     return size
+
+
+def fake_mode_for(shape_env: ShapeEnv | None) -> Any:
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=shape_env)
+    # With symbolic sizes, an entry of torch's own cache takes longer to make than the result, and serves one trace.
+    mode.cache_enabled = shape_env is None
+    return mode
+
+
+def device_of(fake: Any) -> torch.device:
+    return fake.fake_device
+
+
+def has_known_value(fake: FakeTensor) -> bool:
+    """Whether it was made from a Python number, which torch goes on computing with."""
+    return fake.constant is not None
+
+
+def cloner_of(fake: Any) -> Callable[[], torch.Tensor]:
+    """A quick way to make more fakes with this one's sizes, strides and storage, and with no history."""
+    with _as_meta_tensors(fake.fake_mode), torch.no_grad():
+        meta = torch.ops.aten.detach.default(fake)
+    return functools.partial(FakeTensor, fake.fake_mode, meta, fake.device)
 
 
 def reveals_tracing(value: Any) -> bool:

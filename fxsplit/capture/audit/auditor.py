@@ -38,19 +38,19 @@ class Audit:
         self.has_ended = False
         self._paths = paths
         self._thorough = thorough
-        self._stack: tuple[Call, ...] = ()
+        self.stack: tuple[Call, ...] = ()
         self._times_called: Counter[str] = Counter()
         self._position = 0
         self._checkpoint: int | None = None
         self._compiled: tuple[FrameType, Compiler] | None = None
         self._thread = threading.get_ident()
         self._callbacks: tuple[Callback, Callback] | None = None
-        self._listening = False
+        self.is_listening = False
 
     def fall_back(self, what: str, *, fatal: bool = False, is_transient: bool = False) -> None:
         """Note a fallback reason. A ``fatal`` one ends even a thorough trace, before the model can do harm."""
         if not self.has_ended:
-            self.fallback_reasons.append(FallbackReason(what, self.line(), self._stack, is_transient))
+            self.fallback_reasons.append(FallbackReason(what, self.line(), self.stack, is_transient))
         if fatal or self.has_ended or not self._thorough:
             self.has_ended = True
             raise TraceAborted
@@ -62,7 +62,7 @@ class Audit:
 
     def is_mine(self) -> bool:
         """Whether the model is running on this thread, rather than the tracer or somebody else."""
-        return self._listening and threading.get_ident() == self._thread
+        return self.is_listening and threading.get_ident() == self._thread
 
     def is_users_doing(self) -> bool:
         """Whether the innermost code of the model is the user's, rather than a trusted library's."""
@@ -75,7 +75,7 @@ class Audit:
 
     def origin(self, autocast: Any) -> Origin:
         self._position += 1
-        return Origin(self._position - 1, self._stack, self.line(), self._checkpoint, autocast, self._compiler())
+        return Origin(self._position - 1, self.stack, self.line(), self._checkpoint, autocast, self._compiler())
 
     def note_compiled(self, frame: FrameType, compiler: Compiler | None) -> None:
         """Unsplit, what ``frame`` calls would run under ``torch.compile``."""
@@ -93,18 +93,13 @@ class Audit:
             self._compiled = None
         return self._compiled[1] if self._compiled else None
 
-    @contextlib.contextmanager
-    def calling(self, module: nn.Module) -> Iterator[None]:
-        outer = self._stack
+    def begin_call(self, module: nn.Module) -> None:
+        """``stack`` gets this call on top. The caller puts the old one back when the call ends."""
         if path := self._paths.get(id(module)):
             earlier = self._times_called[path]
             self._times_called[path] += 1
             self.calls.append(Call(f"{path}@{earlier}" if earlier else path, module, self._position, self.line()))
-            self._stack += (self.calls[-1],)
-        try:
-            yield
-        finally:
-            self._stack = outer
+            self.stack += (self.calls[-1],)
 
     @contextlib.contextmanager
     def checkpointed(self) -> Iterator[None]:
@@ -133,34 +128,42 @@ class Audit:
             sys.setprofile(profiler if callable(profiler) else None)
             getattr(profiler, "enable", lambda: None)()
 
-    @contextlib.contextmanager
-    def suspended(self) -> Iterator[None]:
-        """Run the tracer's own code unaudited, which is also several times faster."""
-        if not self._listening:
-            yield
-            return
-        self._listen(False)
+    def unaudited(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call the tracer's own ``function`` with the interpreter's reports off, which is several times faster."""
+        if not self.is_listening:
+            return function(*args)
+        assert self._callbacks is not None
+        # Not by way of `_listen`: each frame that begins while they are on costs a report.
+        sys.setprofile(None)
+        sys.settrace(None)
+        self.is_listening = False
         try:
-            yield
+            return function(*args)
         finally:
-            self._listen(True)
+            self.is_listening = True
+            sys.settrace(self._callbacks[0])
+            sys.setprofile(self._callbacks[1])
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Like ``suspended``, for use inside a callback: the interpreter goes on reporting, and is ignored."""
-        listening, self._listening = self._listening, False
+        """For use inside a callback: the interpreter goes on reporting, and is ignored."""
+        listening, self.is_listening = self.is_listening, False
         try:
             yield
         finally:
-            self._listening = listening
+            self.is_listening = listening
 
     def aside(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call the tracer's ``function`` from the midst of the model's code, where no mode and no audit sees it."""
-        with self.paused(), private.without_function_modes():
-            return function(*args)
+        listening, self.is_listening = self.is_listening, False
+        try:
+            with private.without_function_modes():
+                return function(*args)
+        finally:
+            self.is_listening = listening
 
     def _listen(self, listening: bool) -> None:
         on_frame, on_native = self._callbacks if listening and self._callbacks else (None, None)
-        self._listening = listening
+        self.is_listening = listening
         sys.setprofile(on_native)
         sys.settrace(on_frame)

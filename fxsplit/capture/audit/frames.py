@@ -13,7 +13,7 @@ import importlib.util
 import inspect
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from types import CodeType, FrameType, ModuleType
 from typing import Any
@@ -69,6 +69,11 @@ class Listener:
         self._deliver_signals = partial(deliver_signals, outside)
         self._lines: dict[int, tuple[CodeType, dict[int | None, bytecode.Line]]] = {}
         self._lines_run: set[tuple[int, int, int]] = set()
+        # By the id of code that needs no look when it begins again: its globals, and the callback for its lines.
+        self._familiar: dict[int, tuple[dict[str, Any], Callback | None]] = {}
+        # The C functions, and the pairs of a class and a method's name, that have no effect.
+        self._harmless: set[Any] = set()
+        self._has_handlers = False
         self._getters: set[Any] = set()
         self._seen_by_user: dict[Any, Any] = {}
         # The context managers that could now swallow an op's error: generators' frames, and `suppress` objects.
@@ -80,11 +85,8 @@ class Listener:
         if self._audit.has_ended:
             self._audit.fall_back("catches BaseException")
         self._deliver_signals()
-        is_caught = self._swallowing or any(
-            frame_owner(frame) is Owner.USER and _is_catching(frame)
-            for frame in callers(sys._getframe(), self._audit.base)
-        )
-        if is_caught:
+        frames = callers(sys._getframe(), self._audit.base) if self._has_handlers else ()
+        if self._swallowing or any(frame_owner(frame) is Owner.USER and _is_catching(frame) for frame in frames):
             self._audit.fall_back("runs an op inside try or suppress, where it may fail on its values")
         if may_raise:
             self.journal.before_fallible_op()
@@ -96,16 +98,25 @@ class Listener:
     # ---- Python code -----------------------------------------------------------------------------
 
     def on_frame(self, frame: FrameType, event: str, arg: Any) -> Callback | None:
-        if self._muted is not None or not self._audit.is_mine():
+        if self._muted is not None or not self._audit.is_listening:
             return None
+        if (familiar := self._familiar.get(id(frame.f_code))) is not None and familiar[0] is frame.f_globals:
+            return familiar[1]
         owner = frame_owner(frame)
         if owner is Owner.PURE_STANDARD and (frame.f_code in _IMPORTING or frame.f_globals["__name__"] == "logging"):
             return self._mute(frame)
         if id(frame.f_code) in _SYMBOL_AS_TEXT:
             self._check_symbol_as_text(frame)
-        if owner is Owner.TRACER and self.watch.has_run(frame.f_code):
-            return None
-        return self._audit.aside(self._begin, frame, owner)
+        on_line = self._audit.aside(self._begin, frame, owner)
+        if self._is_routine(frame, owner):
+            self._familiar[id(frame.f_code)] = frame.f_globals, on_line
+        return on_line
+
+    def _is_routine(self, frame: FrameType, owner: Owner) -> bool:
+        """Whether the function's beginning matters only the first time, whoever calls it and with what."""
+        if owner in (Owner.USER, Owner.STANDARD) or frame.f_code in _SUPPRESS or id(frame.f_code) in _SYMBOL_AS_TEXT:
+            return False
+        return not self._is_symbolic or owner in (Owner.LIBRARY, Owner.TRACER) or _knows_symbols(frame)
 
     def _begin(self, frame: FrameType, owner: Owner) -> Callback | None:
         code = frame.f_code
@@ -131,6 +142,7 @@ class Listener:
         if code.co_name == "__exit__" and not bytecode.returns_only_nothing(code):
             self._audit.fall_back(f"uses {code.co_qualname}, which may swallow an op's error")
         self._swallowing.discard(id(frame))
+        self._has_handlers = self._has_handlers or bool(bytecode.catching_ranges(code))
         return self._on_users_event
 
     def _begin_librarys(self, frame: FrameType, owner: Owner, is_known: bool) -> Callback:
@@ -142,12 +154,20 @@ class Listener:
             # The recorder runs the rest of such a function unaudited.
             for line in self._lines_of(code).values():
                 self.watch.line(line, frame, owner)
-        return self._on_library_line
+        settled: set[int] = set()
 
-    def _on_library_line(self, frame: FrameType, event: str, arg: Any) -> Callback:
-        if event == "line" and (line := self._new_line(frame)):
-            self._audit.aside(self.watch.line, line, frame, frame_owner(frame))
-        return self._on_library_line
+        def on_line(frame: FrameType, event: str, arg: Any) -> Callback:
+            if event == "line" and frame.f_lineno not in settled and self._audit.aside(self._librarys_line, frame):
+                settled.add(frame.f_lineno)
+            return on_line
+
+        return on_line
+
+    def _librarys_line(self, frame: FrameType) -> bool:
+        """Return whether the line needs no look when it runs again."""
+        if new := self._new_line(frame):
+            self.watch.line(new, frame, frame_owner(frame))
+        return "__setattr__" not in self._line_of(frame).attributes
 
     def _on_users_event(self, frame: FrameType, event: str, arg: Any) -> Callback:
         if event == "line":
@@ -215,8 +235,7 @@ class Listener:
     def _check_symbols_passed(self, frame: FrameType) -> None:
         """Code that knows nothing of torch, such as ``numpy.isscalar``, may take a symbolic size for no number."""
         is_users = frame.f_back is not None and frame_owner(frame.f_back) is Owner.USER
-        knows = is_within(frame.f_globals.get("__name__", ""), "torch") or frame.f_code.co_name == "__instancecheck__"
-        if is_users and not knows and any(issubclass(type(each), SYMBOLIC) for each in frame.f_locals.values()):
+        if is_users and not _knows_symbols(frame) and _has_symbols(frame.f_locals.values()):
             self._audit.fall_back(f"passes a size to {frame.f_code.co_qualname}")
 
     def _mute(self, frame: FrameType) -> Callback:
@@ -241,9 +260,16 @@ class Listener:
     # ---- C code ----------------------------------------------------------------------------------
 
     def on_native(self, frame: FrameType, event: str, function: Any) -> None:
-        if event != "c_call" or self._muted is not None or not self._audit.is_mine():
+        if event != "c_call" or function in self._harmless or self._muted is not None or not self._audit.is_listening:
             return
-        if frame_owner(frame) not in (Owner.TRACER, Owner.PURE_STANDARD):
+        receiver = getattr(function, "__self__", None)
+        method = type(receiver), function.__name__
+        if method in self._harmless or frame_owner(frame) >= Owner.PURE_STANDARD:
+            return
+        if self._audit.aside(natives.effect_of, function) is Effect.NONE:
+            is_function = receiver is None or issubclass(type(receiver), type) or private.is_function_holder(receiver)
+            self._harmless.add(function if is_function else method)
+        else:
             self._audit.aside(self._judge, function, frame)
 
     def _judge(self, native: Any, frame: FrameType | None = None) -> None:
@@ -293,6 +319,14 @@ class Listener:
         owners = map(frame_owner, callers(frame, self._audit.base))
         skipped = (*through, Owner.STANDARD, Owner.PURE_STANDARD)
         return next((each for each in owners if each not in skipped), Owner.TRACER)
+
+
+def _knows_symbols(frame: FrameType) -> bool:
+    return is_within(frame.f_globals.get("__name__", ""), "torch") or frame.f_code.co_name == "__instancecheck__"
+
+
+def _has_symbols(values: Iterable[Any]) -> bool:
+    return any(issubclass(type(each), SYMBOLIC) for each in values)
 
 
 def _is_catching(frame: FrameType) -> bool:

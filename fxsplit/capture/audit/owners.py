@@ -98,4 +98,8 @@ def callers(frame: FrameType | None, stop: FrameType | None) -> Iterator[FrameTy
 
 def model_frame(frame: FrameType | None, stop: FrameType | None) -> FrameType | None:
     """The innermost frame above ``stop`` that belongs to the model."""
-    return next((each for each in callers(frame, stop) if frame_owner(each) in (Owner.USER, Owner.LIBRARY)), None)
+    while frame is not None and frame is not stop:
+        if owner_of(frame.f_globals.get("__name__")) <= Owner.LIBRARY:
+            return frame
+        frame = frame.f_back
+    return None

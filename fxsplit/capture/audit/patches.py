@@ -10,6 +10,7 @@ import logging
 import random
 import sys
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -35,7 +36,7 @@ class Patches:
     """
     Attributes:
         warnings: Functions that give the warnings of the user's code again.
-        lines: For each attribute of a module, the line that assigned it, or else the last one known to have read it.
+        lines: For each attribute of a module, the line that assigned it, or else the first one known to have read it.
     """
 
     def __init__(self, audit: Audit, watch: Watch) -> None:
@@ -63,31 +64,31 @@ class Patches:
     # ---- modules ---------------------------------------------------------------------------------
 
     def _attribute_reader(self) -> Callable[[nn.Module, str], Any]:
-        known: dict[tuple[int, str], nn.Module] = {}
+        # By a module's id, the attributes that the watch knows all about.
+        known: dict[int, set[str]] = defaultdict(set)
+        audit, override, get = self._audit, private.CALL_OVERRIDE, object.__getattribute__
 
         def read(module: nn.Module, name: str) -> Any:
-            if (id(module), name) not in known and self._audit.is_mine():
+            if audit.is_listening and name not in (names := known[id(module)]):
                 reader = sys._getframe(1)
-                with self._audit.suspended():
-                    if self._audit.aside(self._on_read, module, name, reader):
-                        known[id(module), name] = module
+                if (name != "__dict__" or reader.f_code is not _READING_TABLES[0]) and audit.is_mine():
+                    audit.unaudited(audit.aside, self._on_read, module, name, reader, names)
             # Hide what ``module.compile()`` made, which would bypass the tracer. The tracer notes it instead.
-            is_hidden = name == private.CALL_OVERRIDE and self._audit.is_mine()
-            return None if is_hidden else object.__getattribute__(module, name)
+            return None if name == override and audit.is_mine() else get(module, name)
 
         return read
 
-    def _on_read(self, module: nn.Module, name: str, reader: FrameType) -> bool:
-        """Return whether the watch now knows all about this attribute."""
+    def _on_read(self, module: nn.Module, name: str, reader: FrameType, known: set[str]) -> None:
         members = object.__getattribute__(module, "__dict__")
         if name != "__dict__" or not (reader.f_code in _READING_TABLES or frame_owner(reader) is Owner.TRACER):
-            self.lines[name] = self._audit.line()
+            if name not in self.lines:
+                self.lines[name] = self._audit.line()
             self._watch.attribute(module, members, name)
-            return True
-        if reader.f_code is _ASSIGNING[0]:
+            # The watch keeps the module alive, and has taken its hooks along with its first attribute.
+            known.update((name, *private.HOOK_TABLES))
+        elif reader.f_code is _ASSIGNING[0]:
             self.lines[reader.f_locals["name"]] = self._audit.line()
             self._watch.assignment(module, members, reader.f_locals["name"])
-        return False
 
     def _checkpoint_scope(self, frame: Any) -> contextlib.AbstractContextManager[Any]:
         return self._audit.checkpointed() if self._audit.is_mine() else private.CheckpointScope(frame)
@@ -142,8 +143,7 @@ class Patches:
 
     def _draw(self, kind: str, generator: Callable[[], Any], name: str, /, *args: Any, **kwargs: Any) -> Any:
         self._audit.fall_back(f"draws {kind} random numbers")
-        with self._audit.suspended():
-            return getattr(generator(), name)(*args, **kwargs)
+        return self._audit.unaudited(lambda: getattr(generator(), name)(*args, **kwargs))
 
 
 def _repeater(message: Any, category: type[Warning], frame: FrameType) -> Callable[[], None]:

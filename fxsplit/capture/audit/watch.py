@@ -135,7 +135,8 @@ class Watch:
                 value = self._member(members, each, label, _USER)
                 # Hooks are watched by the tracer, which calls only some of them.
                 self._pending += [(value, label, _USER)] if name not in private.HOOK_TABLES else []
-        self._mention({name}, _FRAMEWORK)
+        if name not in self.named[_FRAMEWORK]:
+            self._mention({name}, _FRAMEWORK)
         self._drain()
 
     def assignment(self, module: nn.Module, members: dict[str, Any], name: str) -> None:
@@ -154,9 +155,6 @@ class Watch:
                 self._open_function(function, owner)
             self._drain()
         return id(code) in self._functions or id(code) in self._nested
-
-    def has_run(self, code: types.CodeType) -> bool:
-        return id(code) in self._running
 
     def line(self, line: Line, frame: types.FrameType, owner: Owner) -> None:
         """A line of ``owner``'s code is about to run."""
