@@ -11,8 +11,8 @@ from cost_models.memory import Memory
 from fxsplit import solve
 from fxsplit.capture.program import Program
 from fxsplit.lower.partition import planned_stages
-from fxsplit.measure.formulation import formulate, untimed
-from fxsplit.measure.profile import measure
+from fxsplit.measure.formulation import formulate
+from fxsplit.measure.profile import measure, untimed
 from fxsplit.options import Options
 from fxsplit.planning.conditions import Conditions
 from fxsplit.planning.counts import count_by_plan, counts_to_try, may_divide_tokens
@@ -54,7 +54,7 @@ def assess(
     stages = stages_of(plan, step.sites, with_recompute=not eager_reason(program, options))
     count = count_by_plan(step, stages, plan, options)
     cluster = conditions.cluster(options, planned.problem.links)
-    problems = formulate(step, cluster, untimed(step.program, options.devices, count), [count])
+    problems = formulate(step, cluster, untimed(step.program, options.devices), [count])
     offloading = Offloading(model, step.program, step.weights, options, conditions)
     (problem,), stages = offloading.as_planned(problems, stages, plan)
     # The runtime orders a step's actions by the plan's times.

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import getitem
 from typing import Any
 
 import sympy
 import torch
 from torch.fx import Node
-from torch.fx.node import map_aggregate
+from torch.fx.node import map_aggregate, map_arg
 
 from fxsplit._compat.torch_private import OpOverload, has_kernel, schema
-from fxsplit.capture.program import Program, arguments, bind, info, origin
+from fxsplit.capture.program import Program, arguments, bind, info, infos, origin
 from fxsplit.integrations import OpaqueLayer
+from fxsplit.passes.batching import Batching
 from fxsplit.passes.division import call_of
 from fxsplit.passes.experts import is_grouped_product
-from fxsplit.passes.placements import PART, Division, Extent, Prefix
+from fxsplit.passes.placements import PART, WHOLE, Division, Extent, Prefix
 from fxsplit.trees import tensors_in
 
 aten = torch.ops.aten
@@ -25,6 +27,7 @@ aten = torch.ops.aten
 _RECURRENT = {aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu}
 #: The argument that holds the dropout rate of attention, and of recurrent layers.
 _RATES = ("dropout_p", "dropout")
+_UNDIVIDED = Division({}, WHOLE)
 
 
 @dataclass(frozen=True)
@@ -43,14 +46,16 @@ class Operand:
 
     def make(self, device: torch.device, values: torch.Tensor | None = None) -> torch.Tensor:
         """Such a tensor, which is filled with ``values`` over and over if there are any."""
-        stored = [1 if dim in self.repeated else size for dim, size in enumerate(self.shape)]
-        tensor = torch.empty_permuted(stored, self.order, dtype=self.dtype, device=device)
+        strides, stored = [0] * len(self.shape), 1
+        for dim in (dim for dim in reversed(self.order) if dim not in self.repeated):
+            strides[dim], stored = stored, stored * max(self.shape[dim], 1)
+        tensor = torch.empty_strided(self.shape, strides, dtype=self.dtype, device=device)
         if values is not None and tensor.numel():
-            flat, values = tensor.permute(self.order).view(-1), values[: tensor.numel()].to(device)
-            rounds, rest = divmod(len(flat), len(values))
+            flat, values = tensor.as_strided([stored], [1]), values[:stored].to(device)
+            rounds, rest = divmod(stored, len(values))
             flat[rest:].view(rounds, -1).copy_(values)
             flat[:rest] = values[:rest]
-        return tensor.expand(self.shape).detach().requires_grad_(self.requires_grad)
+        return tensor.requires_grad_(self.requires_grad)
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,7 @@ class Case:
     Attributes:
         is_expert_product: Whether the operands are rows, each expert's weights, and where each expert's rows end.
         is_partial_attention: Whether it is causal attention for a part of a sequence, which also reads earlier keys.
+        whole: For a micro-batch, the case of the whole batch.
     """
 
     key: str
@@ -70,6 +76,7 @@ class Case:
     autocast: torch.dtype | None = field(compare=False)
     is_expert_product: bool = False
     is_partial_attention: bool = False
+    whole: Case | None = field(default=None, compare=False)
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -130,6 +137,30 @@ class Case:
 @dataclass(frozen=True)
 class _Index:
     index: int
+
+
+def representatives(program: Program, batchings: Sequence[Batching] = ()) -> dict[Node, Node]:
+    """For each op that does work, the first that costs the same, whole and under each of ``batchings``.
+
+    A model is a few kinds of layer, so there are few of these.
+    """
+
+    def signature(node: Node) -> Hashable:
+        slots = {operand: index for index, operand in enumerate(node.all_input_nodes)}
+        constants = repr(map_arg((node.args, node.kwargs), lambda operand: f"%{slots[operand]}"))
+        # Every user of a tensor but the first adds to its gradient.
+        operands = tuple((infos(operand), program.training and node is next(iter(operand.users))) for operand in slots)
+        divisions = [each.divisions.get(node, _UNDIVIDED) for each in batchings]
+        divided = (
+            *((each.is_main(node), node in each.causal) for each in batchings),
+            *((each.result, *map(each.of, slots)) for each in divisions),
+            *((slots.get(carry.operand), carry.prefix) for each in divisions for carry in each.carried),
+        )
+        where = origin(node)
+        return node.target, constants, infos(node), operands, divided, where.autocast, where.checkpoint is None
+
+    first: dict[Hashable, Node] = {}
+    return {node: first.setdefault(signature(node), node) for node in program.ops if node.target is not getitem}
 
 
 def case_of(program: Program, node: Node, division: Division | None = None, rows: int = 1, batch: int = 1) -> Case:

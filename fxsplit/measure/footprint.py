@@ -29,6 +29,8 @@ aten = torch.ops.aten
 _GATHERS = {aten.embedding, aten.index_select, aten.index, aten.gather}
 _CONVOLUTIONS = {aten.convolution, aten.convolution_backward}
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+#: For each type of device, the one whose footprints serve them all.
+_LOCATIONS: dict[str, torch.device] = {}
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Footprint:
     forward_bytes: int = 0
     backward_bytes: int = 0
 
-    @property
+    @functools.cached_property
     def flops(self) -> int:
         return sum(kernel.flops for kernel in (*self.forward, *self.backward))
 
@@ -61,7 +63,8 @@ def footprint(case: Case, device: Device) -> Footprint:
         return _with_cudnn(case)
     if case.is_expert_product:
         return _of_experts(case)
-    return _on_fakes(as_on(device.card, case) if device.card else case, device.location)
+    location = _LOCATIONS.setdefault(device.location.type, device.location)
+    return _on_fakes(as_on(device.card, case) if device.card else case, location)
 
 
 def _of_experts(case: Case) -> Footprint:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -17,12 +16,9 @@ from cost_models.memory import Memory
 from cost_models.tokens import TokenCosts
 from fxsplit import solve
 from fxsplit.capture.program import Program, base_of, info, op_name, origin, writes
-from fxsplit.devices import Device
 from fxsplit.integrations import stored_bytes
 from fxsplit.integrations.quantized import unpacked_bytes
 from fxsplit.measure.activations import Activations, account
-from fxsplit.measure.cases import case_of
-from fxsplit.measure.footprint import footprint
 from fxsplit.measure.optimizers import OptimizerCost
 from fxsplit.measure.profile import DeviceProfile
 from fxsplit.measure.timing_cache import Timing
@@ -119,47 +115,49 @@ def _formulate(
 
 
 def _costs(step: Step, profile: DeviceProfile, counts: Sequence[int]) -> dict[int, list[solve.Cost]]:
-    traced = [site for site in step.sites if site.nodes]
-    plain, recomputing = (
-        account(step.program, step.batching, profile.footprints, regions, step.in_python)
-        for regions in (checkpoint_regions(step.program), recompute_regions(step.program, traced))
-    )
-    lasting = [_lasting(step, index) for index in range(len(step.sites))]
-    pipelined = [held + _own_sums(step, weights.values()) for held, weights in zip(lasting, step.weights, strict=True)]
-    costs = {
-        count: [
-            replace(
-                _times(step, site, profile.timings[count], count),
-                memory=held + _passing(step, site, plain, count),
-                recomputing=held + _passing(step, site, recomputing, count),
-            )
-            for site, held in zip(step.sites, pipelined if count > 1 else lasting, strict=True)
-        ]
-        for count in counts
-    }
-    return {count: _extrapolate(step, each) if step.program.error else each for count, each in costs.items()}
+    program, traced = step.program, [site for site in step.sites if site.nodes]
+    modes = [checkpoint_regions(program), *([recompute_regions(program, traced)] if program.training else ())]
+    accounts = [account(program, step.batching, profile.footprints, regions, step.in_python) for regions in modes]
+    shares = {count: _largest_share(step, count) for count in counts}
+    costs: dict[int, list[solve.Cost]] = {count: [] for count in counts}
+    for index, site in enumerate(step.sites):
+        lasting, sums = _lasting(step, index), _own_sums(step, step.weights[index].values())
+        passing = [_passing(step, site, activations, shares) for activations in accounts]
+        times = _times(step, site, profile.timings)
+        for count in counts:
+            held = lasting + sums if count > 1 else lasting
+            memory, recomputing = held + passing[0][count], held + passing[-1][count]
+            costs[count].append(replace(times(count), memory=memory, recomputing=recomputing))
+    return {count: _extrapolate(step, each) if program.error else each for count, each in costs.items()}
 
 
-def _times(step: Step, site: Site, timings: Mapping[Node, Timing], count: int) -> solve.Cost:
-    forward_s = backward_s = host_s = put_off_s = 0.0
-    divisions, serial_s = step.batching.divisions, _CHECKS_S if site.nodes else 0.0
+def _times(step: Step, site: Site, timings: Mapping[int, Mapping[Node, Timing]]) -> Callable[[int], solve.Cost]:
+    """A function from the number of micro-batches to the site's times."""
+    divisions = step.batching.divisions
     linears = [node for node in site.nodes if op_name(node) == "linear" and trained_weight(node, divisions)]
-    for node in site.nodes:
-        timing = timings.get(node, Timing())
-        again_s = timing.forward_s if step.program.training and origin(node).checkpoint is not None else 0.0
-        if count == 1 or step.batching.is_main(node):
-            forward_s, backward_s = forward_s + timing.forward_s, backward_s + timing.backward_s + again_s
-            host_s += timing.host_s * (1.5 if again_s else 1.0)
-            if step.batching.is_main(node) and node in linears:
-                put_off_s += timing.backward_s / (1 + info(node.all_input_nodes[0]).requires_grad)
-        elif is_weight_cast(step.program, node, divisions):
-            # A stage casts its weights once for all micro-batches, while the other stages work.
-            forward_s, backward_s = forward_s + timing.forward_s / count, backward_s + timing.backward_s / count
-            host_s += timing.host_s / count
-        else:
-            serial_s += max(timing.forward_s + timing.backward_s + again_s, timing.host_s)
-    put_off_bytes = sum(map(_put_off_bytes, linears))
-    return solve.Cost(forward_s, backward_s, serial_s, host_s, put_off_s=put_off_s, put_off_bytes=put_off_bytes)
+    put_off_bytes, main = sum(map(_put_off_bytes, linears)), set(filter(step.batching.is_main, site.nodes))
+    repeated = {node for node in site.nodes if step.program.training and origin(node).checkpoint is not None}
+
+    def at(count: int) -> solve.Cost:
+        forward_s = backward_s = host_s = put_off_s = 0.0
+        serial_s, timed = _CHECKS_S if site.nodes else 0.0, timings.get(count, {})
+        for node in filter(timed.__contains__, site.nodes):
+            timing = timed[node]
+            again_s = timing.forward_s if node in repeated else 0.0
+            if count == 1 or node in main:
+                forward_s, backward_s = forward_s + timing.forward_s, backward_s + timing.backward_s + again_s
+                host_s += timing.host_s * (1.5 if again_s else 1.0)
+                if node in main and node in linears:
+                    put_off_s += timing.backward_s / (1 + info(node.all_input_nodes[0]).requires_grad)
+            elif is_weight_cast(step.program, node, divisions):
+                # A stage casts its weights once for all micro-batches, while the other stages work.
+                forward_s, backward_s = forward_s + timing.forward_s / count, backward_s + timing.backward_s / count
+                host_s += timing.host_s / count
+            else:
+                serial_s += max(timing.forward_s + timing.backward_s + again_s, timing.host_s)
+        return solve.Cost(forward_s, backward_s, serial_s, host_s, put_off_s=put_off_s, put_off_bytes=put_off_bytes)
+
+    return at
 
 
 def _put_off_bytes(linear: Node) -> int:
@@ -167,17 +165,6 @@ def _put_off_bytes(linear: Node) -> int:
     input = linear.all_input_nodes[0]
     first = next(user for user in input.users if user.target is linear.target)
     return info(linear).size_bytes + info(input).size_bytes * (first is linear)
-
-
-def untimed(program: Program, devices: Sequence[Device], count: int) -> list[DeviceProfile]:
-    """Profiles with footprints and no times, which are enough to work out memory. No device runs anything."""
-    cases = {node: case_of(program, node) for node in program.ops if node.target is not operator.getitem}
-    kinds = [(device.location.type, device.card) for device in devices]
-    by_kind = {
-        kind: DeviceProfile({node: footprint(case, device) for node, case in cases.items()}, {count: {}})
-        for kind, device in dict(zip(reversed(kinds), reversed(devices), strict=True)).items()
-    }
-    return [by_kind[kind] for kind in kinds]
 
 
 def weights_memory(tensors: Collection[torch.Tensor], optimizer: OptimizerCost, *, trained: bool) -> Memory:
@@ -222,22 +209,27 @@ def _largest_share(step: Step, count: int) -> float:
     return math.ceil(rows / count) / rows
 
 
-def _passing(step: Step, site: Site, activations: Activations, count: int) -> Memory:
-    """A site's memory that is freed by the end of a step."""
-    share = _largest_share(step, count)
-    carried = sum(activations.carried[node] + (share < 1) * activations.shared[node] for node in site.nodes)
-    kept = sum(activations.kept[node] for node in site.nodes)
-    undivided = sum(activations.kept[node] for node in site.nodes if not step.batching.is_main(node))
-    if step.schedule == "1f1b":
-        # The micro-batches that a stage holds at once may all be of the largest size.
-        kept = undivided + round((kept - undivided) * share * count)
-    transient = max((activations.transient_bytes(node, share) for node in site.nodes), default=0)
+def _passing(step: Step, site: Site, activations: Activations, shares: Mapping[int, float]) -> dict[int, Memory]:
+    """A site's memory that is freed by the end of a step, for each count with its largest micro-batch's share."""
+    carried, shared, kept = (
+        sum(sizes.get(node, 0) for node in site.nodes)
+        for sizes in (activations.carried, activations.shared, activations.kept)
+    )
+    undivided = sum(activations.kept.get(node, 0) for node in site.nodes if not step.batching.is_main(node))
     operands = (each for node in site.nodes for each in node.all_input_nodes if each.op == "get_attr")
-    transient += max((unpacked_bytes(step.program.tensors[str(each.target)]) for each in operands), default=0)
+    scratch = max((unpacked_bytes(step.program.tensors[str(each.target)]) for each in operands), default=0)
     # Each step copies a layer's keys and values, and attention may repeat them for every head.
     cached = (_largest_copy(node) for node in site.nodes if node in step.program.cache_bytes and step.cache_growth > 1)
-    transient += int(2 * step.cache_growth * max(cached, default=0))
-    return Memory(activations=kept + carried, undivided=undivided + carried, transient=transient)
+    scratch += int(2 * step.cache_growth * max(cached, default=0))
+
+    def at(count: int, share: float) -> Memory:
+        throughout = undivided + carried + (share < 1) * shared
+        # Under 1F1B, the micro-batches that a stage holds at once may all be of the largest size.
+        divided = round((kept - undivided) * share * count) if step.schedule == "1f1b" else kept - undivided
+        transient = max((activations.transient_bytes(node, share) for node in site.nodes), default=0)
+        return Memory(activations=throughout + divided, undivided=throughout, transient=transient + scratch)
+
+    return {count: at(count, share) for count, share in shares.items()}
 
 
 def _largest_copy(node: Node) -> int:
@@ -263,11 +255,12 @@ def _extrapolate(step: Step, costs: list[solve.Cost]) -> list[solve.Cost]:
 
 def _values(step: Step) -> Iterator[solve.Value]:
     index_of = {node: index for index, site in enumerate(step.sites) for node in site.nodes}
-    output = step.program.output
+    # A cache stays where it is made.
+    output, returned = step.program.output, {each for each in step.program.returned if isinstance(each, Node)}
     for node in (*step.program.inputs, *step.program.ops):
         producer = index_of.get(node)
         consumers = sorted({index_of[user] for user in node.users if user is not output} - {producer})
-        if "tensor" in node.meta and (consumers or output in node.users):
+        if "tensor" in node.meta and (consumers or node in returned):
             divisions = [step.batching.divisions[user] for user in node.users if step.batching.is_main(user)]
             yield solve.Value(
                 producer=producer,
@@ -275,7 +268,7 @@ def _values(step: Step) -> Iterator[solve.Value]:
                 size_bytes=info(node).size_bytes,
                 split=step.batching.is_main(node) or any(node in each.operands for each in divisions),
                 differentiable=step.program.training and info(node).requires_grad,
-                returned=output in node.users,
+                returned=node in returned,
                 label=str(info(node)),
             )
     # A layer that was not reached stays between its neighbours.

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.fx import Node
@@ -14,7 +13,7 @@ from cost_models.compute import Kernel
 from cost_models.tokens import TokenCosts
 from fxsplit.capture.program import Program, arguments, info
 from fxsplit.devices import Device
-from fxsplit.measure.cases import Case, case_of
+from fxsplit.measure.cases import Case, case_of, representatives
 from fxsplit.measure.footprint import Footprint, footprint
 from fxsplit.measure.probes import NO_KERNEL
 from fxsplit.measure.timing import LAUNCH_HOST_S, Timer, timers_for
@@ -34,7 +33,7 @@ class DeviceProfile:
 
     Attributes:
         footprints: For the whole batch.
-        timings: By number of micro-batches. A pipelined node's is for one of them.
+        timings: By number of micro-batches. A pipelined node's is for one of them. Empty if nothing was timed.
         lacking: The nodes for which the device has no kernel.
     """
 
@@ -42,16 +41,28 @@ class DeviceProfile:
     timings: Mapping[int, Mapping[Node, Timing]]
     lacking: frozenset[Node] = frozenset()
 
+    def spread_to(self, alike: Mapping[Node, Node]) -> DeviceProfile:
+        """The profile of all nodes, from this one of those that represent them."""
+        return DeviceProfile(
+            {node: self.footprints[first] for node, first in alike.items()},
+            {count: {node: own[first] for node, first in alike.items()} for count, own in self.timings.items()},
+            frozenset(node for node, first in alike.items() if first in self.lacking),
+        )
+
 
 def measure(
     program: Program, batching: Batching, devices: Sequence[Device], counts: Sequence[int]
 ) -> list[DeviceProfile]:
     """``counts`` are numbers of micro-batches, ascending from 1."""
-    nodes = [node for node in program.ops if node.target is not operator.getitem]
-    whole = {node: case_of(program, node) for node in nodes}
-    cases = {count: whole | _divided(program, batching.into(count), nodes, count) for count in counts}
-    distinct = list(dict.fromkeys(case for count in reversed(counts) for case in cases[count].values()))
+    alike = representatives(program, [batching, *filter(None, [batching.tokens])])
+    whole = {node: case_of(program, node) for node in dict.fromkeys(alike.values())}
+    cases = {count: whole | _divided(program, batching.into(count), whole, count) for count in counts}
     timers = timers_for(devices)
+    # The time of an op without products is linear in its size, so its smallest and its largest case are enough.
+    ends = {1, *{id(batching.into(count)): count for count in counts}.values()}
+    heavy = {node for node, case in whole.items() if footprint(case, timers[0].device).flops}
+    chosen = (case for count in counts for node, case in cases[count].items() if count in ends or node in heavy)
+    distinct = list(dict.fromkeys(chosen))
     measured = {timer: _time(timer, distinct) for timer in dict.fromkeys(timers)}
     # The model's small tensors would otherwise pin the large blocks that the probes leave in the allocator's cache.
     if any(device.is_accelerator for device in devices):
@@ -62,7 +73,20 @@ def measure(
         for timings in issued:
             timings[case] = timings[case]._replace(host_s=min(each[case].host_s for each in issued))
     profiles = {timer: _profile(program, batching, timer, cases, timings) for timer, timings in measured.items()}
+    profiles = {timer: profile.spread_to(alike) for timer, profile in profiles.items()}
     return [profiles[timer] for timer in timers]
+
+
+def untimed(program: Program, devices: Sequence[Device]) -> list[DeviceProfile]:
+    """Profiles with footprints and no times, which are enough to work out memory. No device runs anything."""
+    alike = representatives(program)
+    cases = {node: case_of(program, node) for node in dict.fromkeys(alike.values())}
+    kinds = [(device.location.type, device.card) for device in devices]
+    by_kind = {
+        kind: DeviceProfile({node: footprint(case, device) for node, case in cases.items()}, {}).spread_to(alike)
+        for kind, device in dict(zip(kinds, devices, strict=True)).items()
+    }
+    return [by_kind[kind] for kind in kinds]
 
 
 def able_to_run(nodes: Sequence[Node], allowed: frozenset[int], profiles: Sequence[DeviceProfile]) -> frozenset[int]:
@@ -81,10 +105,13 @@ def _time(timer: Timer, cases: Sequence[Case]) -> dict[Case, Timing]:
     return timings
 
 
-def _divided(program: Program, batching: Batching, nodes: Sequence[Node], count: int) -> dict[Node, Case]:
+def _divided(program: Program, batching: Batching, whole: Mapping[Node, Case], count: int) -> dict[Node, Case]:
     rows = math.ceil(batching.example / count)
-    pipelined = filter(batching.is_main, nodes) if count > 1 else ()
-    return {node: case_of(program, node, batching.divisions[node], rows, batching.example) for node in pipelined}
+    return {
+        node: replace(case_of(program, node, batching.divisions[node], rows, batching.example), whole=case)
+        for node, case in whole.items()
+        if count > 1 and batching.is_main(node)
+    }
 
 
 def _profile(
@@ -94,7 +121,7 @@ def _profile(
     cases: Mapping[int, Mapping[Node, Case]],
     measured: Mapping[Case, Timing],
 ) -> DeviceProfile:
-    """A case that was not ``measured`` is scaled up from a smaller micro-batch, or else estimated."""
+    """A case that was not ``measured`` is scaled from the next smaller one that was, or else estimated."""
     timings: dict[int, dict[Node, Timing]] = {count: {} for count in cases}
 
     def move_s(size_bytes: int) -> float:
@@ -109,8 +136,7 @@ def _profile(
                 timing = measured[case]
                 smaller = timing, share
             elif smaller is not None:
-                growth = share / smaller[1]
-                timing = Timing(growth * smaller[0].forward_s, growth * smaller[0].backward_s, smaller[0].host_s)
+                timing = _scaled(*smaller, share, measured.get(cases[1][node], NO_KERNEL))
             else:
                 timing = timer.estimate(case)
             if own.is_main(node):
@@ -127,6 +153,14 @@ def _profile(
         node for each in cases.values() for node, case in each.items() if measured.get(case) == NO_KERNEL
     )
     return DeviceProfile({node: footprint(case, timer.device) for node, case in cases[1].items()}, timings, lacking)
+
+
+def _scaled(small: Timing, small_share: float, share: float, whole: Timing) -> Timing:
+    """The timing for ``share`` of the batch: on the line from a smaller share's to the whole's, or in proportion."""
+    if whole == NO_KERNEL or small_share == 1:
+        return Timing(share / small_share * small.forward_s, share / small_share * small.backward_s, small.host_s)
+    weight = max(share - small_share, 0) / (1 - small_share)
+    return Timing(*(low + weight * (high - low) for low, high in zip(small, whole, strict=True)))
 
 
 def _with_carrying(

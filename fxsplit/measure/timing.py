@@ -128,6 +128,8 @@ class _Stopwatch(Timer):
         # No op on such small operands is expensive, so skip the run on fake tensors.
         if 0 < operand_bytes < min(1 << 16, math.isqrt(free_bytes)):
             return True
+        if case.whole is not None and self._is_affordable(case.whole):
+            return True
         work = footprint(case, self.device)
         # The probe also holds a gradient for the result, and the previous run's result.
         needed_bytes = 2 * (operand_bytes + work.saved_bytes + work.forward_bytes)

@@ -26,8 +26,8 @@ from fxsplit.solve.warm_start.search import Search
 
 #: A proof stops when no assignment can be better by this share.
 TOLERANCE = 0.008
-#: A problem is solved whole up to this many ways to give places to its stages, and this many cut variables.
-WHOLE_ORDERS, WHOLE_VARIABLES = 12, 500
+#: A problem is solved whole up to this many ways to give places to its stages, sites, and cut variables.
+WHOLE_ORDERS, WHOLE_SITES, WHOLE_VARIABLES = 12, 128, 500
 #: Limits on work, not on time, keep the result the same from run to run.
 WHOLE_BRANCHES, CUT_BRANCHES, PAIR_BRANCHES, ROUNDS, PAIRS = 1000, 100, 20, 4, 4
 #: A pair of stages is divided into about this many blocks, and chooses among this many devices.
@@ -86,7 +86,7 @@ class Decider:
     def is_small(self) -> bool:
         stages, places = len(self.best.places), len(self.graph.device_of)
         orders = (places // stages) ** stages if self.graph.in_order else places * (places - 1) ** (stages - 1)
-        return orders <= WHOLE_ORDERS and len(self.graph) * (stages - 1) <= WHOLE_VARIABLES
+        return orders <= WHOLE_ORDERS and len(self.graph) <= min(WHOLE_SITES, WHOLE_VARIABLES / max(stages - 1, 1))
 
     def solve_whole(self, tolerance: float) -> float:
         """Every site may be in any stage, and every stage in any place. Returns the proven bound."""

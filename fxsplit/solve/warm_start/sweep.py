@@ -148,7 +148,9 @@ class _Sweep:
         value = self.objective.estimate(grown.state, outlook)
         if self.held_rows > self.objective.limits:
             return value, value + EVENNESS * np.linalg.norm(held[self.objective.limits :].max(0), axis=0)
-        return value, value * (1 + STAGE_PRICE * grown.stages)
+        # Even memory leaves the most room for larger calls.
+        fullest = held.max((0, 1), initial=0.0)
+        return value, value * (1 + STAGE_PRICE * grown.stages + EVENNESS * fullest)
 
     def _shares(self, grown: _Partials, held: Array, end: int) -> Array:
         """``[device, assignment]``: how much of the remaining sites each device may take."""
