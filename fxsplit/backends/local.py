@@ -33,8 +33,11 @@ class Accelerator(Backend):
     location: torch.device
 
     def free_bytes(self) -> int:
-        cached = torch.accelerator.memory_reserved(self.location) - torch.accelerator.memory_allocated(self.location)
-        return torch.accelerator.get_memory_info(self.location)[0] + cached
+        statistics = torch.accelerator.memory_stats(self.location)
+        cached_bytes = statistics.get("reserved_bytes.all.current", 0) - statistics.get(
+            "allocated_bytes.all.current", 0
+        )
+        return torch.accelerator.get_memory_info(self.location)[0] + cached_bytes
 
     def total_bytes(self) -> int:
         return torch.accelerator.get_memory_info(self.location)[1]

@@ -88,7 +88,9 @@ def lower_pipeline(
         generators=frozenset(device.location for device in drawing if device not in seeded),
         takes_seed=any(graph.takes_seed for graph in graphs),
         casts={number[node, how]: info(node).dtype for node, how in inputs if node in casts},
-        watched=frozenset(number[weight, places[layer].device.location] for layer, weight in watched.items()),
+        watched=frozenset(
+            number[each, places[at].device.location] for at, weights in watched.items() for each in weights
+        ),
         threaded=threaded,
         compiles_on_threads=bool(threaded) and any(places[node].compiled for node in nodes),
     )
@@ -98,15 +100,18 @@ def lower_pipeline(
 
 def _watched_layers(
     nodes: Sequence[Node], places: Mapping[Node, Place], divisions: Mapping[Node, Division]
-) -> dict[Node, Node]:
-    """The layers whose weights' gradients the pipeline computes, with those weights."""
+) -> dict[Node, list[Node]]:
+    """The layers whose weights' gradients the pipeline computes, with those weights and their biases."""
     found = {}
     for node in nodes:
         place, weight = places[node], trained_weight(node, divisions)
-        # Two CPU workers could add to one gradient at the same moment.
-        is_own = weight and all(places[user].device == place.device for user in weight.users if user in divisions)
-        if weight and is_own and place.region is None and not place.compiled and place.device.backend.runs_python:
-            found[node] = weight
+        if weight and place.region is None and not place.compiled and place.device.backend.runs_python:
+            whole = (each for each in node.all_input_nodes if each not in divisions[node].operands)
+            # Two CPU workers could add to one gradient at the same moment.
+            own = [
+                each for each in whole if all(places[at].device == place.device for at in each.users if at in divisions)
+            ]
+            found |= {node: own} if weight in own else {}
     return found
 
 

@@ -1,6 +1,6 @@
 """The gradients of the weights of linear layers and embeddings, computed apart from autograd.
 
-Autograd would make a new matrix for each micro-batch, and then add it to ``.grad``. Here a linear layer's product goes
+Autograd would make a new matrix for each micro-batch, and then add it to ``.grad``. Here a linear layer's products go
 straight into ``.grad``, and an embedding makes one matrix for several micro-batches. No other stage needs these, so
 they can be put off until the input's gradient has been sent (Qi et al. 2024, "Zero Bubble Pipeline Parallelism").
 """
@@ -29,15 +29,19 @@ class PendingGradients:
 
     def __init__(self) -> None:
         self.is_putting_off = False
-        self._products: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
+        self._products: list[tuple[torch.Tensor, torch.Tensor | None, torch.Tensor, torch.Tensor]] = []
+        self._ones: dict[tuple[int, torch.dtype], torch.Tensor] = {}
         self._rows: dict[tuple[torch.Tensor, int], list[tuple[torch.Tensor, torch.Tensor]]] = defaultdict(list)
 
     def watch(self, weight: torch.Tensor) -> None:
         """Take over the gradient of ``weight``, which is a stand-in for one call."""
         setattr(weight, _PENDING, self)
 
-    def add_product(self, weight: torch.Tensor, input: torch.Tensor, gradient: torch.Tensor) -> None:
-        self._products.append((weight, input, gradient))
+    def add_product(
+        self, weight: torch.Tensor, bias: torch.Tensor | None, input: torch.Tensor, rows: torch.Tensor
+    ) -> None:
+        """``rows`` is the gradient of a linear layer's result, as a matrix."""
+        self._products.append((weight, bias, input, rows))
         if not self.is_putting_off:
             self.multiply()
 
@@ -49,12 +53,22 @@ class PendingGradients:
 
     def multiply(self) -> None:
         while self._products:
-            weight, input, gradient = self._products.pop()
-            factors = gradient.t(), input.reshape(gradient.shape[0], weight.shape[1])
-            if (total := weight.grad) is None or total.dtype != gradient.dtype:
-                add_to_grad(weight, torch.mm(*factors))
+            weight, bias, input, rows = self._products.pop()
+            columns, (count, dtype) = rows.t(), (rows.shape[0], rows.dtype)
+            input = input.reshape(count, weight.shape[1])
+            if (total := weight.grad) is None or total.dtype != dtype:
+                add_to_grad(weight, torch.mm(columns, input))
             else:
-                torch.addmm(total, *factors, out=total)
+                torch.addmm(total, columns, input, out=total)
+            if bias is None:
+                continue
+            if (total := bias.grad) is None or total.dtype != dtype:
+                add_to_grad(bias, rows.sum(0))
+            else:
+                # A product with ones sums the rows and adds them in one kernel.
+                if (count, dtype) not in self._ones:
+                    self._ones[count, dtype] = rows.new_ones(count)
+                total.addmv_(columns, self._ones[count, dtype])
 
     def scatter(self) -> None:
         for key in list(self._rows):
@@ -62,6 +76,7 @@ class PendingGradients:
 
     def discard(self) -> None:
         self._products.clear()
+        self._ones.clear()
         self._rows.clear()
 
     def _scatter(self, weight: torch.Tensor, padding_index: int) -> None:
@@ -96,7 +111,7 @@ class _Linear(torch.autograd.Function):
     ) -> torch.Tensor:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(input, weight)
-        ctx.weight, ctx.pending = weight, pending
+        ctx.watched = pending, weight, bias if hasattr(bias, _PENDING) else None
         return aten_linear(input, weight, bias)
 
     @staticmethod
@@ -104,10 +119,10 @@ class _Linear(torch.autograd.Function):
         if gradient is None:
             return None, None, None, None
         (input, weight), (for_input, _, for_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
-        rows = gradient.reshape(-1, weight.shape[0])
-        ctx.pending.add_product(ctx.weight, input, rows)
+        (pending, leaf, bias), rows = ctx.watched, gradient.reshape(-1, weight.shape[0])
+        pending.add_product(leaf, bias, input, rows)
         of_input = torch.matmul(gradient, weight) if for_input else None
-        return of_input, None, rows.sum(0) if for_bias else None, None
+        return of_input, None, rows.sum(0) if for_bias and bias is None else None, None
 
 
 class _Embedding(torch.autograd.Function):

@@ -7,7 +7,7 @@ import enum
 import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import chain, repeat
+from itertools import chain, compress, repeat, starmap
 from numbers import Number
 from typing import Any
 
@@ -85,11 +85,12 @@ class Guard:
         return chain(chain.from_iterable(self._containers_in_use), entries, map(operator.call, self._readers))
 
     def holds(self) -> bool:
-        return (
-            list(map(len, self._containers)) == self._lengths
-            and (all(map(operator.is_, self._read(), self._values)) or all(map(same, self._read(), self._values)))
-            and list(map(self._metadata_of, self._tensors.values())) == self._metadata
-        )
+        if list(map(len, self._containers)) != self._lengths:
+            return False
+        # Nearly all values are the very objects that they were, and no Python runs for those.
+        now = list(self._read())
+        replaced = compress(zip(now, self._values, strict=False), map(operator.is_not, now, self._values))
+        return all(starmap(same, replaced)) and list(map(self._metadata_of, self._tensors.values())) == self._metadata
 
 
 def _views(container: Collection[Any]) -> tuple[Collection[Any], ...]:
