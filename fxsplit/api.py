@@ -82,6 +82,7 @@ def compile(
         plan: A ``Plan`` or its file, applied without solving.
         weights: For a model built on ``meta``: a safetensors file or folder, a hub name, or ``{submodule: source}``.
         offload: Whether weights may stay on the host, and be streamed to the device that uses them.
+        replay: Whether the steps of ``generate`` may be recorded as CUDA graphs, and replayed.
     """
     check_names(options)
     if model is None:

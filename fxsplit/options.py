@@ -46,6 +46,7 @@ class Settings(TypedDict, total=False):
     plan: Plan | str | os.PathLike[str] | None
     weights: Source | None
     offload: bool
+    replay: bool
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ class Options:
     catalogue: Catalogue | None = None
     link: str | None = None
     offload: bool = False
+    replay: bool = True
     host_bytes: int | None = None
     origins: Mapping[torch.Tensor, FileOrigin] = field(default_factory=dict)
 
@@ -116,6 +118,7 @@ def parse_options(
         catalogue=catalogue,
         link=link,
         offload=offload,
+        replay=choice("replay", settings.get("replay", True), (True, False)),
         host_bytes=host_bytes,
     )
 

@@ -125,9 +125,9 @@ class Executable:
     def __call__(self, batch: Batch, inputs: Inputs, loader: Loader | None) -> Any:
         with self._effects(inputs):
             if self.program.with_cache is None:
-                return self.program.results.build(self._run(batch, inputs, loader), inputs.caches)
+                return self.program.results.build(self.run(batch, inputs, loader), inputs.caches)
             repetition = Repetition(lambda: self._run_with_cache(inputs, loader), [*inputs.tensors, *self._tensors])
-            leaves = self._run(batch, inputs, loader)
+            leaves = self.run(batch, inputs, loader)
         repetition.expect(leaves)
         return with_lazy_cache(self.program.results, leaves, repetition)
 
@@ -135,9 +135,10 @@ class Executable:
         if self._with_cache is None:
             entry, device = Entry(self.program.with_cache), self.target.output_device
             self._with_cache = Executable(entry, self._plan, self._options, inputs, device, self.streamed)
-        return self._with_cache._run(self._with_cache.prepare(inputs), inputs, loader)
+        return self._with_cache.run(self._with_cache.prepare(inputs), inputs, loader)
 
-    def _run(self, batch: Batch, inputs: Inputs, loader: Loader | None) -> Sequence[Any]:
+    def run(self, batch: Batch, inputs: Inputs, loader: Loader | None) -> Sequence[Any]:
+        """The leaves of the result. The call's Python objects, such as its caches, stay as they are."""
         start = self._drawn is not None and self._random_start(inputs)
         drawn = self._drawing(batch, inputs, self._drawn.get(start) if self._drawn else None)
         module = self._form(batch, drawn.seeds_each_op).lowered

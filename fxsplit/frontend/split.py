@@ -31,6 +31,7 @@ from fxsplit.frontend.dispatch import UNPLANNED, Dispatcher, GraphCall
 from fxsplit.frontend.eager_run import EagerRun
 from fxsplit.frontend.executable import Executable
 from fxsplit.frontend.patcher import Patcher
+from fxsplit.frontend.replayer import Prepared, Replayer
 from fxsplit.frontend.saving import Saved
 from fxsplit.interrupts import with_cleanup, with_lock
 from fxsplit.measure.optimizers import OptimizerCost
@@ -46,8 +47,6 @@ from fxsplit.weights.origins import FileOrigin
 
 T = TypeVar("T")
 Function = Callable[..., Any]
-#: What runs a call, and by which plan.
-Prepared = tuple[GraphCall | Fallback, Admission]
 
 
 def split_of(model: nn.Module) -> Split | None:
@@ -77,6 +76,8 @@ class Split(Saved, part="split"):
         self.last_graph: tuple[Executable, Entry] | None = None
         self._dispatcher = Dispatcher(self.account)
         self._has_warned = False
+        #: For each running ``generate``, what replays its steps.
+        self._replayers: dict[tuple[Ticket, nn.Module], Replayer] = {}
         LEDGER.open(self.account)
 
     @property
@@ -124,13 +125,17 @@ class Split(Saved, part="split"):
 
     def serve(self, request: Request, python: Callable[[], Any] | None, ticket: Ticket) -> Any:
         """Run a call, and again if it runs out of memory. Without a graph, ``python`` replaces the request's own."""
+        replayer = self._replayers.get((ticket, request.module))
         for is_last in (False, True):
             attempt = None
             try:
-                route, admission = self.prepare(request, None, ticket)
+                if replayer is None:
+                    route, admission = self.prepare(request, None, ticket)
+                else:
+                    route, admission = replayer.prepare(request, partial(self.prepare, traced=None, ticket=ticket))
                 attempt = recovery.Attempt(ticket, request, route)
                 if isinstance(route, GraphCall):
-                    run = self._dispatcher.runner(route, admission.plan)
+                    run = (replayer and replayer.runner(route)) or self._dispatcher.runner(route, admission.plan)
                 else:
                     run = python or partial(self._run_eagerly, ticket, request, route, admission.plan)
                 result = observe(ticket, request, admission.postponed, run) if admission.postponed else run()
@@ -221,8 +226,19 @@ class Split(Saved, part="split"):
         ticket.goes_alone |= self.plan is None
         LEDGER.enter(ticket)
         with_lock(LEDGER.lock, partial(self._begin_generating, module, lengths, ticket))
-        try:
+        replayer = Replayer(ticket)
+
+        def replayed() -> T:
+            self._replayers.setdefault((ticket, module), replayer)
             return action()
+
+        def end() -> None:
+            if self._replayers.get((ticket, module)) is replayer:
+                del self._replayers[ticket, module]
+            replayer.put_away()
+
+        try:
+            return with_cleanup(replayed, end) if self.options.replay else action()
         except torch.OutOfMemoryError as error:
             cause = recovery.cause_of(error)
         raise recovery.give_up(ticket, cause)
@@ -239,19 +255,24 @@ class Split(Saved, part="split"):
         account = self.account
         if account.members is None or not account.members.holds():
             # Graphs hold the weights that have been replaced, whose room the new ones may need.
-            self._dispatcher, self.last_graph = Dispatcher(account), None
+            self._forget_graphs()
             account.plan = account.plan or account.options.plan
             if account.plan is not None or place_unplanned:
                 place(account, account.plan)
 
     def restore(self, outermost: nn.Module, location: torch.device) -> None:
         """Make the model plain again, with all of ``outermost``, which is the model or wraps it, at ``location``."""
+        self._forget_graphs()
         move(outermost, {name: location for name, _ in named_tensors(outermost)})
         with_cleanup(lambda: None, self.patcher.detach)
         overrides.unroute_calls(outermost)
 
-    def _on_placed(self) -> None:
+    def _forget_graphs(self) -> None:
         self._dispatcher, self.last_graph = Dispatcher(self.account), None
+        self.account.recordings.clear()
+
+    def _on_placed(self) -> None:
+        self._forget_graphs()
         whereabouts = self._dispatcher.map().whereabouts if self.plan else {}
         self.patcher.route({module for module, at in whereabouts.items() if at.device is not None and not at.spans})
 

@@ -56,6 +56,19 @@ class OpaqueLayer:
     def tensors(self) -> list[torch.Tensor]:
         return list(self.module.parameters())
 
+    def recorded_state(self) -> list[Any] | None:
+        """All else that a call reads. None unless a CUDA graph can hold the call, as it can that of a 4-bit layer."""
+        forward, weight = self.module.forward, getattr(self.module, "weight", None)
+        stock = getattr(loaded_class("bitsandbytes.nn:Linear4bit"), "forward", ())
+        if getattr(forward, "__func__", None) is not stock or not has_4_bits(weight):
+            return None
+        scales = weight.quant_state
+        return [
+            self.module.compute_dtype,
+            *vars(scales).values(),
+            *(vars(scales.state2).values() if scales.nested else ()),
+        ]
+
     def stand_in(self, input: torch.Tensor, *tensors: torch.Tensor) -> torch.Tensor:
         """Something with the same result shape and about the same cost, for tracing and timing."""
         kind, shape = input.device.type, (self.out_features, self.in_features)

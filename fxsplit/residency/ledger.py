@@ -27,6 +27,7 @@ from fxsplit.devices import Device
 from fxsplit.integrations import Lengths
 from fxsplit.options import Options, Settings, parse_options
 from fxsplit.plans import Plan
+from fxsplit.replay.recording import Recording
 from fxsplit.residency.capacity import Bytes, free_on_accelerators
 from fxsplit.residency.demand import Budget, Demand
 from fxsplit.residency.moving import held_memory
@@ -56,6 +57,9 @@ class Account:
     pending: PendingBackward = field(default_factory=PendingBackward)
     #: Whether the weights have moved since the model's copies and peers last caught up.
     has_moved: bool = False
+    #: The recorded decoding steps that no call is using, oldest first. They give way to any plan.
+    recordings: list[Recording] = field(default_factory=list)
+    has_replay_failed: bool = False
 
     #: The calls that are known to fit in this placement, oldest first.
     budgets: list[Budget] = field(default_factory=list)
@@ -182,11 +186,19 @@ class Ledger:
             held.update({at: memory.activations for at, memory in self._planned(account).items()})
         return held
 
+    def drop_recordings(self) -> bool:
+        """Free the memory of all models' idle recordings. Returns whether there were any."""
+        holders = [account for account in self._all() if account.recordings]
+        for account in holders:
+            account.recordings.clear()
+        return bool(holders)
+
     def collect_garbage(self, model: nn.Module, devices: Sequence[Device]) -> None:
         """A compiled model refers to itself, so one that was dropped keeps its memory and claims until it is collected.
 
         Collecting takes a while, so it is done only if what others hold or claim could matter to the model's plan.
         """
+        self.drop_recordings()
         present = [device for device in devices if device.card is None]
         allocated = Counter({at: torch.accelerator.memory_allocated(at) for at in free_on_accelerators(present)})
         others = (allocated - weights_bytes([model])) | weights_bytes([each.model for each in self._besides(model)])
@@ -228,6 +240,9 @@ class Ledger:
             return []
         own = {device.location for device in ticket.account.options.devices}
         return [each for each in others if any(device.location in own for device in each.account.options.devices)]
+
+    def has_other_threads(self) -> bool:
+        return any(each.thread != threading.get_ident() for each in self._running())
 
     def is_idle(self, account: Account, but: Ticket | None = None) -> bool:
         """Whether no call and no backward pass relies on where the model's weights are."""

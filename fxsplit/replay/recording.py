@@ -1,0 +1,250 @@
+"""A decoding step's graphs, with the buffers that they read and write."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from fxsplit._compat import torch_private as private
+from fxsplit.capture.inputs import Inputs
+from fxsplit.capture.program import Program, alias_of, info
+from fxsplit.capture.sizes import Shapes, read_sizes
+from fxsplit.integrations import OpaqueLayer
+from fxsplit.lower.outer_graph import Target
+from fxsplit.replay.cache_buffer import CacheBuffer
+from fxsplit.replay.device_graphs import DeviceGraphs, can_record
+from fxsplit.replay.padding import TOKENS, WINDOW_START, NotReplayableError, PaddedStep, symbols_in
+from fxsplit.replay.pieces import Piece, pieces_of
+from fxsplit.runtime.batch import Batch
+from fxsplit.runtime.transfers import transfer
+
+#: A window slides this many tokens along its buffer before it is copied back to the front.
+_WINDOW_ROOM = 128
+#: A buffer has room for this many more tokens, or for a quarter more, if the answer may get that long.
+_AHEAD = 256
+
+
+class Step(PaddedStep):
+    """What all recordings of one placed program have in common. ``fits`` is the guard on its inputs' shapes."""
+
+    def __init__(self, program: Program, target: Target, fits: Callable[[Shapes], bool]) -> None:
+        devices = {each for place in target.places.values() for each in place.devices}
+        if target.is_compiled or any(len(place.devices) > 1 for place in target.places.values()):
+            raise NotReplayableError("it is sharded, or goes to torch.compile")
+        if not any(map(can_record, devices)) or not all(each.backend.runs_python for each in devices):
+            raise NotReplayableError("its devices have no graphs")
+        super().__init__(program, target.places)
+        self.fits, self.output_device, self.inputs = fits, target.output_device, self.program.inputs
+        self.accelerators = [each.location for each in devices if each.is_accelerator]
+        self.weights = {node: program.tensors[str(node.target)] for node in self.graph.find_nodes(op="get_attr")}
+        self.layers = [node.target for node in self.places if isinstance(node.target, OpaqueLayer)]
+        self.positions = [self.inputs.index(each.given) for each in self.cached]
+        for each, at in zip(self.cached, self.positions, strict=True):
+            if each.whole in self.places and self.places[each.whole].device.location != target.input_devices[at]:
+                raise NotReplayableError("its cache is on another device than its layer")
+
+    @functools.cached_property
+    def pieces(self) -> list[Piece]:
+        return list(pieces_of(self))
+
+    def capacity(self, sizes: Mapping[str, int], most_steps: int) -> Batch:
+        """The sizes to record with. Lengths are rounded up, so that similar calls can share a recording."""
+        capacity, grows = dict(sizes), dict.fromkeys(self.padded, False)
+        grows |= {info(each.whole).shape[TOKENS]: each.whole is not each.given for each in self.cached}
+        for formula, is_appended in grows.items():
+            length = Batch(sizes).size(formula)
+            wanted = length + is_appended * min(most_steps, max(_AHEAD, length // 4))
+            spare = wanted + -wanted % max(64, 1 << wanted.bit_length() >> 3) - length
+            capacity |= {str(symbol): sizes[str(symbol)] + spare for symbol in symbols_in(formula) & self.padded}
+        return Batch(capacity)
+
+    def buffer_shapes(self, capacity: Batch) -> list[list[int]]:
+        shapes = [list(map(capacity.size, info(each.whole).shape)) for each in self.cached]
+        for each, shape in zip(self.cached, shapes, strict=True):
+            shape[TOKENS] += each.slides * _WINDOW_ROOM
+        return shapes
+
+    def state(self) -> list[Any]:
+        """The tensors whose addresses are in the graphs, and the settings of opaque layers."""
+        return [*self.weights.values(), *(each for layer in self.layers for each in layer.recorded_state() or ())]
+
+
+class Recording:
+    """Serves the calls of a step that fit in ``capacity``, for one thread at a time. Its first run records.
+
+    It does not keep the weights' memory alive, and so costs nothing more when they are converted or moved.
+
+    Attributes:
+        size_bytes: What it has reserved on each accelerator.
+    """
+
+    def __init__(self, step: Step, inputs: Inputs, capacity: Batch) -> None:
+        self.step, self._capacity, self._context = step, capacity, self._context_of(step, inputs)
+        self.size_bytes = Counter[torch.device]()
+        shapes = zip(step.positions, step.buffer_shapes(capacity), strict=True)
+        self._buffers = [CacheBuffer(inputs.tensors[at], shape) for at, shape in shapes]
+        #: The values that stay at one address, and the fixed copies of others.
+        self._fixed = {each.given: buffer.memory for each, buffer in zip(step.cached, self._buffers, strict=True)}
+        self._fixed |= step.weights
+        self._copies: dict[tuple[Node, torch.device], Tensor] = {}
+        self._graphs = {location: DeviceGraphs(location) for location in step.accelerators}
+        #: For each piece that has been recorded: what must be copied in, and what replays it.
+        self._replays: dict[Piece, tuple[list[Node], Callable[[], None]]] = {}
+        self._storages: list[weakref.ref[torch.UntypedStorage]] = []
+        self._addresses: list[int] = []
+        self._state: list[Any] = []
+
+    def can_run(self, inputs: Inputs) -> bool:
+        """Whether a replay would stay within memory that exists. It need not be what the model would do."""
+        step = self.step
+        if self._context_of(step, inputs) != self._context or not step.fits(inputs.shapes):
+            return False
+        sizes, capacity = read_sizes(step.program.symbols, *inputs.tensors), self._capacity.sizes
+        return (
+            all(sizes[each.name] <= capacity[each.name] for each in step.padded)
+            and all(sizes[each.name] == capacity[each.name] for each in step.frozen)
+            and [(storage := each()) is not None and storage.data_ptr() for each in self._storages] == self._addresses
+        )
+
+    def has_same_weights(self) -> bool:
+        return _described(self.step.state()) == self._state
+
+    def run(self, inputs: Inputs) -> list[Any] | None:
+        """The leaves of the step's result, or None if someone holds a view of what would have to be overwritten."""
+        step, is_first = self.step, not self._state
+        if (start := self._load([inputs.tensors[at] for at in step.positions])) is None:
+            return None
+        sizes = Batch({**read_sizes(step.program.symbols, *inputs.tensors), WINDOW_START.name: start})
+        values, copied = dict(zip(step.inputs, inputs.tensors, strict=True)) | self._fixed, set[Any]()
+        for piece in step.pieces:
+            self._run_piece(piece, values, sizes, copied)
+        if is_first:
+            self._note_addresses()
+        return self._leaves(values, sizes, start)
+
+    def stand_ins(self, inputs: Inputs) -> Inputs:
+        """``inputs`` with the strides that they would have without the buffers, to find the call's graph by."""
+        tensors = list(inputs.tensors)
+        for at, buffer in zip(self.step.positions, self._buffers, strict=True):
+            tensors[at] = buffer.stand_in(tensors[at])
+        by_id = dict(zip(map(id, inputs.tensors), tensors, strict=True))
+        return dataclasses.replace(inputs, tensors=tensors, leaves=[by_id.get(id(at), at) for at in inputs.leaves])
+
+    def reclaim(self) -> bool:
+        """Give the cache its own memory back. Returns whether nobody else still holds a part of the buffers."""
+        return not sum(not buffer.reclaim() for buffer in self._buffers)
+
+    def discard(self) -> None:
+        """Like ``reclaim``, but each buffer is freed as soon as it has been copied."""
+        for held in (self._replays, self._fixed, self._copies, self._graphs):
+            held.clear()
+        while self._buffers:
+            self._buffers.pop().reclaim()
+
+    def _load(self, tensors: Sequence[Tensor]) -> int | None:
+        """Have the cache in the buffers, where it usually is already. Returns where the sliding windows start."""
+        rows = list(zip(self._slides, self._buffers, tensors, strict=True))
+        starts = [buffer.start_of(tensor) for _, buffer, tensor in rows]
+        of_windows = {start for slides, start in zip(self._slides, starts, strict=True) if slides}
+        window = of_windows.pop() if len(of_windows) == 1 else 0
+        window = window if window is not None and window <= _WINDOW_ROOM else 0
+        for (slides, buffer, tensor), start in zip(rows, starts, strict=True):
+            if start != slides * window and not buffer.load(tensor):
+                return None
+        return window
+
+    @functools.cached_property
+    def _slides(self) -> list[bool]:
+        return [each.slides for each in self.step.cached]
+
+    def _run_piece(self, piece: Piece, values: dict[Node, Tensor], sizes: Batch, copied: set[Any]) -> None:
+        stage, location = piece.stage, piece.location
+        if piece.is_prologue:
+            results = stage.run([transfer(values[node], location) for node in stage.inputs], sizes, 0, 0)
+        elif piece in self._replays:
+            changing, replay = self._replays[piece]
+            for node in changing:
+                self._fixed_copy(node, values[node], location, copied)
+            return replay()
+        else:
+            changing = [node for node in stage.inputs if self._needs_copy(node, values[node], piece)]
+            given = {node: self._fixed_copy(node, values[node], location, copied) for node in changing}
+            run = functools.partial(stage.run, [given.get(at, values[at]) for at in stage.inputs], self._capacity, 0, 0)
+            if piece.is_recorded:
+                # Views launch nothing, and CUDA warns of an empty graph.
+                is_empty = all(map(alias_of, stage.nodes))
+                replay, results = (lambda: None, run()) if is_empty else self._graphs[location].record(run)
+                self._replays[piece] = changing, replay
+                self._fixed.update(zip(stage.outputs, results, strict=True))
+                replay()
+            else:
+                results = run()
+        values.update(zip(stage.outputs, results, strict=True))
+
+    def _needs_copy(self, node: Node, value: Tensor, piece: Piece) -> bool:
+        if value.device != piece.location or node in self._fixed:
+            return value.device != piece.location
+        is_exact = node.op == "placeholder" or node in self.step.prologue
+        return piece.is_recorded or (is_exact and bool(self.step.padded_dims(node)))
+
+    def _fixed_copy(self, node: Node, value: Tensor, location: torch.device, copied: set[Any]) -> Tensor:
+        """``value`` at a fixed address, padded, and with its dimensions in the order that the trace saw."""
+        if (key := (node, location)) not in self._copies:
+            tensor = info(node)
+            shape = list(map(self._capacity.size, tensor.shape)) if self.step.padded_dims(node) else value.shape
+            order = tensor.order if 0 not in tensor.stride else range(len(shape))
+            self._copies[key] = torch.empty_permuted(shape, order, dtype=value.dtype, device=location).zero_()
+        if key not in copied:
+            _corner(self._copies[key], value.shape).copy_(value)
+            copied.add(key)
+        return self._copies[key]
+
+    def _leaves(self, values: Mapping[Node, Tensor], sizes: Batch, start: int) -> list[Any]:
+        step, own, found = self.step, self.step.program.results.own_leaves, dict[Node, Tensor]()
+        for each, slides, buffer in zip(step.cached, self._slides, self._buffers, strict=True):
+            length, end = (sizes.size(info(node).shape[TOKENS]) for node in (each.kept, each.whole))
+            found[each.kept] = buffer.lend(length, slides * start + end)
+
+        def result(position: int, leaf: Any) -> Any:
+            if not isinstance(leaf, Node):
+                return sizes.size(leaf) if isinstance(leaf, sympy.Basic) else leaf
+            if leaf not in found:
+                value = values[leaf]
+                is_given = leaf.op == "placeholder"
+                found[leaf] = value if is_given else _corner(value, tuple(map(sizes.size, info(leaf).shape))).clone()
+            if position < own and step.output_device is not None:
+                found[leaf] = transfer(found[leaf], step.output_device)
+            return found[leaf]
+
+        return [result(*each) for each in enumerate(step.leaves)]
+
+    def _note_addresses(self) -> None:
+        state = self.step.state()
+        storages = [each.untyped_storage() for each in state if isinstance(each, Tensor)]
+        self._storages, self._addresses = list(map(weakref.ref, storages)), [each.data_ptr() for each in storages]
+        self._state = _described(state)
+        users = Counter(map(private.storage_id, set(self._fixed.values())))
+        for buffer in self._buffers:
+            buffer.users = users[private.storage_id(buffer.memory)]
+
+    @staticmethod
+    def _context_of(step: Step, inputs: Inputs) -> list[Any]:
+        kinds = [(each.dtype, each.device, each.dim()) for each in inputs.tensors]
+        return [kinds, torch.is_inference_mode_enabled(), *map(torch.accelerator.current_stream, step.accelerators)]
+
+
+def _corner(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    return tensor if tensor.shape == shape else tensor[tuple(map(slice, shape))]
+
+
+def _described(state: Sequence[Any]) -> list[Any]:
+    return [(each.data_ptr(), each.stride()) if isinstance(each, Tensor) else each for each in state]
