@@ -81,6 +81,8 @@ def compile(
         mode: ``"auto"``; ``"graph"`` to raise instead of running eagerly; or ``"eager"``.
         plan: A ``Plan`` or its file, applied without solving.
         weights: For a model built on ``meta``: a safetensors file or folder, a hub name, or ``{submodule: source}``.
+        shard: Whether devices may work on one layer together, each on its share of the samples, rows or tokens.
+            ``True`` makes them all one group, and ``"auto"`` does what is fastest.
         offload: Whether weights may stay on the host, and be streamed to the device that uses them.
         replay: Whether the steps of ``generate`` may be recorded as CUDA graphs, and replayed.
     """

@@ -10,6 +10,7 @@ from torch import nn
 from cost_models.memory import Memory
 from fxsplit import solve
 from fxsplit.capture.program import Program
+from fxsplit.errors import DoesNotFitError
 from fxsplit.lower.partition import planned_stages
 from fxsplit.measure.formulation import formulate
 from fxsplit.measure.profile import measure, untimed
@@ -17,6 +18,7 @@ from fxsplit.options import Options
 from fxsplit.planning.conditions import Conditions
 from fxsplit.planning.counts import count_by_plan, counts_to_try, may_divide_tokens
 from fxsplit.planning.goal import goal_of, stages_of
+from fxsplit.planning.groups import Grouping, must_shard
 from fxsplit.planning.offloading import Offloading
 from fxsplit.planning.result import placed_weights, plan_of
 from fxsplit.planning.step import eager_reason, is_pipelined, step_of, with_profiles, with_token_batching
@@ -37,10 +39,20 @@ def plan_for(
     cluster = conditions.cluster(options)
     offloading = Offloading(model, step.program, step.weights, options, conditions)
     with phase("solving"):
-        solution, streamed = offloading.place(formulate(step, cluster, profiles, counts), goal, keep)
-        if solution.problem.microbatches > 1 and not is_pipelined(step, solution.stages):
-            solution, streamed = offloading.place(formulate(step, cluster, profiles, [1]), goal, keep)
-    return plan_of(model, step, options, solution, streamed)
+        problems = formulate(step, cluster, profiles, sorted({1, *counts}))
+        grouping = Grouping(step, problems, profiles, options)
+        if must_shard(step, options, keep):
+            return plan_of(model, step, options, grouping.required(goal, keep), set())
+        try:
+            solution, streamed = offloading.place(problems[-len(counts) :], goal, keep)
+            if solution.problem.microbatches > 1 and not is_pipelined(step, solution.stages):
+                solution, streamed = offloading.place(problems[:1], goal, keep)
+        except DoesNotFitError:
+            if keep or not (sharded := grouping.better_than(None, goal)):
+                raise
+        else:
+            sharded = None if keep else grouping.better_than(solution, goal)
+    return plan_of(model, step, options, *((sharded, set()) if sharded else (solution, streamed)))
 
 
 def assess(
@@ -54,7 +66,9 @@ def assess(
     stages = stages_of(plan, step.sites, with_recompute=not eager_reason(program, options))
     count = count_by_plan(step, stages, plan, options)
     cluster = conditions.cluster(options, planned.problem.links)
-    problems = formulate(step, cluster, untimed(step.program, options.devices), [count])
+    problems = formulate(step, cluster, profiles := untimed(step.program, options.devices), [count])
+    if planned.problem.groups:
+        problems = [Grouping(step, problems, profiles, options).as_planned(plan)]
     offloading = Offloading(model, step.program, step.weights, options, conditions)
     (problem,), stages = offloading.as_planned(problems, stages, plan)
     # The runtime orders a step's actions by the plan's times.

@@ -46,6 +46,7 @@ class Settings(TypedDict, total=False):
     plan: Plan | str | os.PathLike[str] | None
     weights: Source | None
     offload: bool
+    shard: bool | Literal["auto"]
     replay: bool
 
 
@@ -72,6 +73,7 @@ class Options:
     catalogue: Catalogue | None = None
     link: str | None = None
     offload: bool = False
+    shard: bool | Literal["auto"] = "auto"
     replay: bool = True
     host_bytes: int | None = None
     origins: Mapping[torch.Tensor, FileOrigin] = field(default_factory=dict)
@@ -118,6 +120,7 @@ def parse_options(
         catalogue=catalogue,
         link=link,
         offload=offload,
+        shard=_shard(settings, devices),
         replay=choice("replay", settings.get("replay", True), (True, False)),
         host_bytes=host_bytes,
     )
@@ -196,6 +199,16 @@ def _microbatches(value: Any) -> int | None:
     if not (text.isdecimal() and len(text) < 9 and 1 <= int(text) <= MAX_MICROBATCHES):
         raise FxsplitError(f'microbatches must be "auto" or a count from 1 to {MAX_MICROBATCHES}; got {value!r}.')
     return int(text)
+
+
+def _shard(settings: Settings, devices: Sequence[Device]) -> bool | Literal["auto"]:
+    shard = choice("shard", settings.get("shard", "auto"), ("auto", True, False))
+    if shard is True:
+        for option in (each for each in ("split_at", "pin") if settings.get(each)):
+            raise FxsplitError(f"shard=True runs every layer on all devices, so it cannot follow {option}. Drop one.")
+        for device in (each for each in devices if not each.backend.runs_python):
+            raise FxsplitError(f'shard=True needs devices of this machine, and {device.name} is not. Use shard="auto".')
+    return shard
 
 
 def _split_at(model: nn.Module, value: Any, devices: Sequence[Device]) -> tuple[str, ...] | None:

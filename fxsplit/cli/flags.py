@@ -58,6 +58,7 @@ class Flags:
     keep_together: list[str] | None = _flag("LIST", "Modules, by name or class, that no cut may enter.")
     optimizer: str = _flag("NAME", "The torch.optim class to leave room for.", default="AdamW")
     recompute: Literal["auto", "on", "off"] = _flag(None, "Recompute activations to save memory.", default="auto")
+    shard: Literal["auto", "on", "off"] = _flag(None, "Divide samples, rows or tokens among devices.", default="auto")
     offload: bool = _flag(
         None, "Let weights stay on the host, up to --max-memory cpu=SIZE.", "--offload", default=False
     )
@@ -81,7 +82,9 @@ class Flags:
         if self.job and self.save:
             raise FxsplitError("A job plans as it starts, so there is no plan to --save. Pass it the mesh instead.")
         by_device = any("=" in each for each in self.max_memory or ())
-        if self.job and (self.generate or self.pin or self.offload or self.objective != "time" or by_device):
+        is_planned_otherwise = self.objective != "time" or self.shard != "auto"
+        if self.job and (self.generate or self.pin or self.offload or is_planned_otherwise or by_device):
             raise FxsplitError(
-                "A job of many ranks takes no --generate, --pin, --objective or --offload, and one --max-memory."
+                "A job of many ranks takes no --generate, --pin, --objective, --shard or --offload, "
+                "and one --max-memory."
             )

@@ -36,6 +36,7 @@ def settings_of(flags: Flags) -> dict[str, Any]:
         "max_memory": for_all | _pairs("--max-memory", "DEVICE=SIZE", [each for each in limits if "=" in each]),
         "pin": _pairs("--pin", "MODULE=DEVICE", flags.pin or ()),
         "offload": flags.offload,
+        "shard": {"on": True, "off": False}.get(flags.shard, "auto"),
     }
 
 

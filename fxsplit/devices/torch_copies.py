@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,6 +74,14 @@ def send(tensor: torch.Tensor, device: torch.device) -> Parcel:
         finally:
             for stream in own:
                 torch.accelerator.set_stream(stream)
+
+
+def wait_for_sends(locations: Sequence[torch.device]) -> None:
+    """Make later work on each of these devices wait for the copies that it is sending to the others."""
+    for source, target in itertools.permutations(dict.fromkeys(locations), 2):
+        if source.type != "cpu" and "mps" not in (source.type, target.type):
+            with made_current(source):
+                torch.accelerator.current_stream().wait_stream(_side_streams(source, target)[0])
 
 
 @functools.cache

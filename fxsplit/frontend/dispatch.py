@@ -46,8 +46,7 @@ class GraphCall:
 
     @property
     def described(self) -> LastCall:
-        batch, is_compiled = self.batch, self.executable.target.is_compiled
-        return LastCall("graph", batch.microbatches, along_tokens=batch.along_tokens, is_compiled=is_compiled)
+        return self.executable.described(self.batch)
 
     def bound(self, loader: Loader | None) -> Callable[[], Any]:
         run = self.executable.train if self.request.is_train_step else self.executable
@@ -141,8 +140,10 @@ class Dispatcher:
         return options.mode != "eager" and (options.microbatches or planned) > 1
 
     def is_worth_a_graph(self, module: nn.Module, plan: Plan | None) -> bool:
-        """A submodule gains from a graph only if that pipelines it, or if it cannot run without one."""
+        """A submodule gains from a graph only if that pipelines or shards it, or if it cannot run without one."""
         where = self.map().whereabouts.get(module)
+        if plan is not None and plan.axis and self.is_major(module):
+            return True
         return where is not None and (where.needs_graph or (self.is_pipelined(plan) and where.spans))
 
     def map(self) -> ModelMap:

@@ -25,15 +25,16 @@ from fxsplit.lower.compilation import with_compilers
 from fxsplit.lower.load_order import load_order
 from fxsplit.lower.outer_graph import Target, lower, lower_interleaved
 from fxsplit.lower.partition import partition
+from fxsplit.lower.shards import with_sharding
 from fxsplit.options import Options
 from fxsplit.passes.batching import Batching
 from fxsplit.passes.linearity import can_interleave
 from fxsplit.passes.simplify import simplified
-from fxsplit.plans import Plan
+from fxsplit.plans import LastCall, Plan
 from fxsplit.runtime.batch import Batch
 from fxsplit.runtime.draws import DRAWING, fingerprint, following
 from fxsplit.runtime.streaming.loader import Loader, Order, Streamed
-from fxsplit.solve import evaluate
+from fxsplit.solve import Axis, evaluate
 
 #: For each model's options, its latest calls that drew random numbers, by their generator's state and their shapes.
 _DRAWN = WeakIdKeyDictionary()
@@ -89,10 +90,10 @@ class Executable:
         self.target = Target(places, [tensor.device for tensor in inputs.tensors], output_device, stage_costs)
         self._tensors = [self.program.tensors[str(node.target)] for node in program.graph.find_nodes(op="get_attr")]
         self._divider = Divider(self.program, self.target, plan, options)
-        self._forms: dict[tuple[bool, bool, bool], _Form] = {}
+        self._forms: dict[tuple[bool, ...], _Form] = {}
         self._orders: dict[tuple[int, bool, bool], list[Order]] = {}
         drawing = [node for node in program.ops if may_draw(node)]
-        self._generators = {places[node].device.location for node in drawing}
+        self._generators = {each.location for node in drawing for each in (places[node].group or places[node]).devices}
         is_random = any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in drawing)
         #: None if the program has no random op.
         self._drawn: dict[Any, _Drawn] | None = _DRAWN.setdefault(options, {}) if is_random else None
@@ -103,7 +104,10 @@ class Executable:
 
     def prepare(self, inputs: Inputs, *, train: bool = False) -> Batch:
         """Find a call's sizes and micro-batches, and lower the form that it needs. Nothing of the call happens yet."""
-        batch = Batch(read_sizes(self.program.symbols, *inputs.tensors))
+        sizes = read_sizes(self.program.symbols, *inputs.tensors)
+        # What shares draw depends on their sizes, so a call that may be repeated under another plan has none.
+        may_shard = self._plan.axis and not inputs.is_decoding and not (self._seeds_each_op and self._drawn is not None)
+        batch = Batch(sizes, is_sharded=bool(may_shard))
         earlier = self._drawn.get(self._random_start(inputs)) if self._drawn and not train else None
         if earlier is not None and self._can_divide(batch, like=earlier.batch):
             batch = dataclasses.replace(earlier.batch, sizes=batch.sizes, fewest=[])
@@ -117,6 +121,12 @@ class Executable:
             passes = (forward + backward, []) if train else (forward, backward)
             self._orders[key] = [self.streamed.order(self.program.tensors[name] for name in each) for each in passes]
         return batch
+
+    def described(self, batch: Batch) -> LastCall:
+        """How a prepared call runs."""
+        form = self._form(batch)
+        compiled, along_tokens = form.target.is_compiled, batch.along_tokens
+        return LastCall("graph", batch.microbatches, along_tokens=along_tokens, is_compiled=compiled, sharded=form.axis)
 
     def orders(self, batch: Batch, *, train: bool) -> list[Order]:
         """For the ``Loader`` of a prepared call. It corrects them where the graph does not show what is read."""
@@ -181,12 +191,16 @@ class Executable:
         return len(like.rows) == 1 or bool(is_alike and batch.size(found.size) == sum(like.rows))
 
     def _form(self, batch: Batch, seeds_each_op: bool = False) -> _Form:
-        key = is_divided, along_tokens, _ = len(batch.rows) > 1, batch.along_tokens, seeds_each_op
+        is_divided, along_tokens = len(batch.rows) > 1, batch.along_tokens
+        key = is_divided, along_tokens, batch.is_sharded, seeds_each_op
         if key not in self._forms:
             batching = self._divider.batching(along_tokens=along_tokens) if is_divided else Batching()
-            self._forms[key] = _Form(
-                self.placed, dataclasses.replace(self.target, seeds_each_op=seeds_each_op), batching
-            )
+            places, axis = self.target.places, self._plan.axis if batch.is_sharded else None
+            if self._plan.solution.problem.groups and (axis or is_divided):
+                places, batching = with_sharding(self.placed, places, batching, axis, self._options.keep_together)
+            target = dataclasses.replace(self.target, places=places, seeds_each_op=seeds_each_op)
+            is_shared = any(place.sharding and place.sharding.divisions for place in places.values())
+            self._forms[key] = _Form(self.placed, target, batching, axis if is_shared else None)
         return self._forms[key]
 
 
@@ -197,6 +211,7 @@ class _Form:
     program: Program
     target: Target
     batching: Batching
+    axis: Axis | None
 
     @cached_property
     def lowered(self) -> GraphModule:

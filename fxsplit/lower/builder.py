@@ -81,9 +81,11 @@ class Builder(abc.ABC):
         operand = self.operand(node, location)
         return self.graph.call_function(torch.ops.aten.clone.default, (operand,)) if node in snapshots else operand
 
-    def add_op(self, node: Node) -> None:
+    def add_op(self, node: Node, received: Mapping[Node, Node] | None = None) -> None:
+        """``received`` has nodes that it reads in place of some operands' own."""
         place, location, division = self.places[node], self.location(node), self.divisions.get(node)
         extended = {each.operand: self._extended(each, location) for each in division.carried} if division else {}
+        extended |= received or {}
 
         def convert(value: Any) -> Any:
             if isinstance(value, Node):
@@ -97,14 +99,14 @@ class Builder(abc.ABC):
             # One tensor may be both the queries and the keys.
             args = (self.operand(node.all_input_nodes[0], location), *args[1:])
         if isinstance(target, OpOverload | OpaqueLayer):
-            target = self._wrapped(node, target)
+            target = self.wrapped(node, target)
         if isinstance(target, Node):
             target, args = operator.call, (target, *args)
         callee = quickest(target, given)
         kind = "call_method" if isinstance(callee, str) else "call_function"
         copy = self.graph.create_node(kind, callee, args, kwargs, node.name)
         copy.meta["op"] = target
-        if _is_autocast_result(node) and not place.device.is_accelerator:
+        if is_autocast_result(node) and not place.device.is_accelerator:
             # The CPU's autocast has other rules than an accelerator's, whose dtypes the later nodes expect.
             copy = self.graph.call_function(torch.ops.aten.to.dtype, (copy, info(node).dtype))
         self.copies[node] = copy
@@ -139,10 +141,13 @@ class Builder(abc.ABC):
     def _is_fused_attention(self, node: Node) -> bool:
         return node in self.divisions and self.divisions[node].is_fused_attention
 
-    def _wrapped(self, node: Node, op: Any) -> Any:
-        """``op``, or a node for a function that runs it on the right device, under autocast or from a seed."""
-        place, autocast = self.places[node], origin(node).autocast
-        location, is_layer = self.location(node), isinstance(op, OpaqueLayer)
+    def wrapped(self, node: Node, op: Any, part: Place | None = None) -> Any:
+        """``op``, or a node for a function that runs it on the right device, under autocast or from a seed.
+
+        A sharded op has a ``part`` on each device, and those draw different numbers.
+        """
+        place, autocast, is_layer = part or self.places[node], origin(node).autocast, isinstance(op, OpaqueLayer)
+        location, suffix = (part.device.location, f" {part.device.name}") if part else (self.location(node), "")
         fallback = None if is_layer or alias_of(node) is not None or writes(node) else place.fallback
         is_custom, op = is_layer or op.namespace != "aten", self.computing(node, op)
         if is_custom or fallback:
@@ -153,7 +158,7 @@ class Builder(abc.ABC):
         if autocast is not None:
             op = self.graph.call_function(autocasting, (op, location, autocast))
         if self.draw_key is not None and may_draw(node):
-            op = self.graph.call_function(seeded, (op, location, self.seed(), self.draw_key(node)))
+            op = self.graph.call_function(seeded, (op, location, self.seed(), self.draw_key(node) + suffix))
         return op
 
 
@@ -178,7 +183,7 @@ def may_draw(node: Node) -> bool:
     return named.get("dropout_p", named.get("dropout")) != 0
 
 
-def _is_autocast_result(node: Node) -> bool:
+def is_autocast_result(node: Node) -> bool:
     producer = node.all_input_nodes[0] if node.target is operator.getitem else node
     return "tensor" in node.meta and origin(producer).autocast is not None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from fxsplit.capture.program import Program, base_of, writes
 from fxsplit.devices import Device
 from fxsplit.integrations import OpaqueLayer
 from fxsplit.passes.regions import checkpoint_regions, recompute_regions, snapshots
+from fxsplit.passes.shards.sharding import Sharding
 from fxsplit.passes.sites import Site, find_sites
 from fxsplit.plans import Plan
 from fxsplit.plans.paths import nearest
@@ -34,31 +35,44 @@ class CompiledPart(NamedTuple):
     layer: Call | None
 
 
+class DeviceGroup(NamedTuple):
+    """The devices that run a stage together, and their ``shares`` of the work."""
+
+    devices: tuple[Device, ...]
+    shares: tuple[float, ...]
+
+
 @dataclass(frozen=True)
 class Place:
     """Where an op runs.
 
     Attributes:
         stage: Its index, modulo the plan's number of stages. It is larger if the graph returns to an earlier device.
-        devices: The group that runs the stage. No stage is sharded, so each group has one device.
+        device: In a group, the one that has the op's weights, and runs it unless it is divided.
         region: Neighbouring ops of one region are recomputed together in backward.
         fallback: A device of another type, which runs the op if ``device`` has no kernel for it.
         compiled: Neighbouring ops that have the same one go to ``torch.compile`` as one graph.
         snapshots: The operands that it reads from a copy, because it is recomputed and they may change meanwhile.
+        group: Set if its stage has several devices. They work together only in calls that have a ``sharding``.
     """
 
     stage: int
-    devices: tuple[Device, ...]
+    device: Device
     region: int | None = None
     fallback: torch.device | None = None
     compiled: CompiledPart | None = None
     snapshots: frozenset[Node] = field(default=frozenset(), compare=False)
+    group: DeviceGroup | None = None
+    sharding: Sharding | None = None
 
     @property
-    def device(self) -> Device:
-        """The only device of its group."""
-        (device,) = self.devices
-        return device
+    def devices(self) -> tuple[Device, ...]:
+        """Those that run its stage. The first takes the stage's inputs, and gives its results."""
+        return self.group.devices if self.group and self.sharding else (self.device,)
+
+    def on(self, device: Device) -> Place:
+        """The place of the op's part that one of its ``devices`` runs."""
+        return replace(self, device=device, fallback=_fallback(device, self.devices))
 
 
 def assign_stages(
@@ -82,18 +96,29 @@ def assign_stages(
 
 def planned_stages(plan: Plan, sites: Sequence[Site], after: Mapping[Node, Sequence[Node]] | None = None) -> list[int]:
     """For each site, the first possible stage on its planned device. ``after`` adds to the ops that a node follows."""
-    stages, known = plan.solution.stages, plan.solution.problem.sites
-    by_name = {known[site].name: index for index, stage in enumerate(stages) for site in stage.sites}
-    by_path = {name: index for name, index in by_name.items() if "@" not in name}
+    stages = plan.solution.stages
+    stage_of = dict(zip(sites, _as_planned(plan, sites, lambda site, index: index), strict=True))
 
     def choose(site: Site, earliest: int) -> int:
-        planned = by_name.get(site.name)
-        if planned is None:
-            planned = by_path[nearest(site.path, by_path)] if by_path else 0
+        planned = stage_of[site]
         later = itertools.count(max(planned, earliest))
         return next(index for index in later if stages[index % len(stages)].device == stages[planned].device)
 
     return assign_stages(sites, lambda node: (*node.all_input_nodes, *(after or {}).get(node, ())), choose)
+
+
+def homes_in(plan: Plan, sites: Sequence[Site]) -> list[int]:
+    """For each site, the planned device of its weights."""
+    problem, stages = plan.solution.problem, plan.solution.stages
+    return _as_planned(plan, sites, lambda site, index: problem.home_of(site, stages[index].device))
+
+
+def _as_planned(plan: Plan, sites: Sequence[Site], read: Callable[[int, int], int]) -> list[int]:
+    """For each site, ``read`` of the indices of the plan's site with the nearest name, and of that one's stage."""
+    stages, known = plan.solution.stages, plan.solution.problem.sites
+    by_name = {known[site].name: read(site, index) for index, stage in enumerate(stages) for site in stage.sites}
+    by_path = {name: each for name, each in by_name.items() if "@" not in name} or {"": next(iter(by_name.values()), 0)}
+    return [by_name[site.name] if site.name in by_name else by_path[nearest(site.path, by_path)] for site in sites]
 
 
 def partition(
@@ -110,16 +135,19 @@ def partition(
     recomputed = recompute_regions(program, sites) if any(stage.recompute for stage in stages) else {}
 
     places = {}
-    for site, index in zip(sites, planned_stages(plan, sites, after), strict=True):
+    for site, index, home in zip(sites, planned_stages(plan, sites, after), homes_in(plan, sites), strict=True):
         stage = stages[index % len(stages)]
-        device, regions = devices[stage.device], recomputed if stage.recompute else checkpointed
+        device, regions = devices[home], recomputed if stage.recompute else checkpointed
+        planned = plan.solution.problem.group_of(stage.device)
+        group = DeviceGroup(tuple(devices[at] for at in planned.devices), planned.shares)
         for node in site.nodes:
             places[node] = Place(
                 index,
-                tuple(devices[at] for at in stage.devices),
+                device,
                 regions.get(node),
                 _fallback(device, devices),
                 snapshots=snapshots(program, node, regions),
+                group=group if len(group.devices) > 1 else None,
             )
             _check_local(program, node, device)
     return places

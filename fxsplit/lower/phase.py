@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from cost_models.schedule import StageCost, Transfer
-from fxsplit.capture.program import has_gradient, info
+from fxsplit.capture.program import base_of, has_gradient, info, writes
 from fxsplit.devices import Device
 from fxsplit.lower.builder import boundary, may_draw
 from fxsplit.lower.partition import Place
@@ -23,8 +23,10 @@ from fxsplit.passes.weight_work import trained_weight
 from fxsplit.runtime.pipeline import Pipeline
 from fxsplit.runtime.wiring import Result, WiredStage, Wiring
 
-#: A node as a stage wants it: as a share, or whole on the stage's device.
-Wanted = tuple[Node, Share | torch.device]
+#: A node as a stage wants it: as a share, whole on the stage's device or, for a group, whole wherever it is.
+Wanted = tuple[Node, Share | torch.device | None]
+#: The share of a value that is made by the only micro-batch, which has all of it.
+_ONLY = Share(0)
 
 
 def lower_pipeline(
@@ -48,7 +50,7 @@ def lower_pipeline(
     results = boundary(nodes)[1]
     by_stage = (list(run) for _, run in groupby(nodes, lambda node: places[node].stage))
     runs = [piece for run in by_stage for piece in pieces(run, places)]
-    devices = [places[run[0]].device for run in runs]
+    devices = [places[run[0]].devices[0] for run in runs]
     watched, threaded = _watched_layers(nodes, places, divisions), _threaded(nodes, places)
     # Stages with threads of their own reach a generator in no fixed order, so they draw from seeds.
     seeded = set(devices) if seeds_each_op else threaded
@@ -56,11 +58,12 @@ def lower_pipeline(
         lower_stage(run, places, divisions, draw_key=by_name if device in seeded else None, watched=watched)
         for run, device in zip(runs, devices, strict=True)
     ]
+    made = {node: (node, graph.shares.get(node, _ONLY)) for graph in graphs for node in graph.outputs}
+    locations = [None if places[run[0]].sharding else places[run[0]].device.location for run in runs]
     wanted: list[list[Wanted]] = [
-        [(node, graph.shares.get(node, device.location)) for node in graph.inputs]
-        for graph, device in zip(graphs, devices, strict=True)
+        [made.get(node) or (node, graph.shares.get(node, location)) for node in graph.inputs]
+        for graph, location in zip(graphs, locations, strict=True)
     ]
-    made = {node: (node, graph.shares[node]) for graph in graphs for node in graph.outputs}
     inputs = list(dict.fromkeys(value for values in wanted for value in values if value[0] not in made))
     number = {value: index for index, value in enumerate([*inputs, *made.values()])}
     stages = tuple(
@@ -74,18 +77,29 @@ def lower_pipeline(
         )
         for graph, device, values in zip(graphs, devices, wanted, strict=True)
     )
-    components, nearest = _components(nodes), _nearest_results(nodes, results)
-    drawing = (places[node].device for node in nodes if may_draw(node))
+    nearest = _nearest_results(flow := _gradient_flow(nodes), results)
+    components = {node: index for index, each in enumerate(nx.weakly_connected_components(flow)) for node in each}
+    drawing = (places[node].devices for node in nodes if may_draw(node))
+    written = {node for graph in graphs for node in graph.inputs[: graph.buffer_count]}
     wiring = Wiring(
         stages=stages,
         inputs=tuple(how if isinstance(how, Share) else None for _, how in inputs),
         results=tuple(
-            Result(number[made[node]], node, made[node][1], joined_on(node), components.get(node, -1), nearest[node])
+            Result(
+                number[made[node]],
+                node,
+                made[node][1],
+                joined_on(node),
+                components.get(node, -1),
+                nearest.get(node, ()),
+            )
             for node in results
         ),
         costs=_costs(stages, [places[run[0]].stage for run in runs], planned),
-        dependents=_dependents(nodes, results, [node for node, _ in inputs]),
-        generators=frozenset(device.location for device in drawing if device not in seeded),
+        dependents=_dependents(flow, results, [node for node, _ in inputs]),
+        generators=frozenset(device.location for group in drawing if group[0] not in seeded for device in group),
+        members=frozenset(device.location for run in runs for device in places[run[0]].devices),
+        written=frozenset(number[value] for value in inputs if value[0] in written),
         takes_seed=any(graph.takes_seed for graph in graphs),
         casts={number[node, how]: info(node).dtype for node, how in inputs if node in casts},
         watched=frozenset(
@@ -105,7 +119,8 @@ def _watched_layers(
     found = {}
     for node in nodes:
         place, weight = places[node], trained_weight(node, divisions)
-        if weight and place.region is None and not place.compiled and place.device.backend.runs_python:
+        is_plain = place.region is None and not (place.compiled or place.sharding)
+        if weight and is_plain and place.device.backend.runs_python:
             whole = (each for each in node.all_input_nodes if each not in divisions[node].operands)
             # Two CPU workers could add to one gradient at the same moment.
             own = [
@@ -117,41 +132,41 @@ def _watched_layers(
 
 def _threaded(nodes: Sequence[Node], places: Mapping[Node, Place]) -> frozenset[Device]:
     """The devices that need a thread: CPU workers, and cards whose grouped products make the host wait for them."""
-    devices = {places[node].device for node in nodes}
+    devices = {places[node].device for node in nodes if not places[node].sharding}
     waited_for = {places[node].device for node in nodes if is_grouped_product(node) and len(devices) > 1}
     return frozenset(each for each in devices if each.threads or (each.is_accelerator and each in waited_for))
 
 
-def _nearest_results(nodes: Sequence[Node], results: Sequence[Node]) -> dict[Node, tuple[int, ...]]:
+def _gradient_flow(nodes: Sequence[Node]) -> nx.DiGraph[Node]:
+    """Has an edge from each node that has a gradient to those that pass one on to it. Its ops are in running order."""
+    flow: nx.DiGraph[Node] = nx.DiGraph()
+    writers: dict[Node, Node] = {}
+    for node in filter(has_gradient, nodes):
+        operands = node.all_input_nodes
+        written = (writers[base] for base in map(base_of, operands if writers else ()) if base in writers)
+        flow.add_node(node)
+        flow.add_edges_from((operand, node) for operand in (*filter(has_gradient, operands), *written))
+        writers |= dict.fromkeys(map(base_of, writes(node)), node)
+    return flow
+
+
+def _nearest_results(flow: nx.DiGraph[Node], results: Sequence[Node]) -> dict[Node, tuple[int, ...]]:
     """For each node, the indices of the results that its gradient flows to without passing another."""
     indices = {node: index for index, node in enumerate(results)}
     nearest: dict[Node, tuple[int, ...]] = {}
-    for node in nodes:
-        operands = filter(has_gradient, node.all_input_nodes) if has_gradient(node) else ()
+    for node, operands in flow.pred.items():
         found = ([indices[each]] if each in indices else nearest.get(each, ()) for each in operands)
         nearest[node] = tuple(sorted(set().union(*found)))
     return nearest
 
 
-def _dependents(nodes: Sequence[Node], results: Sequence[Node], inputs: Sequence[Node]) -> dict[int, frozenset[int]]:
+def _dependents(flow: nx.DiGraph[Node], results: Sequence[Node], inputs: Sequence[Node]) -> dict[int, frozenset[int]]:
     """For each input that can get a gradient, by index, the indices of the results that give it one."""
     reaching = {node: frozenset([index]) for index, node in enumerate(results)}
-    for node in reversed(nodes):
-        for operand in filter(has_gradient, node.all_input_nodes) if node in reaching and has_gradient(node) else ():
+    for node in reversed(list(flow)):
+        for operand in flow.pred[node] if node in reaching else ():
             reaching[operand] = reaching[node].union(reaching.get(operand, ()))
     return {index: reaching[node] for index, node in enumerate(inputs) if node in reaching}
-
-
-def _components(nodes: Sequence[Node]) -> dict[Node, int]:
-    """Numbers the connected components among the nodes that have a gradient."""
-    differentiable = set(filter(has_gradient, nodes))
-    graph = nx.Graph(
-        (operand, node)
-        for node in differentiable
-        for operand in (node, *node.all_input_nodes)
-        if operand in differentiable
-    )
-    return {node: index for index, component in enumerate(nx.connected_components(graph)) for node in component}
 
 
 def _costs(stages: Sequence[WiredStage], indices: Sequence[int], planned: Sequence[StageCost]) -> tuple[StageCost, ...]:

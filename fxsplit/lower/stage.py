@@ -1,4 +1,4 @@
-"""Lowers ops of one device to a graph that needs nothing but its arguments, and so can run in any process."""
+"""Lowers one stage's ops to a graph that needs nothing but its arguments, and so can run in any process."""
 
 from __future__ import annotations
 
@@ -19,10 +19,12 @@ from fxsplit.capture.program import info, op_name, writes
 from fxsplit.lower.builder import Builder, DrawKey, boundary, may_draw, snapshots_of
 from fxsplit.lower.compilation import compiled
 from fxsplit.lower.partition import Place
+from fxsplit.lower.shards import add_sharded
 from fxsplit.lower.verify import verify_stage
 from fxsplit.passes.placements import Carry, Division, shares_in
 from fxsplit.runtime import weight_gradients
 from fxsplit.runtime.recompute import recompute
+from fxsplit.runtime.shards.shipments import settling
 from fxsplit.runtime.stage_graph import StageFunction, StageGraph
 
 
@@ -47,7 +49,7 @@ def lower_stage(
     draw_key: DrawKey | None = None,
     watched: Collection[Node] = (),
 ) -> StageGraph:
-    """The graph for ``nodes``, which are in running order and on one device.
+    """The graph for ``nodes``, which are in running order and on one device or group.
 
     Args:
         divisions: How the nodes run on a micro-batch. Empty if they run on the whole batch.
@@ -77,6 +79,8 @@ def lower_stage(
         shares=shares_in(divided),
         carried=carried,
     )
+    if len(devices := places[nodes[0]].devices if nodes else ()) > 1:
+        stage.graph.forward = functools.partial(settling, [each.location for each in devices], stage.graph.forward)
     verify_stage(stage, places, divided)
     return stage
 
@@ -105,6 +109,8 @@ def add_ops(builder: Builder, nodes: Sequence[Node]) -> None:
             _add_region(builder, list(run))
         elif place.compiled is not None:
             _add_compiled(builder, list(run), place.compiled.compiler)
+        elif place.sharding is not None:
+            add_sharded(builder, list(run))
         else:
             for node in run:
                 builder.add_op(node)
@@ -114,7 +120,7 @@ def _outermost(builder: Builder, node: Node) -> Place:
     """The op's place, without its compiler if it is in a region (which compiles inside), carries state or is seeded."""
     place, op = builder.places[node], node.all_input_nodes[0] if node.target is operator.getitem else node
     if place.compiled is None:
-        return place
+        return place.on(place.devices[0]) if place.sharding else place
     carries = op in builder.divisions and builder.divisions[op].carried
     is_seeded = builder.draw_key is not None and may_draw(op)
     return replace(place, compiled=None) if place.region is not None or carries or is_seeded else place
@@ -131,13 +137,13 @@ def _add_compiled(builder: Builder, nodes: list[Node], compiler: Compiler) -> No
 def _add_region(builder: Builder, nodes: list[Node]) -> None:
     places = {node: replace(builder.places[node], region=None) for node in nodes}
     region = lower_stage(nodes, places, builder.divisions, draw_key=builder.draw_key)
-    location = places[nodes[0]].device.location
+    location, devices = places[nodes[0]].device.location, places[nodes[0]].devices
     # A pipeline takes its snapshots once, for all micro-batches.
     snapshots = () if builder.divisions else snapshots_of(nodes, places)
     tensors = [builder.kept_operand(node, location, snapshots) for node in region.inputs]
     arguments: tuple[Any, ...] = (
         builder.module_node(f"region_{nodes[0].name}", region.graph),
-        [location] if builder.draw_key is None and any(map(may_draw, nodes)) else [],
+        [each.location for each in devices] if builder.draw_key is None and any(map(may_draw, nodes)) else [],
         tensors[: region.buffer_count],
         *tensors[region.buffer_count :],
         *(builder.states[each] for each in region.carried),

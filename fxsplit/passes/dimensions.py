@@ -106,6 +106,7 @@ def _right_aligned(operand: Node, rank: int) -> tuple[int, ...]:
 
 
 @_rule(
+    "copy_ fill_ zero_ masked_fill_ "
     "alias detach clone contiguous to _to_copy where masked_fill fill dropout alpha_dropout rand_like randn_like "
     "zeros_like ones_like full_like empty_like "
     "bernoulli relu6 gelu silu mish elu selu celu leaky_relu hardtanh hardswish hardsigmoid hardshrink softshrink "
@@ -290,7 +291,7 @@ def _attention(node: Node, named: dict[str, Any]) -> Labelled:
 )
 def _spatial(node: Node, named: dict[str, Any]) -> Labelled:
     spatial_rank = int(re.findall(r"([123])d", op_name(node))[-1])
-    return _by_sample(node, named) if rank_of(node) == spatial_rank + 2 else []
+    return _all_but_last(_first(node), spatial_rank + 1) if rank_of(node) == spatial_rank + 2 else []
 
 
 @_rule("group_norm instance_norm batch_norm prelu feature_dropout feature_alpha_dropout channel_shuffle")
@@ -298,7 +299,8 @@ def _by_sample(node: Node, named: dict[str, Any]) -> Labelled:
     """Ops on ``[samples, channels, ...]``."""
     if rank_of(node) < 2 or (op_name(node) == "batch_norm" and named["training"]):
         return []
-    return _all_but_last(_first(node), rank_of(_first(node)) - 1)
+    mixes_positions = op_name(node) == "group_norm" or "dropout" in op_name(node) or named.get("use_input_stats")
+    return [(_first(node), _without(_first(node), range(1, rank_of(node) if mixes_positions else 2)))]
 
 
 @_rule(_RECURRENT)

@@ -31,7 +31,7 @@ def plan_of(
         batch_size=step.batching.example,
         mixing=describe(step.batching.mixing) if step.batching.mixing and not program.fallback_reasons else None,
         eager=eager_reason(program, options),
-        tokens=step.tokens,
+        tokens=None if solution.problem.groups else step.tokens,
     )
 
 
@@ -39,7 +39,9 @@ def placed_weights(
     solution: solve.Solution, held: Sequence[Mapping[str, torch.Tensor]], streamed: set[torch.Tensor], options: Options
 ) -> dict[str, Weight]:
     return {
-        name: Weight(tuple(tensor.shape), options.devices[stage.device].name, tensor in streamed)
+        name: Weight(
+            tuple(tensor.shape), options.devices[solution.problem.home_of(site, stage.device)].name, tensor in streamed
+        )
         for stage in solution.stages
         for site in stage.sites
         for name, tensor in held[site].items()

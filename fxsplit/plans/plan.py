@@ -15,7 +15,7 @@ from cost_models.tokens import TokenCosts
 from fxsplit.errors import FxsplitError
 from fxsplit.files import write_atomically
 from fxsplit.plans import migrations, plan_file
-from fxsplit.solve import Solution
+from fxsplit.solve import Axis, Solution
 
 
 @dataclass(frozen=True)
@@ -76,9 +76,16 @@ class Plan:
     def is_along_tokens(self) -> bool:
         return self.tokens is not None and self.solution.problem.microbatches > self.batch_size
 
+    @property
+    def axis(self) -> Axis | None:
+        """What its groups of devices divide among themselves, if it has any."""
+        return next((group.axis for group in self.solution.problem.groups), None)
+
     def __repr__(self) -> str:
         problem, stages = self.solution.problem, self.solution.stages
-        names = list(dict.fromkeys(problem.devices[stage.device].name for stage in stages))
+        names = list(
+            dict.fromkeys(problem.devices[at].name for stage in stages for at in problem.group_of(stage.device).devices)
+        )
         devices = ", ".join(names) if len(names) <= 4 else f"{len(names)} devices"
         return f"<Plan for {self.model}: stages={len(stages)}, microbatches={problem.microbatches}, on {devices}>"
 
@@ -156,9 +163,10 @@ class Plan:
         # A shared weight stays with its first user, which may be another module.
         tied = {site for tie in problem.ties for site in tie}
         for stage in self.solution.stages:
-            device = problem.devices[stage.device].name
-            for site in (problem.sites[index] for index in stage.sites if index not in tied):
+            for index in (index for index in stage.sites if index not in tied):
+                site, device = problem.sites[index], problem.devices[problem.home_of(index, stage.device)].name
                 cost = site.costs[stage.device]
+                cost = cost.members[cost.home] if cost and cost.members else cost
                 if cost and cost.memory.weights and device not in homes.get(site.name, {device}):
                     yield f"{site.name!r} runs on {device}, but its weights are on {min(homes[site.name])}"
 
@@ -176,6 +184,7 @@ class LastCall:
         reason: Why it ran eagerly, with the user's line.
         graphs: The submodules that still ran as graphs under an eager root.
         along_tokens: Whether its micro-batches were runs of tokens, and not samples.
+        sharded: What the devices of a stage divided among themselves.
         is_compiled: Whether ``torch.compile`` made code for its stages.
     """
 
@@ -185,3 +194,4 @@ class LastCall:
     graphs: tuple[str, ...] = ()
     along_tokens: bool = False
     is_compiled: bool = False
+    sharded: Axis | None = None

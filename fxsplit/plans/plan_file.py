@@ -11,7 +11,7 @@ from fxsplit.errors import FxsplitError
 from fxsplit.plans.migrations import Document, from_format_1, with_groups
 from fxsplit.solve import Problem, Solution, evaluate
 
-FORMAT = 2
+FORMAT = 3
 MAX_FILE_BYTES = 256 << 20
 MAX_TASKS = 1 << 20
 MAX_NUMBER = 1e30
@@ -102,6 +102,15 @@ def _problem_faults(problem: Problem) -> Iterator[str]:
         yield "a site is loaded more than twice in backward"
     if problem.home is not None and problem.home >= devices:
         yield "home is not one of the devices"
+    members = [device for group in problem.groups for device in group.devices]
+    if len(set(members)) < len(members) or any(device >= devices for device in members):
+        yield "a group has a device that does not exist, or is in another group"
+    if any(not 1 < len(each.devices) == len(each.shares) or not sum(each.shares) for each in problem.groups):
+        yield "a group does not have several devices, with a share for each"
+    sizes = [len(problem.group_of(device).devices) for device in range(devices)]
+    pairs = ((cost, size) for site in problem.sites for cost, size in zip(site.costs, sizes, strict=True) if cost)
+    if any(len(cost.members) != size * (size > 1) or cost.home >= size for cost, size in pairs):
+        yield "a site's cost on a group does not match that group's devices"
     groups = [*problem.ties, *((value.producer or 0, *value.consumers) for value in problem.values)]
     if any(site >= len(problem.sites) for group in groups for site in group):
         yield "a value or a tie refers to a site that does not exist"

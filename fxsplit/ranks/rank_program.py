@@ -51,7 +51,7 @@ class RankProgram:
         recomputes = plan.pipeline.solution.stages[stage].recompute
         regions = recompute_regions(program, sites) if recomputes else checkpoint_regions(program)
         regions = {node: region for node, region in regions.items() if node in staging.bodies}
-        places = {node: Place(stage, options.devices[:1], regions.get(node)) for node in program.ops}
+        places = {node: Place(stage, options.devices[0], regions.get(node)) for node in program.ops}
         # The ranks of tp draw the same numbers for a whole tensor, and different ones for their own shards.
         keys = {name: f"{name} {mesh.get_local_rank('tp')}" for name in sharded}
         lower = functools.partial(lower_stage, draw_key=lambda node: keys.get(node.name, node.name))

@@ -38,7 +38,7 @@ def model_map(solution: Solution) -> list[Box]:
     problem = solution.problem
     stage_of = {site: at for at, stage in enumerate(solution.stages) for site in stage.sites}
     order = sorted(stage_of)
-    device_of = [solution.stages[stage_of[site]].device for site in order]
+    device_of = [problem.home_of(site, solution.stages[stage_of[site]].device) for site in order]
     work_s = [work_of_s(problem, site) for site in order]
     total_s = sum(work_s) or 1.0
     edges = [0.0, *accumulate(100 * each_s / total_s for each_s in work_s)]
@@ -61,34 +61,35 @@ def model_map(solution: Solution) -> list[Box]:
 
 def timeline(solution: Solution, evaluation: Evaluation) -> tuple[list[Box], list[Box], list[Box]]:
     """The schedule as three charts, with a row for each device in use: what it computes, sends and loads."""
-    rows, scale = sorted({stage.device for stage in solution.stages}), 100 / (evaluation.step_time_s or 1.0)
+    groups = [solution.problem.group_of(stage.device).devices for stage in solution.stages]
+    rows, scale = sorted(set().union(*groups)), 100 / (evaluation.step_time_s or 1.0)
 
-    def box(stage: int, end_s: float, time_s: float, tooltip: str, style: str, label: str = "") -> Box:
-        device = solution.stages[stage].device
-        colour = None if style in ("whole", "wait") else device
-        return Box(rows.index(device), scale * (end_s - time_s), scale * time_s, tooltip, label, colour, style)
+    def boxes(stage: int, end_s: float, time_s: float, tooltip: str, style: str, label: str = "") -> Iterator[Box]:
+        for device in groups[stage][: 1 if style == "send" else None]:
+            colour = None if style in ("whole", "wait") else device
+            yield Box(rows.index(device), scale * (end_s - time_s), scale * time_s, tooltip, label, colour, style)
 
-    actions, sends, loads = [], [], []
+    actions, sends, loads = list[Box](), list[Box](), list[Box]()
     for action, start_s, end_s, wait_s in evaluation.schedule.slots:
         stage, time_s = action.stage, end_s - start_s
         if isinstance(action, Load):
             tooltip = f"Loading {solution.problem.sites[action.weights].name}: {duration(time_s)}"
-            loads.append(box(stage, end_s, time_s, tooltip, "load"))
-            loads.append(
-                box(stage, end_s, wait_s, f"{tooltip}, of which the device waits for {duration(wait_s)}", "wait")
+            loads.extend(boxes(stage, end_s, time_s, tooltip, "load"))
+            loads.extend(
+                boxes(stage, end_s, wait_s, f"{tooltip}, of which the device waits for {duration(wait_s)}", "wait")
             )
             continue
         kind = "-".join(re.findall("[A-Z][a-z]*", type(action).__name__)).lower()
         tooltip = f"Stage {stage}, micro-batch {action.microbatch}, {kind}: {duration(time_s)}"
         chart = sends if isinstance(action, Send) else actions
-        chart.append(box(stage, end_s, time_s, tooltip, kind, str(action.microbatch)))
+        chart.extend(boxes(stage, end_s, time_s, tooltip, kind, str(action.microbatch)))
     # The simulation adds up work on the whole batch without saying when it runs, so it is drawn last.
     end_s = evaluation.schedule.end_s
     for stage, time_s in enumerate(evaluation.serial_s):
         end_s += time_s
         if scale * time_s >= MIN_WIDTH:
-            actions.append(
-                box(stage, end_s, time_s, f"Stage {stage}, on the whole batch: {duration(time_s)}", "whole", "all")
+            actions.extend(
+                boxes(stage, end_s, time_s, f"Stage {stage}, on the whole batch: {duration(time_s)}", "whole", "all")
             )
     return actions, sends, loads
 

@@ -7,7 +7,7 @@ from html import escape
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from fxsplit.report import charts, quantities, streaming_figures, wording
+from fxsplit.report import charts, quantities, shard_figures, streaming_figures, wording
 from fxsplit.report.module_names import span
 from fxsplit.report.summary import Summary
 from fxsplit.solve import Evaluation, Solution
@@ -27,6 +27,7 @@ def as_html(solution: Solution, evaluation: Evaluation, summary: Summary, reason
         reasons=reasons,
         wording=wording,
         offloading=streaming_figures,
+        sharding=shard_figures,
         used=used,
         position={device.name: at for at, device in enumerate(summary.devices)},
         model_map=charts.model_map(solution),

@@ -10,7 +10,7 @@ from fxsplit.plans import LastCall, Plan
 from fxsplit.report.alternatives import even_stages, time_on_s, with_device, with_samples
 from fxsplit.report.quantities import count, duration, size
 from fxsplit.report.summary import Summary
-from fxsplit.solve import Evaluation, Solution
+from fxsplit.solve import Evaluation, Solution, evaluate
 
 #: Differences in step time below this share are noise in the measurements.
 NEGLIGIBLE = 0.01
@@ -21,8 +21,8 @@ def reasons(plan: Plan, evaluation: Evaluation, last_call: LastCall | None, summ
     yield from _one_device(plan.solution, summary)
     yield _bottleneck(summary)
     yield from _waiting(summary)
-    yield from _left_out(plan.solution, summary)
-    yield from _samples(plan, evaluation, summary)
+    yield from left_out(plan.solution)
+    yield from _shards(plan, summary) if plan.axis else _samples(plan, evaluation, summary)
     yield from _recomputation(plan.solution, summary)
     yield from _execution(plan, last_call, summary)
     if summary.timed_out:
@@ -76,17 +76,21 @@ def _waiting(summary: Summary) -> Iterator[str]:
         )
 
 
-def _left_out(solution: Solution, summary: Summary) -> Iterator[str]:
-    by_cause = defaultdict(list)
-    for index, device in enumerate(summary.devices):
-        if not device.used:
-            by_cause[_why_left_out(solution, summary, index)].append(device.name)
+def left_out(solution: Solution) -> Iterator[str]:
+    """The devices that get no work, and why."""
+    problem, by_cause = solution.problem, defaultdict(list)
+    used = {device for stage in solution.stages for device in problem.group_of(stage.device).devices}
+    for index, device in enumerate(problem.devices):
+        if index not in used:
+            by_cause[_why_left_out(solution, index)].append(device.name)
     for cause, names in by_cause.items():
         yield f"Left out: {', '.join(names)}. {cause}"
 
 
-def _why_left_out(solution: Solution, summary: Summary, device: int) -> str:
+def _why_left_out(solution: Solution, device: int) -> str:
     problem = solution.problem
+    if problem.groups:
+        return "A share there would save less time than its exchanges take, or it cannot take one."
     allowed = [index for index, site in enumerate(problem.sites) if site.costs[device]]
     if not allowed:
         return "No module may run there."
@@ -96,7 +100,7 @@ def _why_left_out(solution: Solution, summary: Summary, device: int) -> str:
     moving = f"Moving {count(len(outcome.modules), 'module')} there from the longest stage"
     if not outcome.fits:
         return f"{moving} would not fit in its {size(problem.devices[device].capacity_bytes)}."
-    change = summary.share(outcome.step_time_s - summary.step_time_s)
+    change = outcome.step_time_s / (evaluate(problem, solution.stages).step_time_s or 1.0) - 1
     effect = f"make the step {abs(change):.0%} {'longer' if change > 0 else 'shorter'}"
     verdict = f"{moving} would {effect if abs(change) >= NEGLIGIBLE else 'gain no time'}."
     fastest = min({stage.device for stage in solution.stages}, key=lambda at: time_on_s(problem, at, allowed))
@@ -104,6 +108,12 @@ def _why_left_out(solution: Solution, summary: Summary, device: int) -> str:
     if here_s > 1.2 * there_s > 0:
         return f"It computes {here_s / there_s:.1f} times as slowly as {problem.devices[fastest].name}. {verdict}"
     return verdict
+
+
+def _shards(plan: Plan, summary: Summary) -> Iterator[str]:
+    yield f"The devices of a stage work on each layer together, each on its share of the {plan.axis}."
+    if summary.sharded is None:
+        yield f"The last call had no {plan.axis} to divide, so each layer ran where its weights are."
 
 
 def _samples(plan: Plan, evaluation: Evaluation, summary: Summary) -> Iterator[str]:

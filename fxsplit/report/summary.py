@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,17 +12,19 @@ from fxsplit.plans import Findings, LastCall, Plan
 from fxsplit.report.alternatives import Alternative, even_split, moved_cut
 from fxsplit.report.module_names import outermost
 from fxsplit.report.streaming_figures import OffloadSummary, summarize_offload
-from fxsplit.solve import Evaluation, Solution
+from fxsplit.solve import Axis, Evaluation, Solution, Traffic
 
 
 @dataclass(frozen=True)
 class StageSummary:
     """One stage. ``modules`` are the smallest parts that were placed, and ``blocks`` the fewest modules that hold them.
 
-    ``streamed`` are those of ``modules`` whose weights stay on the host.
+    ``streamed`` are those of ``modules`` whose weights stay on the host. ``device`` is the first of the ``devices``
+    that run the stage together, and ``memory_bytes`` is what that one holds.
     """
 
     device: str
+    devices: list[str]
     modules: list[str]
     blocks: list[str]
     streamed: list[str]
@@ -34,11 +36,15 @@ class StageSummary:
 
 @dataclass(frozen=True)
 class DeviceSummary:
-    """``alone_s`` is the step time of the whole model on this device; None if it would not fit."""
+    """``alone_s`` is the step time of the whole model on this device; None if it would not fit.
+
+    ``share`` is its part of the samples, rows or tokens of a sharded stage; None if it has none.
+    """
 
     name: str
     estimated: bool
     used: bool
+    share: float | None
     busy_s: float
     alone_s: float | None
     capacity_bytes: int
@@ -81,6 +87,7 @@ class Summary:
     """``bubble`` is the share of a step for which the devices in use are idle, on average.
 
     ``divided`` is what the micro-batches are parts of; None if there is only one.
+    ``sharded`` is what the devices of a stage divide among themselves, and ``exchanges`` what they send for that.
     In generation the step is the prompt's, and ``tokens_per_s`` counts the later tokens of all sequences.
     """
 
@@ -93,6 +100,7 @@ class Summary:
     mode: Literal["graph", "eager"]
     microbatches: int
     divided: Literal["samples", "tokens"] | None
+    sharded: Axis | None
     step_time_s: float
     bubble: float
     gap: float
@@ -110,6 +118,7 @@ class Summary:
     devices: list[DeviceSummary]
     stages: list[StageSummary]
     cuts: list[CutSummary]
+    exchanges: list[Traffic]
     offload: OffloadSummary | None
 
     @property
@@ -125,7 +134,7 @@ class Summary:
 def summarize(plan: Plan, evaluation: Evaluation, last_call: LastCall | None) -> Summary:
     solution, problem = plan.solution, plan.solution.problem
     call = last_call or LastCall(
-        "eager" if plan.eager else "graph", problem.microbatches, along_tokens=plan.is_along_tokens
+        "eager" if plan.eager else "graph", problem.microbatches, along_tokens=plan.is_along_tokens, sharded=plan.axis
     )
     stages, devices = _stages(solution, evaluation), _devices(solution, evaluation)
     used = [device for device in devices if device.used]
@@ -145,6 +154,7 @@ def summarize(plan: Plan, evaluation: Evaluation, last_call: LastCall | None) ->
         mode=call.mode,
         microbatches=call.microbatches,
         divided=None if call.microbatches == 1 else "tokens" if call.along_tokens else "samples",
+        sharded=call.sharded,
         step_time_s=step_s,
         bubble=max(0.0, 1 - sum(device.busy_s for device in used) / (len(used) * step_s)) if step_s else 0.0,
         gap=solution.gap,
@@ -162,6 +172,7 @@ def summarize(plan: Plan, evaluation: Evaluation, last_call: LastCall | None) ->
         devices=devices,
         stages=stages,
         cuts=[_cut(solution, evaluation, at, stages[at].blocks[0]) for at in range(1, len(stages))],
+        exchanges=_exchanges(solution),
         offload=offload,
     )
 
@@ -178,6 +189,7 @@ def _stages(solution: Solution, evaluation: Evaluation) -> list[StageSummary]:
     return [
         StageSummary(
             device=problem.devices[stage.device].name,
+            devices=[problem.devices[each].name for each in problem.group_of(stage.device).devices],
             modules=names[at],
             blocks=blocks,
             streamed=[problem.sites[site].name for site in stage.streamed],
@@ -191,9 +203,15 @@ def _stages(solution: Solution, evaluation: Evaluation) -> list[StageSummary]:
 
 
 def _devices(solution: Solution, evaluation: Evaluation) -> list[DeviceSummary]:
-    busy_s: dict[int, float] = defaultdict(float)
+    problem, busy_s, shares = solution.problem, defaultdict[int, float](float), {}
     for stage, time_s in zip(solution.stages, evaluation.stage_time_s, strict=True):
-        busy_s[stage.device] += time_s
+        if (group := problem.group_of(stage.device)) not in problem.groups:
+            busy_s[stage.device] += time_s
+            continue
+        costs = list(filter(None, (problem.sites[site].costs[stage.device] for site in stage.sites)))
+        for member, device in enumerate(group.devices):
+            busy_s[device] += problem.microbatches * sum(cost.members[member].forward_s for cost in costs)
+            shares[device] = group.shares[member] / sum(group.shares) if group.axis else None
     for slot in evaluation.schedule.slots:
         busy_s[solution.stages[slot.action.stage].device] -= slot.wait_s
     return [
@@ -201,6 +219,7 @@ def _devices(solution: Solution, evaluation: Evaluation) -> list[DeviceSummary]:
             name=device.name,
             estimated=device.estimated,
             used=at in busy_s,
+            share=shares.get(at),
             busy_s=busy_s.get(at, 0.0),
             alone_s=solution.alone_s[at] if solution.alone_s else None,
             capacity_bytes=device.capacity_bytes,
@@ -208,6 +227,17 @@ def _devices(solution: Solution, evaluation: Evaluation) -> list[DeviceSummary]:
         )
         for at, device in enumerate(solution.problem.devices)
     ]
+
+
+def _exchanges(solution: Solution) -> list[Traffic]:
+    """A group's figures are for the whole model, of which it runs its stages' part."""
+    problem, counts, sizes = solution.problem, Counter[str](), Counter[str]()
+    for stage in solution.stages:
+        part = len(stage.sites) / len(problem.sites)
+        for each in problem.group_of(stage.device).traffic:
+            counts[each.kind] += round(part * each.count)
+            sizes[each.kind] += round(part * each.size_bytes)
+    return [Traffic(kind, counts[kind], size_bytes) for kind, size_bytes in sizes.most_common()]
 
 
 def _cut(solution: Solution, evaluation: Evaluation, stage: int, module: str) -> CutSummary:
@@ -239,7 +269,7 @@ def _bottleneck(
         *(Bottleneck("link", name, busy_s) for name, busy_s in link_s.items()),
         Bottleneck("host", "Python", problem.microbatches * sum(cost.host_s for cost in evaluation.stage_costs)),
     ]
-    if len(used) > 1:
+    if len(solution.stages) > 1 and len(used) > 1:
         in_turn_s = evaluation.serial_s if problem.microbatches > 1 else evaluation.stage_time_s
         candidates.append(Bottleneck("whole_batch", "the whole batch", sum(in_turn_s)))
     return max(candidates, key=lambda candidate: candidate.busy_s)

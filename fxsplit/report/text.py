@@ -9,7 +9,7 @@ from rich.console import Console, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from fxsplit.report import streaming_figures, wording
+from fxsplit.report import shard_figures, streaming_figures, wording
 from fxsplit.report.module_names import shortened, span
 from fxsplit.report.quantities import duration, size, work
 from fxsplit.report.summary import Summary
@@ -37,6 +37,9 @@ def details(summary: Summary, reasons: Sequence[str]) -> Iterator[RenderableType
     if summary.offload:
         yield table("<>>>>>>", streaming_figures.HEADERS, streaming_figures.rows(summary.offload))
         yield from (streaming_figures.host_share(summary.offload), "")
+    if summary.exchanges:
+        yield from (table("<>>", shard_figures.SHARE_HEADERS, shard_figures.shares(summary)), "")
+        yield from (table("<>><", shard_figures.EXCHANGE_HEADERS, shard_figures.exchanges(summary)), "")
     if summary.cuts:
         yield from (*_cuts(summary), "")
     yield "Why"
@@ -46,7 +49,13 @@ def details(summary: Summary, reasons: Sequence[str]) -> Iterator[RenderableType
 def _stages(summary: Summary) -> Table:
     headers = ("#", "Stage on", "FLOPs", "Time", "Memory")
     figures = [
-        (str(index), stage.device, work(stage.flops), duration(stage.time_s), size(sum(stage.memory_bytes.values())))
+        (
+            str(index),
+            wording.group(stage),
+            work(stage.flops),
+            duration(stage.time_s),
+            size(sum(stage.memory_bytes.values())),
+        )
         for index, stage in enumerate(summary.stages)
     ]
     room = WIDTH - sum(max(map(len, column)) + 2 for column in zip(headers, *figures, strict=True))

@@ -7,7 +7,7 @@ from pathlib import PureWindowsPath
 
 from fxsplit.report.alternatives import Alternative
 from fxsplit.report.quantities import count, duration, rate, size
-from fxsplit.report.summary import CutSummary, Summary
+from fxsplit.report.summary import CutSummary, StageSummary, Summary
 
 
 def verdict(summary: Summary) -> str:
@@ -48,6 +48,8 @@ def basis(summary: Summary) -> str:
 def overview(summary: Summary) -> list[tuple[str, str, str]]:
     """The headline figures, each as its name, its value and what that means."""
     layout = f"{count(len(summary.stages), 'stage')} and {count(summary.microbatches, 'micro-batch')}"
+    if summary.sharded:
+        layout = f"shards of {summary.sharded}" + (f", {layout}" if len(summary.stages) > 1 else "")
     rows = [
         ("Step", duration(summary.step_time_s), f"in {layout}, {summary.mode} mode"),
         ("Bubble", f"{summary.bubble:.0%}", "of the devices' time is idle"),
@@ -59,6 +61,10 @@ def overview(summary: Summary) -> list[tuple[str, str, str]]:
     elif summary.even_split and not summary.even_split.fits:
         rows.append(("Speed-up", "-", "over an even split, which would not fit"))
     return [*rows, ("Gap", f"{summary.gap:.1%}", f"at most, from the best {summary.objective} for this layout")]
+
+
+def group(stage: StageSummary) -> str:
+    return stage.device + (f" and {len(stage.devices) - 1} more" if len(stage.devices) > 1 else "")
 
 
 def memory_kinds(summary: Summary) -> list[str]:

@@ -26,12 +26,14 @@ class Batch:
         sizes: This call's value for each of the program's symbolic sizes.
         rows: The number of samples in each micro-batch, or of each sample's tokens.
         along_tokens: Which of the two ``rows`` counts.
+        is_sharded: Whether the plan's groups of devices work together. Otherwise each op runs where its weights are.
         fewest: For each pipeline whose masks made it join some parts, how many it ran.
     """
 
     sizes: Mapping[str, int] = field(default_factory=dict)
     rows: tuple[int, ...] = (1,)
     along_tokens: bool = False
+    is_sharded: bool = False
     fewest: list[int] = field(default_factory=list)
 
     @property
@@ -66,12 +68,16 @@ class Batch:
         return placement.shape(whole, extent) if placement else whole
 
     def split(self, tensor: torch.Tensor, share: Share) -> list[torch.Tensor]:
+        if len(self.rows) == 1:
+            return [tensor]
         dim, outer = share.dim, self.size(share.outer)
         inner = tensor.shape[dim] // (outer * sum(self.rows))
         parts = tensor.unflatten(dim, (outer, -1)).split([inner * rows for rows in self.rows], dim + 1)
         return [part.flatten(dim, dim + 1) for part in parts]
 
     def join(self, parts: Sequence[torch.Tensor], share: Share) -> torch.Tensor:
+        if len(parts) == 1:
+            return parts[0]
         dim, outer = share.dim, self.size(share.outer)
         if outer == 1:
             return torch.cat(list(parts), dim)

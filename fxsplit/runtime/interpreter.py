@@ -112,14 +112,15 @@ class Interpreter:
         """Repeat the forward actions in one autograd graph, from the same draws. Return each result's parts."""
         values: dict[tuple[int, int], torch.Tensor] = {}
         for value, (tensor, share) in enumerate(zip(inputs, self.wiring.inputs, strict=True)):
-            tensor = tensor.to(self.wiring.casts.get(value, tensor.dtype))
+            tensor = tensor.to(self.wiring.casts.get(value, tensor.dtype), copy=value in self.wiring.written)
             parts = self.batch.split(tensor, share) if share else [tensor] * len(self._microbatches)
             values |= {(value, microbatch): part for microbatch, part in enumerate(parts)}
         states = [[torch.empty(0, device="cpu")] * stage.carried for stage in self.wiring.stages]
         with drawing_from(self._random_states), without_autocast():
             for action in (each for each in actions if isinstance(each, Forward)):
                 stage, microbatch = self.wiring.stages[action.stage], action.microbatch
-                operands = [transfer(values[value, microbatch], stage.device.location) for value in stage.inputs]
+                given = ((values[value, microbatch], value in self.shared) for value in stage.inputs)
+                operands = [each if stays else transfer(each, stage.device.location) for each, stays in given]
                 with made_current(stage.device.location):
                     outputs = stage.run(
                         [*operands, *states[action.stage]], self.batch, microbatch, self._seeds[microbatch]
@@ -161,6 +162,7 @@ class Interpreter:
     def _send(self, action: Send) -> None:
         if not action.is_backward:
             for value, output, requires_grad in self._unsent.pop(action.stage):
+                self._homes[value] = output.device
                 self._post(value, action.microbatch, output.detach(), requires_grad)
             return
         for value, gradient in self._unsent.pop(action.stage):

@@ -61,7 +61,7 @@ class PipelineBackward:
         self._wiring, self._batch, self._schedule = interpreter.wiring, interpreter.batch, schedule
         #: Dropped as soon as no result can have another backward pass.
         self._forward: tuple[Interpreter, Sequence[Tensor]] | None = interpreter, inputs
-        self._versions = list(map(private.version, inputs))
+        self._versions = self._versions_of(inputs)
         self._unspent = {result.component for result in self._wiring.results if result.requires_grad}
         self._nodes: dict[int, weakref.ref[Any]] = {}
         self._observers: dict[GradientObserver, int] = {}
@@ -118,6 +118,9 @@ class PipelineBackward:
                     skip_hooks_without_gradient(self._plain[value])
             return [state.of_inputs.pop(value, None) for value in values]
 
+    def _versions_of(self, inputs: Sequence[Tensor]) -> list[int]:
+        return [private.version(each) for value, each in enumerate(inputs) if value not in self._wiring.written]
+
     def _running_pass(self) -> _Pass:
         if (key := private.backward_pass_id()) not in self._passes:
             awaited = {index for index, weak in self._nodes.items() if (node := weak()) and private.may_reach(node)}
@@ -164,7 +167,7 @@ class PipelineBackward:
         self, interpreter: Interpreter, inputs: Sequence[Tensor], given: dict[int, Tensor], stops: dict[int, list[Any]]
     ) -> Gradients:
         """For ``create_graph=True`` and ``vmap``: run forward again in one autograd graph, and differentiate that."""
-        if list(map(private.version, inputs)) != self._versions:
+        if self._versions_of(inputs) != self._versions:
             raise RuntimeError("A weight or an input has been modified by an inplace operation since forward used it.")
         create_graph, results = torch.is_grad_enabled(), self._wiring.results
         with torch.enable_grad():

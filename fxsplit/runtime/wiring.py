@@ -89,6 +89,8 @@ class Wiring:
         costs: The stages' predicted times and their dependencies, from which the schedule is made.
         dependents: For each input that can get a gradient, the indices of the results that give it one.
         generators: The devices whose own generators the stages may draw from.
+        members: The devices of the groups that run its stages.
+        written: The inputs that the stages update and never read, such as batch norm's running averages.
         takes_seed: Whether any stage draws from the call's seed instead.
         casts: The shared inputs that their one stage reads in another dtype.
         watched: The shared inputs whose gradients ``weight_gradients`` computes, instead of autograd.
@@ -103,6 +105,8 @@ class Wiring:
     costs: tuple[StageCost, ...]
     dependents: Mapping[int, frozenset[int]]
     generators: frozenset[torch.device] = frozenset()
+    members: frozenset[torch.device] = frozenset()
+    written: frozenset[int] = frozenset()
     takes_seed: bool = False
     casts: Mapping[int, torch.dtype] = field(default_factory=dict)
     watched: frozenset[int] = frozenset()
@@ -145,4 +149,4 @@ class Wiring:
 
     @cached_property
     def _locations(self) -> frozenset[torch.device]:
-        return frozenset(device for readers in self.readers.values() for device in readers.values())
+        return self.members.union(device for readers in self.readers.values() for device in readers.values())

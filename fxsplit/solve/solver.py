@@ -40,8 +40,13 @@ def solve(problems: Sequence[Problem], goal: Goal) -> Solution:
             best = best_of([best, _plan(problems, goal, [best] if best.fits else [], deadline)])
     if not best.fits:
         raise does_not_fit(best, remedies(problems[-1], goal, deadline) if goal.advises else [])
-    alone_s = tuple(candidate.time_s if candidate else None for candidate in alone)
-    return Solution(best.problem, best.stages, best.gap, deadline.timed_out, alone_s)
+    times_s = tuple(each and each.time_s for each in alone)
+    return Solution(best.problem, best.stages, best.gap, deadline.timed_out, times_s)
+
+
+def alone_s(problem: Problem, goal: Goal) -> tuple[float | None, ...]:
+    """Each device's step time for the whole model; None where it would not fit."""
+    return tuple((each := _alone(problem, device, goal)) and each.time_s for device in range(len(problem.devices)))
 
 
 def bound_s(problem: Problem, goal: Goal) -> float:

@@ -9,6 +9,9 @@ from cost_models.actions import ScheduleKind
 from cost_models.link import Link
 from cost_models.memory import Memory
 
+#: What the devices of a group divide among themselves.
+Axis = Literal["samples", "rows", "tokens"]
+
 
 @dataclass(frozen=True)
 class DeviceSpec:
@@ -32,6 +35,9 @@ class Cost:
         recomputing: What it holds instead if its stage runs forward again in backward.
         put_off_s: The part of ``backward_s`` that computes the weights' gradients, which no other stage waits for.
         put_off_bytes: What must be kept until that part has run, for the whole batch.
+        members: On a group: how long the site keeps each of its devices busy, and what each holds. The times above
+            are then the group's, and the memory is its first device's.
+        home: On a group: the position of the device that holds the site's weights.
     """
 
     forward_s: float
@@ -42,6 +48,31 @@ class Cost:
     recomputing: Memory = Memory()
     put_off_s: float = 0.0
     put_off_bytes: int = 0
+    members: tuple[Cost, ...] = ()
+    home: int = 0
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """A group's exchanges of one kind in a step, gradients included. ``size_bytes`` pass between its devices."""
+
+    kind: str
+    count: int
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class Group:
+    """Devices that run a stage together, each on its share of an axis. To the solver, the first stands for them all.
+
+    Attributes:
+        axis: None if nothing is divided, so that each op runs where its weights are.
+    """
+
+    devices: tuple[int, ...]
+    shares: tuple[float, ...]
+    axis: Axis | None = None
+    traffic: tuple[Traffic, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -139,6 +170,7 @@ class Problem:
         in_order: Whether device k runs stage k and no other, as the ranks of a mesh do. Their ``"1f1b"`` is the
             textbook one, in which stage k of n keeps n - k micro-batches.
         host: Given if weights may be streamed.
+        groups: A site's cost on a group is given at the group's first device, and is None at its others.
     """
 
     sites: tuple[SiteCosts, ...]
@@ -153,6 +185,16 @@ class Problem:
     transfer_s: float = 0.0
     in_order: bool = False
     host: Host | None = None
+    groups: tuple[Group, ...] = ()
+
+    def group_of(self, device: int) -> Group:
+        """The group that runs a stage which is placed on ``device``. Most have only that device."""
+        return next((each for each in self.groups if each.devices[0] == device), None) or Group((device,), (1.0,))
+
+    def home_of(self, site: int, device: int) -> int:
+        """The device that holds a site's weights, if its stage is placed on ``device``."""
+        cost = self.sites[site].costs[device]
+        return self.group_of(device).devices[cost.home] if cost and cost.members else device
 
     @property
     def training(self) -> bool:

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import fxsplit
-from fxsplit.runtime.streaming.window import Window
+from fxsplit.runtime.streaming.window import LoadWindow
 from tests.runtime.streaming.conftest import streaming_everything  # noqa: F401
 from tests.runtime.streaming.support import ONE
 from tests.support import TWO, split
@@ -27,8 +27,8 @@ class OutOfOrder(nn.Module):
 @pytest.mark.parametrize("is_train_step", [False, True])
 @pytest.mark.parametrize(("devices", "options"), [(ONE, {}), (TWO, {"split_at": ["layers.1"], "microbatches": 3})])
 def test_a_first_step_reads_the_weights_as_its_schedule_says(monkeypatch, devices, options, is_train_step):
-    passes, close = [], Window.close
-    monkeypatch.setattr(Window, "close", lambda self: (passes.append((self._expected, self.seen)), close(self)))
+    passes, close = [], LoadWindow.close
+    monkeypatch.setattr(LoadWindow, "close", lambda self: (passes.append((self._expected, self.seen)), close(self)))
     model, tokens = split(OutOfOrder(), devices, offload=True, **options)[0], torch.randint(9, (6, 4))
     if is_train_step:
         fxsplit.train_step(model, tokens, loss_fn=torch.mean)

@@ -120,7 +120,7 @@ def run_divided(body, rows):
     model, x = Scaled(body), torch.randn(N, N, N, N)
     program = capture(model, model.forward, Inputs.of((x,), {}), CPU).program
     batching = find_batching(program)
-    target = Target(dict.fromkeys(program.ops, Place(0, (HOST,))), [CPU], CPU, [StageCost(0, 1.0, 1.0)])
+    target = Target(dict.fromkeys(program.ops, Place(0, HOST)), [CPU], CPU, [StageCost(0, 1.0, 1.0)])
     (got,) = lower(program, target, batching)(Batch(rows=rows), x, *program.tensors.values())
     want = model(x)
     seed = torch.randn_like(want)

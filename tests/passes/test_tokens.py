@@ -162,7 +162,7 @@ def run_in_parts(model, given, cuts, stage_starts=()):
     # The results of one op stay with it.
     for index, node in enumerate(program.ops):
         stages[index] = stages[index] if node.name.split("_")[0] != "getitem" else stages[index - 1]
-    places = {node: Place(stage, (HOST,), regions.get(node)) for node, stage in zip(program.ops, stages, strict=True)}
+    places = {node: Place(stage, HOST, regions.get(node)) for node, stage in zip(program.ops, stages, strict=True)}
     batch = Batch(rows=tuple(end - start for start, end in itertools.pairwise([0, *sorted(cuts), N])))
     lowered = lower(program, Target(places, [CPU, CPU], CPU, [StageCost(0, 1.0, 1.0)]), tokens)
     (got,), want = lowered(batch, x, given, *program.tensors.values()), reference(x, given)

@@ -90,7 +90,7 @@ def test_a_pickled_plan_names_none_of_the_planners_classes():
 def test_the_stages_come_first_and_by_name(tmp_path):
     PLAN.save(tmp_path / "plan.json")
     document = json.loads((tmp_path / "plan.json").read_text())
-    assert document["format"] == 2
+    assert document["format"] == 3
     assert document["stages"][1] == {"device": "t4:0", "sites": ["tête"], "recompute": True}
     assert list(document).index("stages") < list(document).index("problem")
 
@@ -105,7 +105,7 @@ def test_a_plan_saved_again_by_another_editor_is_the_same_plan(tmp_path, encodin
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [
-        ('"format": 2', '"format": 3', "format 3.*newer"),
+        ('"format": 2', '"format": 4', "format 4.*newer"),
         ('"1f1b"', '"zigzag"', "schedule"),
         ('"format": 2', '"format": "2"', "damaged"),
         ('"format": 2,', "", "not a saved plan"),

@@ -20,7 +20,7 @@ from fxsplit.integrations.quantized import inner_tensors, map_inner_tensors
 from fxsplit.interrupts import with_cleanup
 from fxsplit.runtime.streaming.gradients import GradientSender
 from fxsplit.runtime.streaming.unloaded import Unloaded, with_memory
-from fxsplit.runtime.streaming.window import Window
+from fxsplit.runtime.streaming.window import LoadWindow
 from fxsplit.runtime.transfers import transfer
 from fxsplit.trees import map_tensors, tensors_in
 
@@ -75,7 +75,7 @@ class Loader:
 
     def __init__(self, streamed: Streamed, buffer_bytes: Mapping[torch.device, int], orders: list[Order]) -> None:
         self.streamed, self._buffer_bytes, self._orders = streamed, buffer_bytes, orders
-        self._windows: dict[torch.device, Window] | None = None
+        self._windows: dict[torch.device, LoadWindow] | None = None
         self._senders = defaultdict[torch.device, GradientSender](GradientSender)
         self._lock = threading.RLock()
         #: For each thread, the loaded copies whose addresses it has handed out, by weight.
@@ -140,7 +140,7 @@ class Loader:
         if self._windows is not None and weight in self.streamed.devices:
             self._windows[self.streamed.devices[weight]].forget(weight)
 
-    def window(self, device: torch.device) -> Window | None:
+    def window(self, device: torch.device) -> LoadWindow | None:
         """None outside any pass, as when the model has kept a view of a weight and the user reads it later."""
         if self._windows is None and private.is_in_backward():
             self._begin_backward()
@@ -150,7 +150,7 @@ class Loader:
 
     def _begin(self, *, is_backward: bool) -> None:
         self._windows = {
-            device: Window(device, size_bytes, self._orders[is_backward].get(device, ()))
+            device: LoadWindow(device, size_bytes, self._orders[is_backward].get(device, ()))
             for device, size_bytes in self._buffer_bytes.items()
         }
         for window in self._windows.values():
@@ -195,7 +195,7 @@ class _Weight:
             return held
         if (window := self._loader.window(self._device)) is not None:
             return window.take(self._weight)
-        with contextlib.closing(Window(self._device, 0, ())) as window:
+        with contextlib.closing(LoadWindow(self._device, 0, ())) as window:
             return window.take(self._weight)
 
     def release(self) -> None:

@@ -19,7 +19,7 @@ from fxsplit.devices import made_current
 from fxsplit.weights.origins import check_file_of
 
 
-class Window:
+class LoadWindow:
     """Keeps the next ``size_bytes`` of the ``expected`` order of reads on the device, during one pass.
 
     A wrong expectation costs only time. A weight that several micro-batches read is loaded once, if all that is read

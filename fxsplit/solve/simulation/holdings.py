@@ -24,6 +24,10 @@ def simulate_memory(staged: Staged, costs: Sequence[StageCost], schedule: Schedu
         memory, kept_bytes = _of_stage(staged, index, puts_off=cost.put_off_s > 0)
         held.append(memory + Memory(copies=reserved.pop(stage.device, 0) if stage.streamed else 0))
         buffers.append(Buffer(index, kept_bytes, (Forward, index), _last_use(problem, [index])))
+        others = problem.group_of(stage.device).devices[1:]
+        for member, device in enumerate(others, 1):
+            memory, kept_bytes = _of_stage(staged, index, puts_off=False, member=member)
+            outside[device] += memory + Memory(activations=round(kept_bytes * problem.microbatches))
     for crossing in staged.crossings:
         value, pooled = problem.values[crossing.value], crossing.copies > 1
         # An input's micro-batches are all sent at the start, and a result's are all kept until they are joined.
@@ -51,7 +55,7 @@ def can_afford_to_put_off(staged: Staged, index: int) -> bool:
     return more.transient - plain.transient <= _PUT_OFF_SHARE * whole_bytes
 
 
-def _of_stage(staged: Staged, index: int, *, puts_off: bool) -> tuple[Memory, float]:
+def _of_stage(staged: Staged, index: int, *, puts_off: bool, member: int = 0) -> tuple[Memory, float]:
     """What a stage has all through the step, and the activations that it keeps for each micro-batch.
 
     While a site runs on a micro-batch, forward or backward, the later sites hold nothing of it. So its temporaries
@@ -60,7 +64,7 @@ def _of_stage(staged: Staged, index: int, *, puts_off: bool) -> tuple[Memory, fl
     problem, stage, count = staged.problem, staged.stages[index], staged.problem.microbatches
     sites, kept_bytes, held_bytes, transient = [], 0.0, 0.0, 0
     for site, cost in reversed(staged.costs[index].items()):
-        recomputes = stage.recompute and problem.training
+        recomputes, cost = stage.recompute and problem.training, cost.members[member] if member else cost
         memory = cost.recomputing if recomputes else cost.memory
         if site in stage.streamed and (weights := problem.sites[site].streamable):
             # Autocast's copies of the weights are then made for one op at a time, as they are when recomputing.
