@@ -28,6 +28,7 @@ from fxsplit.residency.admission import Admission
 from fxsplit.residency.capacity import free_on_accelerators
 from fxsplit.residency.ledger import LEDGER, Ticket
 from fxsplit.residency.request import Request
+from fxsplit.trees import tensors_in
 
 T = TypeVar("T")
 #: What runs a call, and by which plan.
@@ -58,6 +59,11 @@ class Replayer:
         self._members = self._account.members
         self._steps = self._replayed = self._recorded = 0
         self._has_given_up = False
+
+    def run_ahead(self, arguments: Any) -> None:
+        """Launch a call's step before its cache has even been looked at, which would keep the devices waiting."""
+        if (recording := self._recording) and not private.transforms_active():
+            self._tried(lambda: recording.run_ahead(tensors_in(arguments)) or True)
 
     def prepare(self, request: Request, prepare: Callable[[Request], Prepared]) -> Prepared:
         """Return what ``prepare`` does for ``request``, which is meanwhile replayed if it looks like the last one."""

@@ -77,7 +77,7 @@ class Split(Saved, part="split"):
         self._dispatcher = Dispatcher(self.account)
         self._has_warned = False
         #: For each running ``generate``, what replays its steps.
-        self._replayers: dict[tuple[Ticket, nn.Module], Replayer] = {}
+        self._replayers: dict[tuple[Ticket | None, nn.Module], Replayer] = {}
         LEDGER.open(self.account)
 
     @property
@@ -105,6 +105,8 @@ class Split(Saved, part="split"):
         if self.plan is None and any(map(nn.parameter.is_lazy, self.model.parameters())):
             # Lazy layers learn their sizes from a first call, and there is nothing to place before it.
             return function(*args, **kwargs)
+        if self._replayers and (replayer := self._replayers.get((LEDGER.ticket_of(self.account), module))):
+            replayer.run_ahead((args, kwargs))
         integrations.drop_repeated_hooks(module)
         inputs = Inputs.of(args, kwargs, with_counters=True)
         return self.with_ticket(partial(self.serve, Request(module, function, inputs), None))

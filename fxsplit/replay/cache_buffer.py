@@ -39,7 +39,7 @@ class CacheBuffer:
         end, self._end = self._end, tensor.shape[TOKENS]
         self.memory.narrow(TOKENS, 0, self._end).copy_(tensor)
         if end > self._end:
-            self.memory.narrow(TOKENS, self._end, end - self._end).zero_()
+            self.memory[..., self._end :, :].zero_()
         return True
 
     def lend(self, length: int, end: int) -> Tensor:

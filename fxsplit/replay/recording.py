@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -17,7 +18,7 @@ from torch.fx import Node
 from fxsplit._compat import torch_private as private
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.program import Program, alias_of, info
-from fxsplit.capture.sizes import Shapes, read_sizes
+from fxsplit.capture.sizes import Shapes
 from fxsplit.integrations import OpaqueLayer
 from fxsplit.lower.outer_graph import Target
 from fxsplit.replay.cache_buffer import CacheBuffer
@@ -48,6 +49,9 @@ class Step(PaddedStep):
         self.weights = {node: program.tensors[str(node.target)] for node in self.graph.find_nodes(op="get_attr")}
         self.layers = [node.target for node in self.places if isinstance(node.target, OpaqueLayer)]
         self.positions = [self.inputs.index(each.given) for each in self.cached]
+        #: How many of the first inputs it takes to launch a step whose cache is in its buffers.
+        read = (at for at, node in enumerate(self.inputs) if any(user.op != "output" for user in node.users))
+        self.inputs_read = max(set(read).difference(self.positions), default=-1) + 1
         for each, at in zip(self.cached, self.positions, strict=True):
             if each.whole in self.places and self.places[each.whole].device.location != target.input_devices[at]:
                 raise NotReplayableError("its cache is on another device than its layer")
@@ -78,6 +82,22 @@ class Step(PaddedStep):
         return [*self.weights.values(), *(each for layer in self.layers for each in layer.recorded_state() or ())]
 
 
+class _Progress(NamedTuple):
+    """How far an answer has come: the shapes of a step's inputs, and where its sliding windows start."""
+
+    shapes: Shapes
+    start: int
+
+    def after(self, last: _Progress) -> _Progress:
+        """The next step, if all goes on growing as it has since the ``last``."""
+        pairs = list(zip(self.shapes, last.shapes, strict=True))
+        grown = {(new, old): tuple(2 * a - b for a, b in zip(new, old, strict=True)) for new, old in set(pairs)}
+        return _Progress(tuple(map(grown.__getitem__, pairs)), 2 * self.start - last.start)
+
+
+_NOTHING_AHEAD: tuple[_Progress | None, Sequence[Tensor], dict[Node, Tensor]] = None, (), {}
+
+
 class Recording:
     """Serves the calls of a step that fit in ``capacity``, for one thread at a time. Its first run records.
 
@@ -88,7 +108,7 @@ class Recording:
     """
 
     def __init__(self, step: Step, inputs: Inputs, capacity: Batch) -> None:
-        self.step, self._capacity, self._context = step, capacity, self._context_of(step, inputs)
+        self.step, self._capacity, self._context, self._kinds = step, capacity, _context(step), _kinds(inputs.tensors)
         self.size_bytes = Counter[torch.device]()
         shapes = zip(step.positions, step.buffer_shapes(capacity), strict=True)
         self._buffers = [CacheBuffer(inputs.tensors[at], shape) for at, shape in shapes]
@@ -102,34 +122,42 @@ class Recording:
         self._storages: list[weakref.ref[torch.UntypedStorage]] = []
         self._addresses: list[int] = []
         self._state: list[Any] = []
+        #: The last step, the one that is expected next, and what has been launched for that.
+        self._last: _Progress | None = None
+        self._guess: _Progress | None = None
+        self._ahead = _NOTHING_AHEAD
 
     def can_run(self, inputs: Inputs) -> bool:
         """Whether a replay would stay within memory that exists. It need not be what the model would do."""
-        step = self.step
-        if self._context_of(step, inputs) != self._context or not step.fits(inputs.shapes):
-            return False
-        sizes, capacity = read_sizes(step.program.symbols, *inputs.tensors), self._capacity.sizes
-        return (
-            all(sizes[each.name] <= capacity[each.name] for each in step.padded)
-            and all(sizes[each.name] == capacity[each.name] for each in step.frozen)
-            and [(storage := each()) is not None and storage.data_ptr() for each in self._storages] == self._addresses
-        )
+        return _kinds(inputs.tensors) == self._kinds and self._has_room(inputs.shapes) and self._is_intact()
 
     def has_same_weights(self) -> bool:
         return _described(self.step.state()) == self._state
 
+    def run_ahead(self, own: Sequence[Tensor]) -> None:
+        """Launch the next step from the call's ``own`` tensors alone, if they have grown as they did last time."""
+        guess, self._guess = self._guess, None
+        if guess is None or _kinds(own) != self._kinds[: len(own)] or len(own) < self.step.inputs_read:
+            return
+        if all(each.shape == shape for each, shape in zip(own, guess.shapes, strict=False)) and self._is_intact():
+            self._ahead = guess, own, self._launch(own, guess)
+
     def run(self, inputs: Inputs) -> list[Any] | None:
         """The leaves of the step's result, or None if someone holds a view of what would have to be overwritten."""
-        step, is_first = self.step, not self._state
-        if (start := self._load([inputs.tensors[at] for at in step.positions])) is None:
+        (guess, own, values), last, tensors = self._ahead, self._last, inputs.tensors
+        self._ahead, self._guess = _NOTHING_AHEAD, None
+        start, missing = self._locate([tensors[at] for at in self.step.positions])
+        if not all(buffer.load(tensor) for buffer, tensor in missing):
             return None
-        sizes = Batch({**read_sizes(step.program.symbols, *inputs.tensors), WINDOW_START.name: start})
-        values, copied = dict(zip(step.inputs, inputs.tensors, strict=True)) | self._fixed, set[Any]()
-        for piece in step.pieces:
-            self._run_piece(piece, values, sizes, copied)
-        if is_first:
+        self._last = now = _Progress(inputs.shapes, start)
+        if missing or now != guess or not all(map(operator.is_, own, tensors)):
+            values = self._launch(tensors, now)
+        if not self._state:
             self._note_addresses()
-        return self._leaves(values, sizes, start)
+        leaves = self._leaves(values | dict(zip(self.step.inputs, tensors, strict=True)), self._sizes(now), start)
+        if last and not missing and (guess := now.after(last)).start <= _WINDOW_ROOM and self._has_room(guess.shapes):
+            self._guess = guess
+        return leaves
 
     def stand_ins(self, inputs: Inputs) -> Inputs:
         """``inputs`` with the strides that they would have without the buffers, to find the call's graph by."""
@@ -141,26 +169,50 @@ class Recording:
 
     def reclaim(self) -> bool:
         """Give the cache its own memory back. Returns whether nobody else still holds a part of the buffers."""
+        self._last, self._guess, self._ahead = None, None, _NOTHING_AHEAD
         return not sum(not buffer.reclaim() for buffer in self._buffers)
 
     def discard(self) -> None:
         """Like ``reclaim``, but each buffer is freed as soon as it has been copied."""
+        self._ahead = _NOTHING_AHEAD
         for held in (self._replays, self._fixed, self._copies, self._graphs):
             held.clear()
         while self._buffers:
             self._buffers.pop().reclaim()
 
-    def _load(self, tensors: Sequence[Tensor]) -> int | None:
-        """Have the cache in the buffers, where it usually is already. Returns where the sliding windows start."""
-        rows = list(zip(self._slides, self._buffers, tensors, strict=True))
-        starts = [buffer.start_of(tensor) for _, buffer, tensor in rows]
-        of_windows = {start for slides, start in zip(self._slides, starts, strict=True) if slides}
-        window = of_windows.pop() if len(of_windows) == 1 else 0
+    def _has_room(self, shapes: Shapes) -> bool:
+        step, sizes, capacity = self.step, self._sizes(_Progress(shapes, 0)).sizes, self._capacity.sizes
+        return (
+            step.fits(shapes)
+            and all(sizes[each.name] <= capacity[each.name] for each in step.padded)
+            and all(sizes[each.name] == capacity[each.name] for each in step.frozen)
+        )
+
+    def _is_intact(self) -> bool:
+        addresses = [(storage := each()) is not None and storage.data_ptr() for each in self._storages]
+        return addresses == self._addresses and _context(self.step) == self._context
+
+    def _sizes(self, progress: _Progress) -> Batch:
+        sizes = {name: progress.shapes[index][dim] for name, (index, dim) in self.step.program.symbols.items()}
+        return Batch(sizes | {WINDOW_START.name: progress.start})
+
+    def _locate(self, cached: Sequence[Tensor]) -> tuple[int, list[tuple[CacheBuffer, Tensor]]]:
+        """Where the sliding windows start, and which of the cache's tensors are not in their buffers yet."""
+        rows = [
+            (slides, at, each, at.start_of(each))
+            for slides, at, each in zip(self._slides, self._buffers, cached, strict=True)
+        ]
+        starts = {start for slides, _, _, start in rows if slides}
+        window = starts.pop() if len(starts) == 1 else None
         window = window if window is not None and window <= _WINDOW_ROOM else 0
-        for (slides, buffer, tensor), start in zip(rows, starts, strict=True):
-            if start != slides * window and not buffer.load(tensor):
-                return None
-        return window
+        return window, [(buffer, tensor) for slides, buffer, tensor, start in rows if start != slides * window]
+
+    def _launch(self, tensors: Sequence[Tensor], progress: _Progress) -> dict[Node, Tensor]:
+        values = dict(zip(self.step.inputs, tensors, strict=False)) | self._fixed
+        sizes, copied = self._sizes(progress), set[Any]()
+        for piece in self.step.pieces:
+            self._run_piece(piece, values, sizes, copied)
+        return values
 
     @functools.cached_property
     def _slides(self) -> list[bool]:
@@ -236,10 +288,14 @@ class Recording:
         for buffer in self._buffers:
             buffer.users = users[private.storage_id(buffer.memory)]
 
-    @staticmethod
-    def _context_of(step: Step, inputs: Inputs) -> list[Any]:
-        kinds = [(each.dtype, each.device, each.dim()) for each in inputs.tensors]
-        return [kinds, torch.is_inference_mode_enabled(), *map(torch.accelerator.current_stream, step.accelerators)]
+
+def _kinds(tensors: Sequence[Tensor]) -> list[Any]:
+    return [(each.dtype, each.device, each.dim()) for each in tensors]
+
+
+def _context(step: Step) -> list[Any]:
+    streams = map(torch.accelerator.current_stream, step.accelerators)
+    return [torch.is_grad_enabled(), torch.is_inference_mode_enabled(), *streams]
 
 
 def _corner(tensor: Tensor, shape: Sequence[int]) -> Tensor:
