@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import math
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -17,13 +15,15 @@ from fxsplit.capture.fallback import Fallback
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.program import infos
 from fxsplit.errors import warn
+from fxsplit.frontend.cache_results import write_back
 from fxsplit.frontend.dispatch import GraphCall
 from fxsplit.frontend.executable import Executable
 from fxsplit.interrupts import signals_deferred, with_lock
 from fxsplit.progress import phase
+from fxsplit.replay.decoding_step import DecodingStep
 from fxsplit.replay.device_graphs import RECORDS_BESIDE_THREADS
 from fxsplit.replay.padding import NotReplayableError
-from fxsplit.replay.recording import Recording, Step
+from fxsplit.replay.recording import Recording
 from fxsplit.residency.admission import Admission
 from fxsplit.residency.capacity import free_on_accelerators
 from fxsplit.residency.ledger import LEDGER, Ticket
@@ -107,18 +107,20 @@ class Replayer:
         else:
             recording.discard()
 
-    def _step(self, route: GraphCall) -> Step | None:
+    def _step(self, route: GraphCall) -> DecodingStep | None:
         """None if the call is not to be replayed."""
         executable, built, inputs = route.executable, route.entry.built, route.request.inputs
         is_off = self._has_given_up or self._account.has_replay_failed or self._account.streamed.devices
         is_small = inputs.is_decoding or max((each.numel() for each in inputs.own_tensors), default=0) <= _FEW_TOKENS
         if is_off or not is_small or executable.program.training:
             return None
-        if (Step, executable) not in built and self._is_worth_recording(route):
-            built[Step, executable] = self._tried(lambda: Step(executable.program, executable.target, route.entry.fits))
-        return built.get((Step, executable))
+        if (DecodingStep, executable) not in built and self._is_worth_recording(route):
+            built[DecodingStep, executable] = self._tried(
+                lambda: DecodingStep(executable.program, executable.target, route.entry.fits)
+            )
+        return built.get((DecodingStep, executable))
 
-    def _reuse(self, step: Step, inputs: Inputs) -> Sequence[Any] | None:
+    def _reuse(self, step: DecodingStep, inputs: Inputs) -> Sequence[Any] | None:
         for recording in list(self._account.recordings):
             if recording.step is step and recording.can_run(inputs):
                 # Another thread may have taken it.
@@ -136,14 +138,13 @@ class Replayer:
         is_due = self._recorded < _FIRST_RECORDINGS + self._replayed // _WORTH_STEPS
         return route.executable is self._previous and is_long and is_due and not self._has_given_up
 
-    def _record(self, step: Step, route: GraphCall) -> Sequence[Any] | None:
+    def _record(self, step: DecodingStep, route: GraphCall) -> Sequence[Any] | None:
         """Record the step, and return its first replay's results if they are those of a plain run."""
         inputs, lengths = route.request.inputs, self._ticket.lengths
         if lengths is None or (LEDGER.has_other_threads() and not RECORDS_BESIDE_THREADS):
             return None
-        capacity, buffers = step.capacity(route.batch.sizes, lengths.most), Counter[torch.device]()
-        for at, shape in zip(step.positions, step.buffer_shapes(capacity), strict=True):
-            buffers[inputs.tensors[at].device] += math.prod(shape) * inputs.tensors[at].itemsize
+        capacity = step.capacity(route.batch.sizes, lengths.most)
+        buffers = step.buffer_bytes(capacity, inputs.tensors)
         # The cache may be copied at any step, as for beams, so it needs room beside the buffers.
         room = {device: size_bytes - buffers[device] for device, size_bytes in self._room(inputs).items()}
         self._recorded += 1
@@ -164,7 +165,7 @@ class Replayer:
             self._has_given_up = True
             return None
         with phase(f"recording a decoding step of {type(self._account.model).__name__}"):
-            expected = route.executable.run(route.batch, inputs, None)[: step.program.results.own_leaves]
+            expected = _plain_results(route)
             with signals_deferred():
                 return self._tried(record)
 
@@ -226,10 +227,19 @@ def _finish(route: GraphCall, leaves: Sequence[Any]) -> Any:
     inputs = route.request.inputs
     if route.entry.effects is not None:
         route.entry.effects(*inputs.tensors)
-    return route.executable.program.results.build(leaves, inputs.caches)
+    program = route.executable.program
+    return program.results.build(write_back(leaves, [inputs.tensors[at] for at in program.written]), inputs.caches)
 
 
-def _compare(step: Step, replayed: Sequence[Any], plain: Sequence[Any]) -> None:
+def _plain_results(route: GraphCall) -> Sequence[Any]:
+    """What the call would return, but for its cache, which stays as it is."""
+    inputs, program = route.request.inputs, route.executable.program
+    tensors = [each.clone() if at in program.written else each for at, each in enumerate(inputs.tensors)]
+    leaves = route.executable.run(route.batch, dataclasses.replace(inputs, tensors=tensors), None)
+    return leaves[: program.results.own_leaves]
+
+
+def _compare(step: DecodingStep, replayed: Sequence[Any], plain: Sequence[Any]) -> None:
     """Raise unless they differ only by rounding, which padding changes and which grows from layer to layer."""
     dtypes = {each.dtype for node in step.places for each in infos(node) if each.dtype.is_floating_point}
     tolerance = max([0.01, *(2 * torch.finfo(each).eps ** 0.5 for each in dtypes if each.itemsize > 1)])

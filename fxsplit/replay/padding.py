@@ -79,6 +79,9 @@ class PaddedStep:
     """The rewritten copy of a program. Raises ``NotReplayableError`` if there is none.
 
     Attributes:
+        leaves: What the graph returns.
+        cached: The cache's tensors that get buffers.
+        written: Those that the step writes in place, as in a static or a recurrent cache. A replay writes to copies.
         padded: The symbols for lengths. Outside the prologue, each stands for the most that its buffers hold.
         frozen: The other symbols that occur there, such as the batch's size. A recording has one value for each.
     """
@@ -90,13 +93,14 @@ class PaddedStep:
         self.places = {copies[node]: dataclasses.replace(place, region=None) for node, place in places.items()}
         self.program = dataclasses.replace(program, graph=self.graph)
         self.leaves: Any = self.program.output.args[0]
+        self.written = [self.program.inputs[index] for index in program.written]
         self.cached = list(filter(None, map(self._as_cached, self.program.inputs)))
-        self._check_effects()
 
         sources = self._find_sources()
-        later = descendants(self.graph, sources) - {self.program.output}
+        later = descendants(self.graph, [*sources, *self.written]) - {self.program.output}
         self.padded = symbols_in(*sources.values())
         self.frozen = symbols_in([each.shape for node in later for each in infos(node)]) - self.padded
+        self._check_effects()
         self.prologue = self._find_prologue(later)
         #: The tensors whose padding is known to be zeros.
         self._zeroed = {each.given for each in self.cached}
@@ -120,7 +124,7 @@ class PaddedStep:
     def _as_cached(self, given: Node) -> Cached | None:
         """Recognize an input that the cache keeps as it is, or extends, or extends and then cuts at the front."""
         kept, readers = self.leaves[self.program.results.own_leaves :], [*given.users.keys() - {self.program.output}]
-        if len(info(given).shape) < 3 or not readers or not info(given).is_row_major:
+        if len(info(given).shape) < 3 or not readers or given in self.written or not info(given).is_row_major:
             return None
         if any(given is each for each in kept):
             return Cached(given, given, given)
@@ -138,7 +142,7 @@ class PaddedStep:
 
     def _find_sources(self) -> dict[Node, Size]:
         """The inputs from which padding spreads, each with its length."""
-        if any(each.whole is not each.given for each in self.cached):
+        if self.written or any(each.whole is not each.given for each in self.cached):
             return {each.given: info(each.given).shape[TOKENS] for each in self.cached}
         # The tokens are what an embedding looks up first.
         lookups = self.graph.find_nodes(op="call_function", target=aten.embedding.default)
@@ -151,12 +155,14 @@ class PaddedStep:
         """A replay begins before the guards have been checked, so it must leave no trace if it is not wanted."""
         for node in self.program.ops:
             is_random = may_draw(node) and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-            if writes(node) or is_random or any(each.is_on_cpu for each in infos(node)):
+            bases = map(base_of, writes(node))
+            is_seen = any(self.padded_dims(at) or (at.op != "call_function" and at not in self.written) for at in bases)
+            if is_seen or is_random or any(each.is_on_cpu for each in infos(node)):
                 raise NotReplayableError(f"{describe(node)} writes in place, draws random numbers or uses the CPU")
         # Results are copied out one by one.
         results = self.program.output.all_input_nodes
-        bases = [base_of(each) for each in results if each.op != "placeholder"]
-        if len(set(bases)) < len(bases) or any(each.op != "call_function" for each in bases):
+        bases = [base_of(each) for each in results if each.op != "placeholder" or each in self.written]
+        if len(set(bases)) < len(bases) or any(at.op != "call_function" and at not in self.written for at in bases):
             raise NotReplayableError("its results share memory")
 
     def _find_prologue(self, later: set[Node]) -> set[Node]:

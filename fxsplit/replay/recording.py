@@ -17,69 +17,14 @@ from torch.fx import Node
 
 from fxsplit._compat import torch_private as private
 from fxsplit.capture.inputs import Inputs
-from fxsplit.capture.program import Program, alias_of, info
+from fxsplit.capture.program import alias_of, info, writes
 from fxsplit.capture.sizes import Shapes
-from fxsplit.integrations import OpaqueLayer
-from fxsplit.lower.outer_graph import Target
 from fxsplit.replay.cache_buffer import CacheBuffer
-from fxsplit.replay.device_graphs import DeviceGraphs, can_record
-from fxsplit.replay.padding import TOKENS, WINDOW_START, NotReplayableError, PaddedStep, symbols_in
-from fxsplit.replay.pieces import Piece, pieces_of
+from fxsplit.replay.decoding_step import WINDOW_ROOM, DecodingStep, Piece
+from fxsplit.replay.device_graphs import DeviceGraphs
+from fxsplit.replay.padding import TOKENS, WINDOW_START
 from fxsplit.runtime.batch import Batch
 from fxsplit.runtime.transfers import transfer
-
-#: A window slides this many tokens along its buffer before it is copied back to the front.
-_WINDOW_ROOM = 128
-#: A buffer has room for this many more tokens, or for a quarter more, if the answer may get that long.
-_AHEAD = 256
-
-
-class Step(PaddedStep):
-    """What all recordings of one placed program have in common. ``fits`` is the guard on its inputs' shapes."""
-
-    def __init__(self, program: Program, target: Target, fits: Callable[[Shapes], bool]) -> None:
-        devices = {each for place in target.places.values() for each in place.devices}
-        if target.is_compiled or any(len(place.devices) > 1 for place in target.places.values()):
-            raise NotReplayableError("it is sharded, or goes to torch.compile")
-        if not any(map(can_record, devices)) or not all(each.backend.runs_python for each in devices):
-            raise NotReplayableError("its devices have no graphs")
-        super().__init__(program, target.places)
-        self.fits, self.output_device, self.inputs = fits, target.output_device, self.program.inputs
-        self.accelerators = [each.location for each in devices if each.is_accelerator]
-        self.weights = {node: program.tensors[str(node.target)] for node in self.graph.find_nodes(op="get_attr")}
-        self.layers = [node.target for node in self.places if isinstance(node.target, OpaqueLayer)]
-        self.positions = [self.inputs.index(each.given) for each in self.cached]
-        #: How many of the first inputs it takes to launch a step whose cache is in its buffers.
-        read = (at for at, node in enumerate(self.inputs) if any(user.op != "output" for user in node.users))
-        self.inputs_read = max(set(read).difference(self.positions), default=-1) + 1
-        for each, at in zip(self.cached, self.positions, strict=True):
-            if each.whole in self.places and self.places[each.whole].device.location != target.input_devices[at]:
-                raise NotReplayableError("its cache is on another device than its layer")
-
-    @functools.cached_property
-    def pieces(self) -> list[Piece]:
-        return list(pieces_of(self))
-
-    def capacity(self, sizes: Mapping[str, int], most_steps: int) -> Batch:
-        """The sizes to record with. Lengths are rounded up, so that similar calls can share a recording."""
-        capacity, grows = dict(sizes), dict.fromkeys(self.padded, False)
-        grows |= {info(each.whole).shape[TOKENS]: each.whole is not each.given for each in self.cached}
-        for formula, is_appended in grows.items():
-            length = Batch(sizes).size(formula)
-            wanted = length + is_appended * min(most_steps, max(_AHEAD, length // 4))
-            spare = wanted + -wanted % max(64, 1 << wanted.bit_length() >> 3) - length
-            capacity |= {str(symbol): sizes[str(symbol)] + spare for symbol in symbols_in(formula) & self.padded}
-        return Batch(capacity)
-
-    def buffer_shapes(self, capacity: Batch) -> list[list[int]]:
-        shapes = [list(map(capacity.size, info(each.whole).shape)) for each in self.cached]
-        for each, shape in zip(self.cached, shapes, strict=True):
-            shape[TOKENS] += each.slides * _WINDOW_ROOM
-        return shapes
-
-    def state(self) -> list[Any]:
-        """The tensors whose addresses are in the graphs, and the settings of opaque layers."""
-        return [*self.weights.values(), *(each for layer in self.layers for each in layer.recorded_state() or ())]
 
 
 class _Progress(NamedTuple):
@@ -107,7 +52,7 @@ class Recording:
         size_bytes: What it has reserved on each accelerator.
     """
 
-    def __init__(self, step: Step, inputs: Inputs, capacity: Batch) -> None:
+    def __init__(self, step: DecodingStep, inputs: Inputs, capacity: Batch) -> None:
         self.step, self._capacity, self._context, self._kinds = step, capacity, _context(step), _kinds(inputs.tensors)
         self.size_bytes = Counter[torch.device]()
         shapes = zip(step.positions, step.buffer_shapes(capacity), strict=True)
@@ -155,7 +100,7 @@ class Recording:
         if not self._state:
             self._note_addresses()
         leaves = self._leaves(values | dict(zip(self.step.inputs, tensors, strict=True)), self._sizes(now), start)
-        if last and not missing and (guess := now.after(last)).start <= _WINDOW_ROOM and self._has_room(guess.shapes):
+        if last and not missing and (guess := now.after(last)).start <= WINDOW_ROOM and self._has_room(guess.shapes):
             self._guess = guess
         return leaves
 
@@ -204,7 +149,7 @@ class Recording:
         ]
         starts = {start for slides, _, _, start in rows if slides}
         window = starts.pop() if len(starts) == 1 else None
-        window = window if window is not None and window <= _WINDOW_ROOM else 0
+        window = window if window is not None and window <= WINDOW_ROOM else 0
         return window, [(buffer, tensor) for slides, buffer, tensor, start in rows if start != slides * window]
 
     def _launch(self, tensors: Sequence[Tensor], progress: _Progress) -> dict[Node, Tensor]:
@@ -220,33 +165,41 @@ class Recording:
 
     def _run_piece(self, piece: Piece, values: dict[Node, Tensor], sizes: Batch, copied: set[Any]) -> None:
         stage, location = piece.stage, piece.location
-        if piece.is_prologue:
-            results = stage.run([transfer(values[node], location) for node in stage.inputs], sizes, 0, 0)
-        elif piece in self._replays:
-            changing, replay = self._replays[piece]
+        if piece.is_recorded:
+            changing, replay = self._replays.get(piece) or self._record(piece, values)
             for node in changing:
                 self._fixed_copy(node, values[node], location, copied)
             return replay()
+        if piece.is_prologue:
+            results = stage.run([transfer(values[node], location) for node in stage.inputs], sizes, 0, 0)
         else:
-            changing = [node for node in stage.inputs if self._needs_copy(node, values[node], piece)]
-            given = {node: self._fixed_copy(node, values[node], location, copied) for node in changing}
-            run = functools.partial(stage.run, [given.get(at, values[at]) for at in stage.inputs], self._capacity, 0, 0)
-            if piece.is_recorded:
-                # Views launch nothing, and CUDA warns of an empty graph.
-                is_empty = all(map(alias_of, stage.nodes))
-                replay, results = (lambda: None, run()) if is_empty else self._graphs[location].record(run)
-                self._replays[piece] = changing, replay
-                self._fixed.update(zip(stage.outputs, results, strict=True))
-                replay()
-            else:
-                results = run()
+            results = stage.run(self._operands(piece, values, copied), self._capacity, 0, 0)
         values.update(zip(stage.outputs, results, strict=True))
 
+    def _record(self, piece: Piece, values: dict[Node, Tensor]) -> tuple[list[Node], Callable[[], None]]:
+        stage = piece.stage
+        run = functools.partial(stage.run, self._operands(piece, values, set()), self._capacity, 0, 0)
+        # Views launch nothing, and CUDA warns of an empty graph.
+        is_empty = all(alias_of(node) and not writes(node) for node in stage.nodes)
+        replay, results = (lambda: None, run()) if is_empty else self._graphs[piece.location].record(run)
+        self._replays[piece] = [node for node in stage.inputs if self._needs_copy(node, values[node], piece)], replay
+        for table in (self._fixed, values):
+            table.update(zip(stage.outputs, results, strict=True))
+        return self._replays[piece]
+
+    def _operands(self, piece: Piece, values: Mapping[Node, Tensor], copied: set[Any]) -> list[Tensor]:
+        given = ((node, values[node]) for node in piece.stage.inputs)
+        return [
+            self._fixed_copy(*each, piece.location, copied) if self._needs_copy(*each, piece) else each[1]
+            for each in given
+        ]
+
     def _needs_copy(self, node: Node, value: Tensor, piece: Piece) -> bool:
-        if value.device != piece.location or node in self._fixed:
-            return value.device != piece.location
-        is_exact = node.op == "placeholder" or node in self.step.prologue
-        return piece.is_recorded or (is_exact and bool(self.step.padded_dims(node)))
+        step, is_elsewhere = self.step, value.device != piece.location
+        if node in self._fixed:
+            return is_elsewhere
+        lacks_padding = (node.op == "placeholder" or node in step.prologue) and bool(step.padded_dims(node))
+        return is_elsewhere or piece.is_recorded or lacks_padding or node in step.written
 
     def _fixed_copy(self, node: Node, value: Tensor, location: torch.device, copied: set[Any]) -> Tensor:
         """``value`` at a fixed address, padded, and with its dimensions in the order that the trace saw."""
@@ -265,6 +218,9 @@ class Recording:
         for each, slides, buffer in zip(step.cached, self._slides, self._buffers, strict=True):
             length, end = (sizes.size(info(node).shape[TOKENS]) for node in (each.kept, each.whole))
             found[each.kept] = buffer.lend(length, slides * start + end)
+        # The caller copies these to the inputs that they belong to.
+        for node, final in zip(reversed(step.written), reversed(step.leaves), strict=False):
+            found[final] = self._copies[node, values[node].device] if final is node else values[final]
 
         def result(position: int, leaf: Any) -> Any:
             if not isinstance(leaf, Node):
@@ -293,7 +249,7 @@ def _kinds(tensors: Sequence[Tensor]) -> list[Any]:
     return [(each.dtype, each.device, each.dim()) for each in tensors]
 
 
-def _context(step: Step) -> list[Any]:
+def _context(step: DecodingStep) -> list[Any]:
     streams = map(torch.accelerator.current_stream, step.accelerators)
     return [torch.is_grad_enabled(), torch.is_inference_mode_enabled(), *streams]
 
