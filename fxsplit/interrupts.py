@@ -7,6 +7,7 @@ So these take functions instead of being context managers, and run an interrupte
 from __future__ import annotations
 
 import contextlib
+import gc
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -44,6 +45,22 @@ def with_lock(lock: Any, action: Callable[[], T]) -> T:
         return action()
 
     return with_cleanup(locked, lambda: lock._is_owned() and lock.release())
+
+
+def without_collections(action: Callable[[], T]) -> T:
+    """Run ``action`` with the garbage collector off, for all threads.
+
+    Whatever outlives two collections counts towards one of the whole heap, which takes up to a second once a few large
+    libraries are imported. This way the graphs that ``action`` makes and drops are never counted.
+    """
+    if not gc.isenabled():
+        return action()
+
+    def paused() -> T:
+        gc.disable()
+        return action()
+
+    return with_cleanup(paused, gc.enable)
 
 
 def with_patches(patches: Sequence[Patch], action: Callable[[], T]) -> T:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
 from fxsplit._compat.features import MissingNameError
+from fxsplit.capture.program import Program
 from fxsplit.errors import FxsplitError
 
 #: A mistake in the options, a lack of memory, a failing device, or a warning that the user has made an error.
@@ -22,11 +23,13 @@ class Fallback:
         reason: The rest of a sentence that begins with "the model".
         is_fault: Whether the cause is an error in fxsplit, and not something that the model does.
         saves_memory: Whether it is only to save memory, so that parts of the call must not run as graphs either.
+        program: A thorough trace's program that is true for the call's shapes, if there is one. It serves planning.
     """
 
     reason: str
     is_fault: bool = False
     saves_memory: bool = False
+    program: Program | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def after(cls, error: Exception) -> Fallback:

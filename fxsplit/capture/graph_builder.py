@@ -14,7 +14,7 @@ from fxsplit._compat import torch_private as private
 from fxsplit._compat.torch_private import OpOverload
 from fxsplit.capture import ops
 from fxsplit.capture.audit.provenance import Origin
-from fxsplit.capture.program import TensorInfo, bind, describe_tensor
+from fxsplit.capture.program import TensorInfo, add_node, bind, describe_tensor
 
 #: A graph this long is a loop that does not end on guessed values, or is too big to plan.
 MAX_NODES = 200_000
@@ -71,7 +71,7 @@ class GraphBuilder(private.TorchDispatchMode):
         if len(self.graph.nodes) > MAX_NODES:
             raise RecursionError(f"over {MAX_NODES:,} ops ran in one call")
         name = target.overloadpacket.__name__ if isinstance(target, OpOverload) else getattr(target, "__name__", "call")
-        node = self.graph.create_node("call_function", target, args, kwargs, name)
+        node = add_node(self.graph, "call_function", target, args, kwargs, name)
         node.meta.update(origin=self._origin(), alias_of=alias_of)
         return node
 

@@ -184,10 +184,23 @@ def copied(program: Program) -> Program:
 
 def copy_node(graph: Graph, node: Node, copies: dict[Node, Node]) -> Node:
     """Add a copy of ``node`` to ``graph`` and to ``copies``, which holds those of the nodes that it refers to."""
-    copies[node] = new = graph.node_copy(node, copies.__getitem__)
-    links: dict[str, Any] = {key: node.meta[key] for key in ("alias_of", "writes") if key in node.meta}
-    new.meta.update(map_arg(links, copies.__getitem__))
+    args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
+    copies[node] = new = add_node(graph, node.op, node.target, args, kwargs, node.name)
+    new.meta.update(node.meta)
+    if (base := alias_of(node)) is not None:
+        new.meta["alias_of"] = copies[base]
+    if written := writes(node):
+        new.meta["writes"] = tuple(copies[each] for each in written)
     return new
+
+
+def add_node(graph: Graph, op: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> Node:
+    """Like ``graph.create_node``, which spends half of its time on searching the arguments for symbolic sizes."""
+    node = graph.create_node(op, target, name=name)
+    node.args = args
+    if kwargs:
+        node.kwargs = kwargs
+    return node
 
 
 def redirect(old: Node, new: Node) -> None:

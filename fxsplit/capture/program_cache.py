@@ -10,8 +10,9 @@ from functools import partial
 from typing import Any
 
 from fxsplit.capture.audit.guards import Guard
-from fxsplit.capture.comparison import does_the_same, first_difference
+from fxsplit.capture.comparison import first_difference
 from fxsplit.capture.effects import Effects
+from fxsplit.capture.generalizing import MANY_MODULES, Trace, most_general
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.program import Program
 from fxsplit.capture.sizes import Shapes
@@ -27,8 +28,6 @@ _RECURRING = 3
 #: A graph is compared with a second trace after this many calls, and this many times as long as a trace takes.
 RECHECK_CALLS, RECHECK_PATIENCE = 20, 120
 
-Trace = Callable[[Inputs, Sequence[Shapes]], Capture]
-
 
 @dataclass(eq=False)
 class Entry:
@@ -37,7 +36,7 @@ class Entry:
     Attributes:
         built: What has been made from the program.
         effects: The call's effects outside the graph. Apply them whenever the program runs.
-        captured: The trace that the program is from.
+        captured: The trace that the program or the reason is from.
     """
 
     program: Program | None
@@ -50,6 +49,11 @@ class Entry:
     effects: Effects | None = None
     captured: Capture | None = None
     calls_unchecked: int = 0
+
+    def traced_at(self, shapes: Shapes) -> Program | None:
+        """What a thorough trace would give for a call of these shapes that the entry applies to, if that is known."""
+        captured = self.captured
+        return captured.program if captured and captured.is_thorough and captured.fits(shapes) else None
 
 
 class _Allowance:
@@ -70,9 +74,10 @@ class _Allowance:
 
 
 class ProgramCache:
-    """The programs of one function."""
+    """The programs of one function. ``likely_shapes`` gives those that its next calls are expected to have."""
 
-    def __init__(self) -> None:
+    def __init__(self, likely_shapes: Callable[[Inputs], Sequence[Shapes]] = lambda _: ()) -> None:
+        self._likely_shapes = likely_shapes
         self._entries: list[Entry] = []
         self._allowance = _Allowance()
         self._changes_in_a_row = 0
@@ -90,7 +95,9 @@ class ProgramCache:
                     return self._capture(inputs, trace, similar)
         self._changes_in_a_row = 0
         entry.calls_unchecked += 1
-        if entry.captured and entry.calls_unchecked >= RECHECK_CALLS and time.monotonic() >= self._recheck_at_s:
+        is_due = entry.calls_unchecked >= RECHECK_CALLS and time.monotonic() >= self._recheck_at_s
+        # A pause in the middle of an answer would be felt.
+        if is_due and entry.program and entry.captured and not inputs.is_decoding:
             entry = self._recheck(entry, entry.captured, inputs, trace)
         return _unless_aliased(entry, inputs)
 
@@ -101,15 +108,25 @@ class ProgramCache:
         reason = program.fallback_reasons[0] if program.fallback_reasons else change if recurs else None
         guard = (capture.lasting_guard if reason else capture.guard).with_tensors(capture.tensors)
         entry = Entry(None, str(reason) if reason else None, inputs.signature(), inputs.shapes, capture.fits, guard)
+        entry.captured = capture
         if reason is None:
-            entry.program, entry.effects, entry.captured = program, capture.effects, capture
+            entry.program, entry.effects = program, capture.effects
         elif not program.rejected and any(other.reason == entry.reason for other in similar):
             entry.fits = lambda _: True
+        elif not program.rejected and len(program.calls) >= MANY_MODULES:
+            # A reason seldom depends on the sizes, and finding out takes long. So that waits, like a second trace.
+            until_s = time.monotonic() + RECHECK_PATIENCE * capture.cost_s
+            entry.fits = lambda shapes: time.monotonic() < until_s or capture.fits(shapes)
         # A write that happens once, such as filling a cache, must not keep later calls eager.
         if recurs or reason is None or change is None:
             self._remember(entry)
         self._postpone_recheck(capture)
         return _unless_aliased(entry, inputs)
+
+    def follow_weights(self) -> None:
+        """The model's tensors have moved. A trace is on one device, so only what has been made from it is outdated."""
+        for entry in self._entries:
+            entry.guard, entry.built = entry.guard.after_moves(), {}
 
     def _find(self, inputs: Inputs) -> tuple[Entry | None, list[Entry]]:
         """The entry for this call, or else those that differ from it only in shapes."""
@@ -124,9 +141,14 @@ class ProgramCache:
         return None, similar
 
     def _capture(self, inputs: Inputs, trace: Trace, similar: Sequence[Entry]) -> Entry:
-        if self._allowance.is_left():
-            return self.add(inputs, _most_general(inputs, partial(self._allowance.spend, trace), similar), similar)
-        return similar[0] if similar and similar[0].reason else Entry(None, KEEPS_CHANGING)
+        if not self._allowance.is_left():
+            return similar[0] if similar and similar[0].reason else Entry(None, KEEPS_CHANGING)
+        known = [entry.program for entry in similar if entry.program]
+        others = [entry.shapes for entry in similar] if known else []
+        # Fixed sizes may be there because the model could not be traced with the likely ones symbolic.
+        if not similar or any(program.symbols for program in known):
+            others += self._likely_shapes(inputs)
+        return self.add(inputs, most_general(inputs, partial(self._allowance.spend, trace), others, known), similar)
 
     def _recheck(self, entry: Entry, first: Capture, inputs: Inputs, trace: Trace) -> Entry:
         """Trace again, in case the audit missed something. If that differs although all guards hold, drop the graph."""
@@ -161,16 +183,3 @@ def _unless_aliased(entry: Entry, inputs: Inputs) -> Entry:
     if entry.program and any(map(entry.guard.watches, inputs.tensors)):
         return Entry(None, "is passed a tensor that it also holds")
     return entry
-
-
-def _most_general(inputs: Inputs, trace: Trace, similar: Sequence[Entry]) -> Capture:
-    """Trace with the sizes that have changed left symbolic, if the model does the same with those."""
-    captures = [entry.captured for entry in similar if entry.captured]
-    if not captures:
-        return trace(inputs, ())
-    symbolic = trace(inputs, [entry.shapes for entry in similar])
-    if not symbolic.program.symbols or any(does_the_same(symbolic.program, each.program) for each in captures):
-        return symbolic
-    # Either these sizes take another path, or the model can tell a symbol from an int.
-    fixed = trace(inputs, ())
-    return symbolic if does_the_same(symbolic.program, fixed.program) else fixed

@@ -20,6 +20,7 @@ from fxsplit._compat.torch_private import FakeTensor, OpOverload
 from fxsplit.capture import guesses, losses, ops
 from fxsplit.capture.audit.auditor import Audit
 from fxsplit.capture.audit.frames import Listener
+from fxsplit.capture.audit.guards import SYMBOLIC
 from fxsplit.capture.audit.owners import Owner, frame_owner
 from fxsplit.capture.audit.provenance import Origin
 from fxsplit.capture.graph_builder import GraphBuilder
@@ -173,6 +174,9 @@ class Recorder(GraphBuilder):
         is_question = self._op_count == ops_before and ops.tensors_of(args) and not ops.tensors_of(result)
         if is_question and name != "__set__" and frame_owner(caller) is Owner.USER:
             self._check_question(member)
+            self._audit.has_seen_symbols |= self._is_symbolic and any(
+                isinstance(each, SYMBOLIC) for each in (result if isinstance(result, tuple) else [result])
+            )
         # An op that had nothing to do, or that works in place, returns the very tensor that the model gave it.
         return self._reals.get(id(result), result)
 
@@ -262,7 +266,8 @@ class Recorder(GraphBuilder):
         except private.NEEDS_REAL_TENSORS:
             raise
         except Exception as error:
-            # Torch's rule for an op's shapes can be stricter than its kernel.
+            # Torch's rule for an op's shapes can be stricter than its kernel, or may want fixed sizes.
+            self._audit.has_seen_symbols = True
             with contextlib.suppress(Exception):
                 result = self._guesser.guess(op, args, kwargs)
                 self._audit.fall_back(f"uses {op.overloadpacket} in a way that torch cannot trace")

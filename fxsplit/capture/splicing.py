@@ -27,8 +27,8 @@ def spliced(stopped: Program, observed: Program) -> Program:
             copy_node(graph, node, copies)
     named = {(node.op, node.target): node for node in graph.nodes if node.op != "call_function"}
     latest = {str(info(node)): node for node in graph.nodes if "tensor" in node.meta}
-    calls = {call.name: call for call in stopped.calls if call.position <= _end(stopped, main)}
-    shift = _end(stopped, main) - _end(observed, main)
+    end = _end(stopped, main)
+    calls, shift = {call.name: call for call in stopped.calls if call.position <= end}, end - _end(observed, main)
     calls |= {
         call.name: replace(call, position=call.position + shift) for call in observed.calls if call.name not in calls
     }
@@ -77,8 +77,8 @@ def _main_call(stopped: Program) -> Call | None:
 
 def _end(program: Program, call: Call) -> int:
     """The position of the last op of ``call``, or of the call of that name."""
-    own = (where for where in map(origin, program.ops) if any(each.name == call.name for each in where.calls))
-    return max((where.position for where in own), default=-1)
+    own = (where for where in map(origin, reversed(program.ops)) if call.name in (each.name for each in where.calls))
+    return next((where.position for where in own), -1)
 
 
 def _after(program: Program, call: Call) -> Sequence[Node]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import gc
 import sys
 import threading
 import time
@@ -39,7 +38,7 @@ from fxsplit.capture.program import Program, TensorInfo, descendants, info, map_
 from fxsplit.capture.recorder import Recorder
 from fxsplit.capture.sizes import InputSizes, Shapes, formula_of
 from fxsplit.capture.stores import Stores
-from fxsplit.interrupts import signals_deferred, with_patches
+from fxsplit.interrupts import signals_deferred, with_patches, without_collections
 from fxsplit.progress import phase
 
 #: Tracing patches ``nn.Module`` for the whole process, so traces take turns. No guard holds in the meantime.
@@ -65,6 +64,8 @@ class Capture:
         fits: Whether inputs of other shapes would take the same path.
         effects: The call's effects outside the graph, if it has any.
         change: Set if the call changes state that it also reads: a counter, or else a flag or cache that is set once.
+        has_seen_symbols: Whether the model may have told a symbolic size from an int, and so have done otherwise.
+        is_thorough: Whether the trace went as far as a thorough one would.
     """
 
     program: Program
@@ -76,6 +77,8 @@ class Capture:
     effects: Effects | None
     change: FallbackReason | None
     cost_s: float
+    has_seen_symbols: bool
+    is_thorough: bool
 
 
 def capture(
@@ -93,34 +96,40 @@ def capture(
     Sizes that differ from ``earlier`` shapes become symbolic. A ``thorough`` trace goes on past fallback reasons.
     """
     private.GRAPHS.check()
-    with TRACE_LOCK, phase(f"tracing {type(model).__name__}"), signals_deferred() as deliver_signals:
 
-        def trace() -> _Tracer:
-            sizes = InputSizes(inputs.shapes, earlier)
-            tracer = _Tracer(model, device, sizes, deliver_signals, guesser or Guesser(), thorough=thorough)
-            tracer.run(function, inputs)
-            return tracer
+    def trace(deliver_signals: Callable[..., None]) -> _Tracer:
+        sizes = InputSizes(inputs.shapes, earlier)
+        tracer = _Tracer(model, device, sizes, deliver_signals, guesser or Guesser(), thorough=thorough)
+        tracer.run(function, inputs)
+        return tracer
 
-        began_s, tracer = time.perf_counter(), trace()
+    def settled(deliver_signals: Callable[..., None]) -> Capture:
+        began_s, tracer = time.perf_counter(), trace(deliver_signals)
         # The call makes its own writes again in a second trace. Any other was another thread's, and is restored.
         if uncertain := tracer.journal.uncertain:
-            tracer = trace()
+            tracer = trace(deliver_signals)
         captured, own = tracer.results(inputs, earlier, began_s), {write.label for write in tracer.journal.undone}
         for write in uncertain:
             if write.label not in own:
                 write.store(write.after)
         return captured
 
+    with TRACE_LOCK, phase(f"tracing {type(model).__name__}"), signals_deferred() as deliver:
+        # A collection also runs other people's callbacks and finalizers, which would be taken for the model's doing.
+        return without_collections(lambda: settled(deliver))
 
-def capture_costliest(model: nn.Module, function: Callable[..., Any], inputs: Inputs, device: torch.device) -> Capture:
+
+def capture_costliest(
+    model: nn.Module, function: Callable[..., Any], inputs: Inputs, device: torch.device, earlier: Sequence[Shapes] = ()
+) -> Capture:
     """A thorough trace, for planning. If a guessed condition has led past layers, its other branch is tried too."""
-    first = capture(model, function, inputs, device, thorough=True, guesser=(guesser := Guesser()))
+    first = capture(model, function, inputs, device, earlier=earlier, thorough=True, guesser=(guesser := Guesser()))
     reached = set(first.program.tensors.values())
     modules = {each.source: each.calls[-1].module if each.calls else model for each in guesser.conditions}
     skipping = {line for line, module in modules.items() if not reached.issuperset(module.parameters())}
     if not skipping or first.program.error:
         return first
-    second = capture(model, function, inputs, device, thorough=True, guesser=Guesser(skipping))
+    second = capture(model, function, inputs, device, earlier=earlier, thorough=True, guesser=Guesser(skipping))
     return second if not second.program.error and len(second.program.tensors) > len(reached) else first
 
 
@@ -184,9 +193,6 @@ class _Tracer:
             stack.callback(torch.set_autocast_cache_enabled, cache_enabled)
             torch.set_autocast_cache_enabled(False)
             stack.callback(_TRACING.reset, _TRACING.set(True))
-            # A collection runs other people's callbacks and finalizers, which would be taken for the model's doing.
-            stack.callback(gc.enable if gc.isenabled() else gc.disable)
-            gc.disable()
             with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)):
                 yield
 
@@ -248,6 +254,7 @@ class _Tracer:
                     self._audit.fall_back("sets an attribute of an input or of a result")
             elif not (is_constant(leaf, self.watch) or isinstance(leaf, torch.SymInt | torch.SymFloat)):
                 self._returned_objects.append(leaf)
+                self._audit.has_seen_symbols |= isinstance(leaf, torch.SymBool)
                 self._audit.fall_back(f"returns an object of type {type(leaf).__name__}")
         self._results = [
             self._recorder.result_node(leaf) if isinstance(leaf, torch.Tensor) else leaf
@@ -265,7 +272,7 @@ class _Tracer:
         self._audit.fallback_reasons.append(
             FallbackReason(f"raises {type(error).__name__} when traced: {summary}", source)
         )
-        self._error = error
+        self._error, self._audit.has_seen_symbols = error, True
 
     def _module_caller(self) -> Callable[..., Any]:
         call, audit = getattr(nn.Module, private.CALL), self._audit
@@ -323,7 +330,10 @@ class _Tracer:
             effects = Effects(self._other_writes(), early, journal.fallible_ops, warnings, program.symbols)
         fits, change, cost_s = self._sizes.guard(), next(iter(changes), None), time.perf_counter() - began_s
         tensors = [each for each in watch.tensors if id(each) not in stores.overwritten]
-        return Capture(program, guard, lasting_guard, tensors, earlier, fits, effects, change, cost_s)
+        seen, is_thorough = bool(program.symbols) and self._audit.has_seen_symbols, not self._audit.has_given_up
+        return Capture(
+            program, guard, lasting_guard, tensors, earlier, fits, effects, change, cost_s, seen, is_thorough
+        )
 
     def _other_writes(self) -> list[Write]:
         """Those that are not made from the graph's results."""

@@ -7,6 +7,7 @@ join their first user, and so do the views of a tensor that many ops read.
 
 from __future__ import annotations
 
+import functools
 from collections import ChainMap, Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -44,10 +45,12 @@ class Site:
 
 def find_sites(program: Program, uncut: Collection[nn.Module] = ()) -> list[Site]:
     """The program's sites in topological order. Each call of a module in ``uncut`` is one site."""
+    is_atom = functools.cache(lambda call: call.module in uncut or _is_indivisible(call.module))
+    # For each op, the outermost module call around it that cannot be cut.
+    atom_of = {node: call for node in program.ops if (call := next(filter(is_atom, origin(node).calls), None))}
     atoms: dict[Call, list[Node]] = {}
-    for node in program.ops:
-        if call := _atom(node, uncut):
-            atoms.setdefault(call, []).append(node)
+    for node, call in atom_of.items():
+        atoms.setdefault(call, []).append(node)
     blocks = find_blocks(program, atoms.values())
 
     starts: list[Site] = []
@@ -57,7 +60,7 @@ def find_sites(program: Program, uncut: Collection[nn.Module] = ()) -> list[Site
     waiting: dict[Node, int] = {}
     known = ChainMap(index_of, waiting)
     for block in blocks:
-        if start := _start(block, uncut, weights, uses):
+        if start := _start(block, atom_of, weights, uses):
             starts.append(start)
             index_of.update(dict.fromkeys(block.nodes, len(starts) - 1))
         elif earlier := [known[node] for node in block.after if node in known]:
@@ -96,22 +99,16 @@ def _is_shared_view(node: Node, waiting: Collection[Node]) -> bool:
     )
 
 
-def _atom(node: Node, uncut: Collection[nn.Module]) -> Call | None:
-    """The outermost module call around the node that cannot be cut."""
-    calls = origin(node).calls
-    return next((call for call in calls if call.module in uncut or _is_indivisible(call.module)), None)
-
-
 def _is_indivisible(module: nn.Module) -> bool:
     return isinstance(module, ScriptModule) or next(module.children(), None) is None or is_adapted_layer(module)
 
 
-def _start(block: Block, uncut: Collection[nn.Module], weights: Mapping[Node, str], uses: Counter[str]) -> Site | None:
+def _start(block: Block, atom_of: Mapping[Node, Call], weights: Mapping[Node, str], uses: Counter[str]) -> Site | None:
     """The site that ``block`` begins, if it does."""
     # An expert layer is named for its weights, and not for its activation function.
     nodes = list(filter(is_grouped_product, block.nodes)) or block.nodes
     for node in nodes:
-        if call := _atom(node, uncut):
+        if call := atom_of.get(node):
             return Site(call.name, (), origin(node).position, call.source or origin(node).source)
     for node in nodes:
         operands = [base_of(each) if is_grouped_product(node) else each for each in node.all_input_nodes]

@@ -36,6 +36,10 @@ class Audit:
         #: The tracer's frame, above which all frames are the call's.
         self.base: FrameType | None = None
         self.has_ended = False
+        #: Whether it has ended the trace, where a thorough audit would have gone on.
+        self.has_given_up = False
+        #: Whether code that may tell a symbolic size from an int has got hold of one.
+        self.has_seen_symbols = False
         self._paths = paths
         self._thorough = thorough
         self.stack: tuple[Call, ...] = ()
@@ -52,6 +56,7 @@ class Audit:
         if not self.has_ended:
             self.fallback_reasons.append(FallbackReason(what, self.line(), self.stack, is_transient))
         if fatal or self.has_ended or not self._thorough:
+            self.has_given_up |= not (fatal or self.has_ended)
             self.has_ended = True
             raise TraceAborted
 

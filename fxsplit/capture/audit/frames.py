@@ -42,6 +42,7 @@ _SYMBOL_AS_TEXT = {
     for name in ("__repr__", "__str__", "__format__", "__hash__")
     if (method := vars(kind).get(name))
 }
+_SIZE_GETTERS = frozenset({"shape", "size", "numel", "stride", "get_seq_length"})
 _CONSTRUCTORS = ("__init__", "__post_init__", "__new__")
 
 
@@ -123,7 +124,7 @@ class Listener:
         is_known = self.watch.function(code)
         if owner is Owner.USER:
             return self._begin_users(frame, is_known)
-        if self._is_symbolic and owner not in (Owner.LIBRARY, Owner.TRACER):
+        if self._is_symbolic and owner not in (Owner.LIBRARY, Owner.TRACER) and not _knows_symbols(frame):
             self._check_symbols_passed(frame)
         if code in _SUPPRESS and self._responsible(frame) is Owner.USER:
             (self._swallowing.add if code is _SUPPRESS[0] else self._swallowing.discard)(id(frame.f_locals["self"]))
@@ -167,7 +168,13 @@ class Listener:
         """Return whether the line needs no look when it runs again."""
         if new := self._new_line(frame):
             self.watch.line(new, frame, frame_owner(frame))
-        return "__setattr__" not in self._line_of(frame).attributes
+        line = self._line_of(frame)
+        tests = line.type_tests if self._is_symbolic and not _knows_symbols(frame) else ()
+        for subject in (_value_of(test.subject, frame) for test in tests):
+            may_be_size = not _SIZE_GETTERS.isdisjoint(line.attributes | line.globals)
+            is_symbol = may_be_size or _has_symbols(frame.f_locals.values()) if subject is MISSING else False
+            self._audit.has_seen_symbols |= is_symbol or _has_symbols([subject])
+        return not tests and "__setattr__" not in line.attributes
 
     def _on_users_event(self, frame: FrameType, event: str, arg: Any) -> Callback:
         if event == "line":
@@ -199,6 +206,8 @@ class Listener:
         if new := self._new_line(frame):
             self.watch.line(new, frame, Owner.USER)
         line = self._line_of(frame)
+        if self._is_symbolic and not self._audit.has_seen_symbols:
+            self._audit.has_seen_symbols = bool(line.type_tests) or _has_symbols(frame.f_locals.values())
         if line.loops:
             self._deliver_signals()
         for test in line.type_tests if frame_owner(frame) is Owner.USER else ():
@@ -229,14 +238,19 @@ class Listener:
 
     def _check_symbol_as_text(self, frame: FrameType) -> None:
         outer = (each for each in callers(frame.f_back, None) if frame_owner(each) is not Owner.PURE_STANDARD)
-        if (caller := next(outer, None)) and frame_owner(caller) is Owner.USER and not self._line_of(caller).asserts:
-            self._audit.fall_back("turns a size into text, or uses it as a key")
+        if (caller := next(outer, None)) and frame_owner(caller) <= Owner.LIBRARY and not self._line_of(caller).asserts:
+            self._on_symbol_seen(caller, "turns a size into text, or uses it as a key")
 
     def _check_symbols_passed(self, frame: FrameType) -> None:
         """Code that knows nothing of torch, such as ``numpy.isscalar``, may take a symbolic size for no number."""
-        is_users = frame.f_back is not None and frame_owner(frame.f_back) is Owner.USER
-        if is_users and not _knows_symbols(frame) and _has_symbols(frame.f_locals.values()):
-            self._audit.fall_back(f"passes a size to {frame.f_code.co_qualname}")
+        if (caller := frame.f_back) and frame_owner(caller) <= Owner.LIBRARY and _has_symbols(frame.f_locals.values()):
+            self._on_symbol_seen(caller, f"passes a size to {frame.f_code.co_qualname}")
+
+    def _on_symbol_seen(self, frame: FrameType, how: str) -> None:
+        """A library's code gets the benefit of a comparison with a trace of fixed sizes."""
+        self._audit.has_seen_symbols = True
+        if frame_owner(frame) is Owner.USER:
+            self._audit.fall_back(how)
 
     def _mute(self, frame: FrameType) -> Callback:
         self._muted = contextlib.ExitStack()
@@ -264,7 +278,9 @@ class Listener:
             return
         receiver = getattr(function, "__self__", None)
         method = type(receiver), function.__name__
-        if method in self._harmless or frame_owner(frame) >= Owner.PURE_STANDARD:
+        if method in self._harmless or (owner := frame_owner(frame)) >= Owner.PURE_STANDARD:
+            return
+        if function in self._getters and owner is not Owner.USER:
             return
         if self._audit.aside(natives.effect_of, function) is Effect.NONE:
             is_function = receiver is None or issubclass(type(receiver), type) or private.is_function_holder(receiver)

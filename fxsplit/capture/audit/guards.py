@@ -73,6 +73,15 @@ class Guard:
         guard._watch(tensors)
         return guard
 
+    def after_moves(self) -> Guard:
+        """A guard that expects its tensors on the devices where they are now."""
+        guard, tensors = copy.copy(self), zip(self._tensors.values(), self._metadata, strict=True)
+        guard._metadata = [
+            tuple(tensor.device if isinstance(each, torch.device) else each for each in metadata)
+            for tensor, metadata in tensors
+        ]
+        return guard
+
     def watches(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._tensors
 
