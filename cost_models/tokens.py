@@ -16,6 +16,8 @@ from cost_models.schedule import StageCost, make_schedule
 
 #: The numbers of parts that are tried unless the user gives one.
 COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+#: On a GPU, reading a layer's weights takes about as long as multiplying them with this many tokens.
+USUAL_OVERHEAD = 256
 #: Matrix kernels work on tiles, so long parts end at a multiple of this.
 _TILE = 64
 #: More parts must save this share of the time.

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from torch import nn
 
+from cost_models.link import Link
 from cost_models.memory import Memory
 from fxsplit import solve
 from fxsplit.capture.program import Program
@@ -14,13 +15,15 @@ from fxsplit.errors import DoesNotFitError
 from fxsplit.lower.partition import planned_stages
 from fxsplit.measure.formulation import formulate
 from fxsplit.measure.profile import measure, untimed
+from fxsplit.measure.timing import Timer, timers_for
 from fxsplit.options import Options
 from fxsplit.planning.conditions import Conditions
 from fxsplit.planning.counts import count_by_plan, counts_to_try, may_divide_tokens
 from fxsplit.planning.goal import goal_of, stages_of
 from fxsplit.planning.groups import Grouping, must_shard
 from fxsplit.planning.offloading import Offloading
-from fxsplit.planning.result import placed_weights, plan_of
+from fxsplit.planning.plan_cache import cached_plan, key_of, remember_plan
+from fxsplit.planning.result import placed_weights, plan_of, warn_about
 from fxsplit.planning.step import eager_reason, is_pipelined, step_of, with_profiles, with_token_batching
 from fxsplit.planning.untraced import balancing, chain_of, weights_by_layer
 from fxsplit.plans import Plan
@@ -31,12 +34,30 @@ def plan_for(
     model: nn.Module, program: Program, options: Options, conditions: Conditions, keep: Plan | None = None
 ) -> Plan:
     """With ``keep``, its cuts stay, and only the number of micro-batches and what is recomputed are chosen anew."""
+    timers, cluster = timers_for(options.devices), conditions.cluster(options)
+    key = key_of(model, program, options, conditions, keep, [timer.figures for timer in timers])
+    if (plan := cached_plan(key, cluster, options, conditions)) is None:
+        plan = _plan_anew(model, program, options, conditions, keep, timers, cluster.links)
+        remember_plan(key, plan)
+    warn_about(plan, None if keep else options.split_at)
+    return plan
+
+
+def _plan_anew(
+    model: nn.Module,
+    program: Program,
+    options: Options,
+    conditions: Conditions,
+    keep: Plan | None,
+    timers: Sequence[Timer],
+    links: tuple[tuple[Link, ...], ...],
+) -> Plan:
     step = with_token_batching(step_of(model, program, options, conditions), options)
     counts = counts_to_try(step.batching, options)[-1 if conditions.leanest else 0 :]
     goal = goal_of(step, options, conditions, keep)
-    profiles = measure(step.program, step.batching, options.devices, sorted({1, *counts}))
+    profiles = measure(step.program, step.batching, timers, sorted({1, *counts}))
     step = with_profiles(step, profiles, has_cuts=goal.stages is not None)
-    cluster = conditions.cluster(options)
+    cluster = replace(conditions.cluster(options, links), decoding=conditions.decoding(timers))
     offloading = Offloading(model, step.program, step.weights, options, conditions)
     with phase("solving"):
         problems = formulate(step, cluster, profiles, sorted({1, *counts}))
@@ -72,7 +93,7 @@ def assess(
     offloading = Offloading(model, step.program, step.weights, options, conditions)
     (problem,), stages = offloading.as_planned(problems, stages, plan)
     # The runtime orders a step's actions by the plan's times.
-    times = solve.evaluate(planned.problem, planned.stages).stage_costs
+    times = plan.evaluation.stage_costs
     timed_as = [times[rank % len(times)] for rank in sorted(set(planned_stages(plan, step.sites)))]
     return solve.evaluate(problem, stages, timed_as).memory
 

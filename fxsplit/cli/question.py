@@ -111,7 +111,7 @@ class Question:
                     raise FxsplitError(f"{error}\nFor integers, add the dtype, as in --input 8x128:int64.") from error
                 raise
             planner.advises = not leanest
-            return planner.plan(prompts, leanest=leanest) if prompts or leanest else planner.fastest()
+            return planner.plan(prompts, leanest=leanest)
 
 
 def _inputs(model: Any, specs: list[InputSpec], flags: Flags) -> list[InputSpec]:

@@ -40,6 +40,7 @@ class Cluster:
     devices: tuple[solve.DeviceSpec, ...]
     links: tuple[tuple[Link, ...], ...]
     home: int | None
+    decoding: solve.Decoding | None = None
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,7 @@ def _formulate(
             home=cluster.home,
             task_s=_TASK_S if count > 1 else 0.0,
             transfer_s=_TRANSFER_S,
+            decoding=cluster.decoding,
         )
         for count in counts
     ]

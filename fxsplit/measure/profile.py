@@ -6,17 +6,16 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import torch
 from torch.fx import Node
 
 from cost_models.compute import Kernel
-from cost_models.tokens import TokenCosts
+from cost_models.tokens import USUAL_OVERHEAD, TokenCosts
 from fxsplit.capture.program import Program, arguments, info
 from fxsplit.devices import Device
 from fxsplit.measure.cases import Case, case_of, representatives
 from fxsplit.measure.footprint import Footprint, footprint
 from fxsplit.measure.probes import NO_KERNEL
-from fxsplit.measure.timing import LAUNCH_HOST_S, Timer, timers_for
+from fxsplit.measure.timing import LAUNCH_HOST_S, Timer, release_probes
 from fxsplit.measure.timing_cache import Timing
 from fxsplit.passes.batching import Batching
 from fxsplit.passes.placements import Division
@@ -51,22 +50,19 @@ class DeviceProfile:
 
 
 def measure(
-    program: Program, batching: Batching, devices: Sequence[Device], counts: Sequence[int]
+    program: Program, batching: Batching, timers: Sequence[Timer], counts: Sequence[int]
 ) -> list[DeviceProfile]:
-    """``counts`` are numbers of micro-batches, ascending from 1."""
+    """A profile for each of ``timers``. ``counts`` are numbers of micro-batches, ascending from 1."""
     alike = representatives(program, [batching, *filter(None, [batching.tokens])])
     whole = {node: case_of(program, node) for node in dict.fromkeys(alike.values())}
     cases = {count: whole | _divided(program, batching.into(count), whole, count) for count in counts}
-    timers = timers_for(devices)
     # The time of an op without products is linear in its size, so its smallest and its largest case are enough.
     ends = {1, *{id(batching.into(count)): count for count in counts}.values()}
     heavy = {node for node, case in whole.items() if footprint(case, timers[0].device).flops}
     chosen = (case for count in counts for node, case in cases[count].items() if count in ends or node in heavy)
     distinct = list(dict.fromkeys(chosen))
     measured = {timer: _time(timer, distinct) for timer in dict.fromkeys(timers)}
-    # The model's small tensors would otherwise pin the large blocks that the probes leave in the allocator's cache.
-    if any(device.is_accelerator for device in devices):
-        torch.accelerator.empty_cache()
+    release_probes(timer.device for timer in timers)
     # One thread issues the work of all accelerators, so what differs between its readings is noise.
     for case in distinct:
         issued = [timings for timings in measured.values() if case in timings and timings[case].host_s]
@@ -195,11 +191,11 @@ def token_costs(batching: Batching, profiles: Sequence[DeviceProfile]) -> TokenC
     # On the whole call, attention with a mask computes every pair of tokens, and without one only half of them.
     fused = [node for node, each in tokens.causal.items() if each.division.is_fused_attention]
     pairs_s = sum(time_s([node], 1) * (1 + arguments(node)["is_causal"]) for node in fused)
-    # Without a second size to compare with, a part is taken to cost as much again as the whole call.
-    overhead = fixed_s / token_s if count > 1 else tokens.example
-    return TokenCosts(
-        batching.example, tokens.example, batching.example * overhead, pairs_s / tokens.example**2 / token_s
+    # Without a second size to compare with, the call is short, and most of its time goes to reading the weights.
+    overhead = (
+        batching.example * fixed_s / token_s if count > 1 else max(USUAL_OVERHEAD, batching.example * tokens.example)
     )
+    return TokenCosts(batching.example, tokens.example, overhead, pairs_s / tokens.example**2 / token_s)
 
 
 def _sums(program: Program, batching: Batching, node: Node, count: int) -> Iterator[tuple[float, int]]:

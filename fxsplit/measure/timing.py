@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from cost_models.compute import Kernel
+from cost_models.catalogue import Card
+from cost_models.compute import Kernel, Roofline
 from cost_models.link import Link
 from fxsplit.devices import Device
 from fxsplit.measure.cases import Case
@@ -28,11 +29,18 @@ class Timer:
     """Gives the times of ops on a device. This class only estimates them, and its subclasses measure.
 
     Attributes:
-        kernels_s: Estimates the time of some kernels, from a card's published figures or from a calibration.
+        figures: A card's published figures, or the first calibration of this kind of device.
     """
 
-    def __init__(self, device: Device, kernels_s: Callable[[Iterable[Kernel]], float]) -> None:
-        self.device, self.kernels_s = device, kernels_s
+    def __init__(self, device: Device, figures: Card | Roofline) -> None:
+        self.device, self.figures = device, figures
+
+    def kernels_s(self, kernels: Iterable[Kernel]) -> float:
+        return self.figures.time_s(kernels)
+
+    @property
+    def read_s_per_byte(self) -> float:
+        return self.kernels_s([Kernel(0, 1 << 30, "float32")]) / (1 << 30)
 
     def time(self, cases: Sequence[Case]) -> Iterator[Timing | None]:
         """Each case's timing: None if it cannot be measured, and ``NO_KERNEL`` if the device lacks its op."""
@@ -62,13 +70,20 @@ def timers_for(devices: Sequence[Device]) -> list[Timer]:
     timers: dict[object, Timer] = {}
     for key, device in zip(hardware, devices, strict=True):
         timers[key] = timers.get(key) or _timer(device, timers.values())
+    release_probes(devices)
     return [timers[key] for key in hardware]
+
+
+def release_probes(devices: Iterable[Device]) -> None:
+    """The model's small tensors would otherwise pin the large blocks that probes leave in the allocator's cache."""
+    if any(device.is_accelerator for device in devices):
+        torch.accelerator.empty_cache()
 
 
 def _timer(device: Device, earlier: Iterable[Timer]) -> Timer:
     """One of the ``earlier`` timers if its device is as fast, or else a new one."""
     if device.card:
-        return Timer(device, device.card.time_s)
+        return Timer(device, device.card)
     if isinstance(device.backend, MeasuredElsewhere):
         return device.backend.timer(device)
     clock = Clock(device)
@@ -93,7 +108,7 @@ class _Stopwatch(Timer):
     """Runs ops on a device of this machine, unless their timings are in the cache on disk."""
 
     def __init__(self, device: Device, clock: Clock, kind: Kind) -> None:
-        super().__init__(device, kind.roofline.time_s)
+        super().__init__(device, kind.roofline)
         self.clock, self.kind = clock, kind
 
     def time(self, cases: Sequence[Case]) -> Iterator[Timing | None]:

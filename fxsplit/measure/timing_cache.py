@@ -2,27 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
 import math
-import os
-from dataclasses import astuple, dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Annotated, NamedTuple
 
-import platformdirs
 import torch
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter
 
 from cost_models.compute import Roofline
-from fxsplit.files import write_atomically
+from fxsplit.files import DiskCache
 
 #: Two calibrations this close are of the same kind of device, in the same condition.
 _TOLERANCE = 0.08
 #: The same, for devices that can only be timed with the host's clock.
 _NOISY_TOLERANCE = 0.3
 _MAX_TIMINGS = 20_000
-_MAX_KINDS = 32
 
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
@@ -53,50 +47,18 @@ class Kind:
 
 
 _FORMAT = TypeAdapter(Kind)
+_KINDS = DiskCache[Kind](
+    f"timings {torch.__version__}", lambda kind: _FORMAT.dump_json(kind).decode(), _FORMAT.validate_json
+)
 
 
 def load_kind(calibrated: Kind) -> Kind:
-    """What is known of devices like this one. A damaged file is deleted, and one for another speed passed over."""
-    for path in _files(calibrated.label):
-        if (kind := _read(path)) and kind.matches(calibrated):
-            return kind
-    return calibrated
+    """What is known of devices like this one."""
+    return _KINDS.find(calibrated.label, lambda kind: kind if kind.matches(calibrated) else None) or calibrated
 
 
 def save_kind(kind: Kind) -> None:
-    """Add to what other processes have saved. A cache that cannot be written only costs time."""
-    path = _folder() / f"{_digest(kind.label)}-{_digest(astuple(kind.roofline))}.json"
-    timings = (saved.timings if (saved := _read(path)) else {}) | kind.timings
-    latest = replace(kind, timings=dict(list(timings.items())[-_MAX_TIMINGS:]))
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, _FORMAT.dump_json(latest).decode())
-        for old in _files(kind.label)[_MAX_KINDS:]:
-            old.unlink()
-
-
-def _folder() -> Path:
-    return Path(os.environ.get("FXSPLIT_CACHE_DIR") or platformdirs.user_cache_dir("fxsplit")).expanduser()
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(f"{torch.__version__} {value}".encode()).hexdigest()[:12]
-
-
-def _files(label: str) -> list[Path]:
-    """The latest first."""
-    with contextlib.suppress(OSError):
-        return sorted(_folder().glob(f"{_digest(label)}-*.json"), key=lambda path: -path.stat().st_mtime)
-    return []
-
-
-def _read(path: Path) -> Kind | None:
-    with contextlib.suppress(OSError):
-        try:
-            kind = _FORMAT.validate_json(path.read_bytes())
-            if all(0 < figure < math.inf for figure in astuple(kind.roofline)):
-                return kind
-        except ValidationError:
-            pass
-        path.unlink()
-    return None
+    """Add to what other processes have saved."""
+    saved = _KINDS.find(kind.label, lambda other: other if other.roofline == kind.roofline else None) or kind
+    latest = dict(list((saved.timings | kind.timings).items())[-_MAX_TIMINGS:])
+    _KINDS.save(kind.label, kind.roofline, replace(kind, timings=latest))

@@ -11,7 +11,11 @@ from cost_models.link import Link
 from fxsplit import solve
 from fxsplit.measure.formulation import Cluster
 from fxsplit.measure.links import probe_links
+from fxsplit.measure.timing import Timer
 from fxsplit.options import Options
+
+#: Calibrations of equal devices' memory can differ by this factor.
+_UNEQUAL = 1.15
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Conditions:
         home: Where the inputs are.
         interleaves: Whether a micro-batch's backward may run before the next one's forward, as in ``train_step``.
         cache_growth: How many times longer than now a generated sequence may get.
+        further_tokens: How many are expected after the call's own, if it is a step of ``generate``.
         copies: How many copies of the model keep their weights beside its own.
         leanest: Whether to give up speed for the least memory, because a call has run out of it.
         advises: Whether a refusal names options that would help.
@@ -35,6 +40,7 @@ class Conditions:
     home: torch.device | None = None
     interleaves: bool = False
     cache_growth: float = 1.0
+    further_tokens: int = 0
     copies: int = 0
     leanest: bool = False
     advises: bool = True
@@ -45,6 +51,12 @@ class Conditions:
         pairs = zip(options.devices, self.capacities(), strict=True)
         devices = tuple(solve.DeviceSpec(device.name, capacity, device.card is not None) for device, capacity in pairs)
         return Cluster(devices, links, home_index(options, self.home))
+
+    def decoding(self, timers: Sequence[Timer]) -> solve.Decoding | None:
+        """A prompt is fastest on all devices at once, but each token after it on the fastest one."""
+        speeds = [timer.read_s_per_byte for timer in timers]
+        extra = tuple(speed - min(speeds) if speed > _UNEQUAL * min(speeds) else 0.0 for speed in speeds)
+        return solve.Decoding(self.further_tokens, extra) if self.further_tokens else None
 
 
 def home_index(options: Options, home: torch.device | None) -> int | None:

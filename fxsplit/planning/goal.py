@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from fxsplit import solve
-from fxsplit.errors import FxsplitError, warn
+from fxsplit.errors import FxsplitError
 from fxsplit.lower.partition import planned_stages
 from fxsplit.measure.formulation import Step
 from fxsplit.options import Options
@@ -36,11 +36,6 @@ def stages_by_hand(step: Step, options: Options) -> tuple[solve.Stage, ...] | No
         starts.append(first_site(cut, step, options))
         if starts[-1] < starts[-2]:
             raise FxsplitError(f"split_at names {cut} after a module that runs later. List the cuts in running order.")
-    for device, (cut, span) in enumerate(
-        zip(("the start", *options.split_at), pairwise([*starts, len(step.sites)]), strict=True)
-    ):
-        if span[0] == span[1]:
-            warn(f"split_at leaves {options.devices[device].name} nothing to run from {cut} to the next cut.")
     return stages_starting_at(starts, len(step.sites))
 
 

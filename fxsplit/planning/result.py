@@ -20,8 +20,6 @@ def plan_of(
     model: nn.Module, step: Step, options: Options, solution: solve.Solution, streamed: set[torch.Tensor]
 ) -> Plan:
     program = step.program
-    if solution.timed_out:
-        warn(f"fxsplit ran out of time planning; the plan is within {solution.gap:.1%} of the best.")
     return Plan(
         model=type(model).__name__,
         inputs=tuple(f"{node.target}: {info(node)}" for node in program.inputs if info(node).size_bytes),
@@ -33,6 +31,16 @@ def plan_of(
         eager=eager_reason(program, options),
         tokens=None if solution.problem.groups else step.tokens,
     )
+
+
+def warn_about(plan: Plan, cuts: Sequence[str] | None) -> None:
+    """Say what is amiss with a plan, new or cached. ``cuts`` are those that the user gave."""
+    solution = plan.solution
+    if solution.timed_out:
+        warn(f"fxsplit ran out of time planning; the plan is within {solution.gap:.1%} of the best.")
+    for device, cut in enumerate(("the start", *cuts) if cuts else ()):
+        if all(device not in stage.devices for stage in solution.stages):
+            warn(f"split_at leaves {solution.problem.devices[device].name} nothing to run from {cut} to the next cut.")
 
 
 def placed_weights(

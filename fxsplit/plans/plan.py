@@ -6,6 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,7 +16,7 @@ from cost_models.tokens import TokenCosts
 from fxsplit.errors import FxsplitError
 from fxsplit.files import write_atomically
 from fxsplit.plans import migrations, plan_file
-from fxsplit.solve import Axis, Solution
+from fxsplit.solve import Axis, Evaluation, Solution, evaluate
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,11 @@ class Plan:
         """What its groups of devices divide among themselves, if it has any."""
         return next((group.axis for group in self.solution.problem.groups), None)
 
+    @cached_property
+    def evaluation(self) -> Evaluation:
+        """Its predicted times and memory."""
+        return evaluate(self.solution.problem, self.solution.stages)
+
     def __repr__(self) -> str:
         problem, stages = self.solution.problem, self.solution.stages
         names = list(
@@ -109,7 +115,7 @@ class Plan:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON, for ``compile(model, plan=path)`` or ``fxsplit explain path``."""
         try:
-            write_atomically(path, self._as_text())
+            write_atomically(path, self.as_text())
         except OSError as error:
             raise FxsplitError(f"Cannot save the plan as {path}: {error.strerror}.") from None
 
@@ -133,17 +139,18 @@ class Plan:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the plan in its file format, so it does not depend on the planner's classes."""
-        return parse_plan, (self._as_text(),)
+        return parse_plan, (self.as_text(),)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Only a pickle of format 1 has a state."""
-        vars(self).update(vars(TypeAdapter(Plan).validate_python(migrations.from_pickle(state))))
+        vars(self).update(vars(_schema().validate_python(migrations.from_pickle(state))))
 
     def __deepcopy__(self, memo: Any) -> Plan:
         return self
 
-    def _as_text(self) -> str:
-        return plan_file.dumps(TypeAdapter(Plan).dump_python(self, mode="json", exclude_defaults=True))
+    def as_text(self) -> str:
+        """The contents of its file."""
+        return plan_file.dumps(_schema().dump_python(self, mode="json", exclude_defaults=True))
 
     def _faults(self) -> Iterator[str]:
         yield from plan_file.faults(self.solution)
@@ -171,9 +178,14 @@ class Plan:
                     yield f"{site.name!r} runs on {device}, but its weights are on {min(homes[site.name])}"
 
 
+@cache
+def _schema() -> TypeAdapter[Plan]:
+    return TypeAdapter(Plan)
+
+
 def parse_plan(text: bytes | str) -> Plan:
     """The plan in a file's text, of any format. Pickled models name this function, so it must stay here."""
-    return TypeAdapter(Plan).validate_python(plan_file.loads(text))
+    return _schema().validate_python(plan_file.loads(text))
 
 
 @dataclass(frozen=True)

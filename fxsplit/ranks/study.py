@@ -18,6 +18,7 @@ from fxsplit.capture.tracing import capture
 from fxsplit.errors import FxsplitError
 from fxsplit.measure.formulation import Cluster, formulate
 from fxsplit.measure.profile import measure
+from fxsplit.measure.timing import timers_for
 from fxsplit.passes.batching import Batching
 from fxsplit.planning.goal import first_site, stages_starting_at
 from fxsplit.planning.step import step_of
@@ -111,7 +112,7 @@ class Study:
         most = min(step.batching.example if step.batching.divisions else 1, forced or _MAX_AUTOMATIC_MICROBATCHES)
         counts = [most] if forced else sorted({most, *(2**power for power in range(most.bit_length()))})
         with torch.inference_mode(False), torch.enable_grad(), private.without_autocast():
-            profiles = measure(step.program, step.batching, self._options.devices, sorted({1, *counts}))
+            profiles = measure(step.program, step.batching, timers_for(self._options.devices), sorted({1, *counts}))
         stated = formulate(step, Cluster((solve.DeviceSpec("", 0),), ((SHARED_MEMORY,),), None), profiles, counts)
         values = tuple(chain_values(step, self._dependencies.staged))
         self.problems = {each.microbatches: replace(each, values=values) for each in stated}

@@ -19,7 +19,7 @@ from fxsplit.interrupts import with_lock
 from fxsplit.plans import Plan
 from fxsplit.residency.call_planner import CallPlanner
 from fxsplit.residency.capacity import free_on_accelerators
-from fxsplit.residency.decision import Remedy, decide, nearest_plan, replaces
+from fxsplit.residency.decision import Remedy, decide, forgone_s, nearest_plan, replaces
 from fxsplit.residency.demand import Budget, Demand
 from fxsplit.residency.ledger import LEDGER, Ticket
 from fxsplit.residency.placing import place
@@ -51,14 +51,16 @@ class Admission:
 def admit(ticket: Ticket, request: Request, demand: Demand, known: Program | None) -> Admission | None:
     """Returns None if the call must first wait for other threads, and raises DoesNotFitError if it cannot fit at all.
 
-    ``known`` is the call's graph, if that was traced at this call's sizes.
+    ``known`` is the call's graph, if it has one.
     """
     account = ticket.account
-    if account.next_plan is not None and LEDGER.can_move(ticket):
-        place(account, account.next_plan)
+    if (upcoming := account.upcoming) is not None and LEDGER.can_move(ticket):
+        place(account, upcoming.plan)
+        account.budgets, account.tuned = [upcoming], [(upcoming.demand, upcoming.plan)]
     if demand.training:
         account.original = None
     account.calls_since_plan += 1
+    account.forgone_s += forgone_s(account, demand)
     ticket.demand, devices = demand, account.options.devices
     decision = decide(LEDGER, ticket, demand, free_on_accelerators(devices))
     if isinstance(decision, Budget):
@@ -154,12 +156,17 @@ def _apply(ticket: Ticket, remedy: Remedy, planner: CallPlanner, *, only_check: 
             if (shortest := planner.for_shortest_answer()) is None:
                 raise
             plan = shortest.plan(None if LEDGER.can_move(ticket) else account.plan, leanest=True)
-        _adopt(ticket, remedy, plan, demand)
+        # After a call, its backward is still to come, so the weights move before the next one.
+        present = account.plan if planner.has_run and account.plan and account.plan.weights != plan.weights else None
+        _adopt(ticket, remedy, present or plan, demand)
         planner.refresh()
         budget, account.review_above = planner.budget(demand, plan, shortest), planner.review_above(plan)
         # What took the memory may have gone before it could be seen. A second failure shows that it was no accident.
         if remedy is Remedy.PLAN_LEANEST and account.failures == 1:
             account.review_above = dict.fromkeys(budget.least_free, 0)
+        if present is not None:
+            account.upcoming = budget
+            return budget
     account.budgets = [*account.budgets[1 - _MAX_BUDGETS :], budget]
     return budget
 
@@ -180,16 +187,10 @@ def _choose_plan(ticket: Ticket, demand: Demand, remedy: Remedy, planner: CallPl
             kept = planner.plan(present)
             return kept if remedy is Remedy.CHECK else _moved_if_better(ticket, demand, remedy, planner, kept)
     has_precedence, account.has_precedence = account.has_precedence, False
-    plan = planner.plan(leanest=True) if leanest else planner.fastest()
+    plan = planner.plan(leanest=leanest)
     if has_precedence and planner.time_without_peers_s() < _WORTH_MOVING * planner.time_s(plan):
         raise DoesNotFitError("The other models of the pipeline take room that this one needs for its speed.")
-    if present is None or not planner.has_run or plan.weights == present.weights:
-        return plan
-    # The call's backward is still to come, so the weights move before the next call.
-    account.next_plan = plan
-    with contextlib.suppress(DoesNotFitError):
-        return planner.plan(present)
-    return present
+    return plan
 
 
 def _moved_if_better(ticket: Ticket, demand: Demand, remedy: Remedy, planner: CallPlanner, kept: Plan) -> Plan:
@@ -198,13 +199,13 @@ def _moved_if_better(ticket: Ticket, demand: Demand, remedy: Remedy, planner: Ca
     if not LEDGER.can_move(ticket) or (account.plan or kept).solution.problem.training > demand.training:
         return kept
     if remedy is Remedy.REVIEW and account.options.objective == "memory":
-        return planner.fastest()
+        return planner.plan()
     # Once weights have moved for a short prompt, a long one moves them only if it must fit.
     # Otherwise prompts of alternating lengths would move them at every call.
     is_shorter = any(other.elements > demand.elements for other, _ in account.tuned)
     if remedy is Remedy.TUNE and account.has_moved_for_short_prompt and not is_shorter:
         return kept
-    if planner.time_s(moved := planner.fastest()) > _WORTH_MOVING * planner.time_s(kept):
+    if planner.time_s(moved := planner.plan()) > _WORTH_MOVING * planner.time_s(kept):
         return kept
     account.has_moved_for_short_prompt |= is_shorter and remedy is Remedy.TUNE
     return moved
@@ -224,4 +225,5 @@ def _adopt(ticket: Ticket, remedy: Remedy, plan: Plan, demand: Demand) -> None:
     if old is None or demand.is_whole:
         account.is_tentative = not demand.is_whole
     account.tuned = [*account.tuned[1 - _MAX_BUDGETS :], (demand, plan)]
+    account.forgone_s = 0.0
     account.calls_since_plan, account.reviews = 0, account.reviews + (remedy is Remedy.REVIEW)

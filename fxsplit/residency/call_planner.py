@@ -15,12 +15,12 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from cost_models.compute import Kernel
 from cost_models.memory import Memory
 from fxsplit import compiler
 from fxsplit._compat import torch_private as private
 from fxsplit.capture.fallback import Fallback
 from fxsplit.capture.program import Program
+from fxsplit.capture.specialize import at_sizes
 from fxsplit.capture.tracing import Capture, capture_costliest, named_tensors
 from fxsplit.devices import CPU, trace_device
 from fxsplit.errors import DoesNotFitError, FxsplitError, warn
@@ -37,12 +37,12 @@ from fxsplit.residency.ledger import LEDGER, Claims, by_location, weights_bytes,
 from fxsplit.residency.moving import held_memory
 from fxsplit.residency.optimizer_state import live_optimizers
 from fxsplit.residency.request import Request
-from fxsplit.solve import evaluate
 
 T = TypeVar("T")
 
-#: Calibrations of equal devices' memory can differ by this factor.
-_UNEQUAL = 1.15
+#: A plan for ``generate`` leaves room for a KV cache of this many more tokens, or for this many more of its own size,
+#: but at most this share of a device. Otherwise each turn of a conversation would move weights off the fastest one.
+_ROOM_TOKENS, _ROOM_CACHES, _ROOM_SHARE = 4096, 3, 0.04
 #: A plan is reviewed when a device has gained this share of the memory that the plan found there.
 _CLEARLY_MORE = 0.1
 
@@ -52,11 +52,12 @@ class CallPlanner:
     """Plans and budgets for one call. An error inside fxsplit gives a plan from the weights alone.
 
     Attributes:
-        known: A program of this very call, if there is one. Otherwise the call is traced when that is needed.
+        known: A program that is true for this call, if there is one. Otherwise the call is traced when that is needed.
         has_run: Whether the call is over, and its results still hold ``call_bytes``.
         copies: Those of the model's copies whose weights the plan counts.
         advises: Whether a refusal names options that would help.
         traced: The trace that was made, if one was.
+        made: The plans that were made for this call, and so know its memory.
         fault: The error inside fxsplit, if there was one.
     """
 
@@ -69,16 +70,17 @@ class CallPlanner:
     copies: Sequence[nn.Module] = ()
     advises: bool = True
     traced: Capture | None = None
+    made: list[Plan] = field(default_factory=list)
     fault: Fallback | None = None
 
     @cached_property
     def program(self) -> Program | None:
         """None if capture itself failed."""
-        if self.known is not None and not self.known.symbols:
-            return self.known
+        if self.known is not None:
+            return at_sizes(self.known, self.request.inputs.shapes)
         function, inputs, device = self.request.function, self.request.inputs, trace_device(self.options.devices)
         self.traced = self.guarded(lambda: capture_costliest(self.model, function, inputs, device))
-        program = self.traced.program if self.traced else None
+        program = at_sizes(self.traced.program, inputs.shapes) if self.traced else None
         if program is not None and program.error and any(each.requires_grad for each in self.model.parameters()):
             # The trace may have stopped before the first weight.
             return dataclasses.replace(program, training=torch.is_grad_enabled())
@@ -108,31 +110,17 @@ class CallPlanner:
                 return with_copies._beside_others(None, leanest)
         return plan
 
-    def fastest(self) -> Plan:
-        """A prompt is fastest on all devices at once, but each token after it on the fastest one. Weigh both."""
-        plan, lengths = self.plan(), self.request.lengths
-        if lengths and plan.solution.problem.microbatches > 1 and self.options.split_at is None:
-            speeds = self._read_s_per_byte if lengths.expected > 1 else [1.0]
-            if max(speeds) > _UNEQUAL * min(speeds):
-                with contextlib.suppress(DoesNotFitError):
-                    plan = min(plan, self.plan(self._with(microbatches=1).plan()), key=self.time_s)
-        # For one token, computing a layer on the CPU can take less time than copying it.
-        if lengths and plan.streams and any(not each.takes_loads for each in self.options.devices):
-            with contextlib.suppress(DoesNotFitError):
-                plan = min(plan, self._with(offload=False).fastest(), key=self.time_s)
-        return plan
-
     def for_shortest_answer(self) -> CallPlanner | None:
         """None unless the call is a generation that may stop early."""
         lengths = self.request.lengths
         if lengths is None or lengths.fewest == lengths.most or lengths.is_cache_static:
             return None
         shortest = dataclasses.replace(lengths, most=lengths.fewest)
-        return self._but(request=dataclasses.replace(self.request, lengths=shortest))
+        return self._but(request=dataclasses.replace(self.request, lengths=shortest), made=[])
 
     def time_s(self, plan: Plan) -> float:
         """The predicted time of the call. Each further token of a generation reads every weight once."""
-        predicted = evaluate(plan.solution.problem, plan.solution.stages)
+        predicted = plan.evaluation
         if not (steps := self.request.lengths.expected - 1 if self.request.lengths else 0):
             return predicted.step_time_s
         reads = zip(predicted.memory, self._read_s_per_byte, strict=True)
@@ -149,6 +137,7 @@ class CallPlanner:
     def _beside_others(self, keep: Plan | None, leanest: bool) -> Plan:
         """Leave room for the other models' calls if that is possible, and always for their optimizers."""
         lasting, working, models = self._claims
+        working = working if keep or leanest else working + self._room_to_converse()
         if any(working[device.location] for device in self.options.devices):
             with contextlib.suppress(DoesNotFitError):
                 return self._solve(lasting + working, keep, leanest)
@@ -171,11 +160,21 @@ class CallPlanner:
                 error.available_bytes,
             ) from None
 
+    def _room_to_converse(self) -> Counter[torch.device]:
+        lengths, program, options = self.request.lengths, self.program, self.options
+        if not (lengths and program) or lengths.most == 1 or options.offload or len(options.devices) == 1:
+            return Counter()
+        caches = max(_ROOM_TOKENS / (self._rows * lengths.prompt), _ROOM_CACHES * lengths.cache_growth)
+        wanted_bytes = caches * sum(program.cache_bytes.values())
+        free = free_on_accelerators([device for device in options.devices if device.card is None])
+        return Counter({at: int(min(wanted_bytes, _ROOM_SHARE * (free[at] + self._own[at]))) for at in free})
+
     def _solve(self, claimed: Bytes, keep: Plan | None, leanest: bool) -> Plan:
         program, conditions = self.program, self._conditions(claimed, leanest)
         with phase(f"planning {type(self.model).__name__}"):
             plan = self._probing(compiler.plan_for, program, self.options, conditions, keep) if program else None
         if plan is not None:
+            self.made += [] if self.copies else [plan]
             return plan
         assert self.fault is not None
         if self.options.mode == "graph":
@@ -187,7 +186,7 @@ class CallPlanner:
     def _has_room_for_copies(self, plan: Plan) -> bool:
         """``max_memory`` is for the model alone, so only the devices' own memory limits its copies."""
         room = self._with(max_memory={})._capacities(self._claims.lasting)
-        planned = evaluate(plan.solution.problem, plan.solution.stages).memory
+        planned = plan.evaluation.memory
         return all(
             memory.peak_bytes + len(self.copies) * memory.weights <= room_bytes
             for memory, room_bytes in zip(planned, room, strict=True)
@@ -219,8 +218,10 @@ class CallPlanner:
                 usable_bytes = free[at] + self._own[at]
                 slack_bytes = int(usable_bytes - device.less_reserve(usable_bytes)) // 2
                 needed_bytes = working[at] + (memory - self._held[at]).gradients
-                least_free[at] = min(needed_bytes + slack_bytes, free[at] - slack_bytes)
-        return Budget(demand, plan, working, spare, least_free, cache_room, must_stop_early=bool(shorter))
+                # The weights may be about to move.
+                leaving_bytes = max(self._held[at].weights - memory.weights, 0) * self.has_run
+                least_free[at] = min(needed_bytes + slack_bytes, free[at] + leaving_bytes - slack_bytes)
+        return Budget(demand, plan, working, spare, least_free, cache_room, bool(shorter), is_observed=self.has_run)
 
     def review_above(self, plan: Plan) -> Bytes:
         """For each accelerator whose memory may have held ``plan`` back, how much must be free to plan again."""
@@ -238,6 +239,8 @@ class CallPlanner:
 
     def _needs(self, plan: Plan) -> Sequence[Memory]:
         """Each device's memory in this call under ``plan``; empty if that cannot be worked out."""
+        if any(plan is each for each in self.made):
+            return plan.evaluation.memory
         conditions = self._conditions(self._claims.lasting)
         if (program := self.program) is None:
             return ()
@@ -289,9 +292,12 @@ class CallPlanner:
 
     @property
     def _logits_bytes(self) -> int:
-        """The size of one step's logits. Beams and samples have multiplied the prompt's rows by then."""
-        rows = max((len(each) for each in self.request.inputs.own_tensors if each.dim() > 1), default=1)
-        return rows * self.request.lengths.logits_bytes if self.request.lengths else 0
+        return self._rows * self.request.lengths.logits_bytes if self.request.lengths else 0
+
+    @property
+    def _rows(self) -> int:
+        """How many sequences a step of ``generate`` has. Beams and samples have multiplied the prompts by then."""
+        return max([1, *(len(each) for each in self.request.inputs.own_tensors if each.dim() > 1)])
 
     def _free(self) -> Bytes:
         """As before the call."""
@@ -313,13 +319,14 @@ class CallPlanner:
             home=self.request.inputs.device,
             interleaves=self.request.is_train_step,
             cache_growth=self.request.lengths.cache_growth if self.request.lengths else 1.0,
+            further_tokens=self.request.lengths.expected - 1 if self.request.lengths else 0,
             copies=len(self.copies),
             leanest=leanest,
             advises=self.advises,
         )
 
     def _planned(self, plan: Plan) -> dict[torch.device, Memory]:
-        return by_location(self.options.devices, evaluate(plan.solution.problem, plan.solution.stages).memory)
+        return by_location(self.options.devices, plan.evaluation.memory)
 
     def _but(self, **changes: Any) -> CallPlanner:
         return dataclasses.replace(self, known=self.program, **changes)
@@ -329,9 +336,8 @@ class CallPlanner:
 
     @cached_property
     def _read_s_per_byte(self) -> list[float]:
-        read = Kernel(0, 1 << 30, "float32")
         timers = self._probing(lambda _: timers_for(self.options.devices)) or ()
-        return [timer.kernels_s([read]) / read.moved_bytes for timer in timers] or [0.0] * len(self.options.devices)
+        return [timer.read_s_per_byte for timer in timers] or [0.0] * len(self.options.devices)
 
     def _probing(self, function: Callable[..., T], *args: Any) -> T | None:
         """Probes need gradients and no autocast. A checkpoint around the call must not save their tensors."""

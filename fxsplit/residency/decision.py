@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 
+from cost_models.tokens import USUAL_OVERHEAD
 from fxsplit.plans import Plan
 from fxsplit.residency.capacity import Bytes
 from fxsplit.residency.demand import Budget, Demand
@@ -11,6 +12,8 @@ from fxsplit.residency.ledger import Account, Ledger, Ticket, working_of
 
 #: A plan is taken to suit calls whose inputs are up to this many times larger or smaller than its own.
 _SUITS = 8
+#: About how long the user waits for a new plan and its lowering, for each site, and a wait that nobody notices.
+_REPLANNING_S, _UNNOTICED_S = 0.01, 0.5
 
 
 class Remedy(enum.Enum):
@@ -22,7 +25,7 @@ class Remedy(enum.Enum):
     CHECK = enum.auto()
     #: Plan for it. The cuts stay if the weights cannot move.
     PLAN = enum.auto()
-    #: Plan for it, since no plan suits its size. The weights move only if that is clearly faster.
+    #: Plan for it, since having no plan for its size has cost time. Weights move only if that is clearly faster.
     TUNE = enum.auto()
     #: Likewise, since there is more memory now than the plans were made for.
     REVIEW = enum.auto()
@@ -39,7 +42,7 @@ def decide(ledger: Ledger, ticket: Ticket, demand: Demand, free: Bytes) -> Budge
         return Remedy.PLAN_LEANEST
     if account.is_tentative and demand.is_whole and not demand.is_generation and ledger.can_move(ticket):
         return Remedy.PLAN
-    if not _is_suited(account, demand):
+    if not _is_suited(account, demand) and _has_tuning_paid(account.forgone_s, account.plan):
         return Remedy.TUNE
     if _has_memory_returned(account, free) and ledger.is_idle(account, ticket):
         return Remedy.REVIEW
@@ -55,8 +58,36 @@ def decide(ledger: Ledger, ticket: Ticket, demand: Demand, free: Bytes) -> Budge
 
 def nearest_plan(account: Account, demand: Demand) -> Plan | None:
     """The plan that was made for the most similar call."""
-    alike = [(other.ratio_to(demand), plan) for other, plan in account.tuned if other.training == demand.training]
-    return min(reversed(alike), key=lambda pair: pair[0])[1] if alike else account.plan
+    return nearest[1] if (nearest := _nearest(account, demand)) else account.plan
+
+
+def _nearest(account: Account, demand: Demand) -> tuple[Demand, Plan] | None:
+    alike = [(other, plan) for other, plan in reversed(account.tuned) if other.training == demand.training]
+    return min(alike, key=lambda pair: pair[0].ratio_to(demand), default=None)
+
+
+def forgone_s(account: Account, demand: Demand) -> float:
+    """Roughly how much time a plan of its own could save this call at best. It is 0 if an existing plan suits it."""
+    if _is_suited(account, demand):
+        return 0.0
+    other, plan = _nearest(account, demand) or (demand, account.plan)
+    assert plan is not None
+    problem, busy_s = plan.solution.problem, sum(plan.evaluation.stage_time_s)
+    token_share = USUAL_OVERHEAD / (USUAL_OVERHEAD + other.elements)
+    growth = token_share + (1 - token_share) * demand.elements / other.elements
+    # At best, all devices work on the call at once, and the fastest one alone on each token after it.
+    idle_s = min(plan.evaluation.step_time_s, busy_s) - busy_s / len(problem.devices)
+    alone_s = (
+        sum(cost.forward_s for cost in costs if cost) for costs in zip(*(at.costs for at in problem.sites), strict=True)
+    )
+    slower_s = busy_s - sum(plan.evaluation.serial_s) - problem.microbatches * min(alone_s)
+    return growth * max(idle_s, 0.0) + demand.further_tokens * token_share * max(slower_s, 0.0)
+
+
+def _has_tuning_paid(forgone_s: float, plan: Plan) -> bool:
+    """Planning again once as much has been lost as that takes, never costs over twice what hindsight would choose."""
+    wait_s = _REPLANNING_S * len(plan.solution.problem.sites)
+    return wait_s <= max(forgone_s, _UNNOTICED_S)
 
 
 def replaces(new: Plan, old: Plan, demand: Demand) -> bool:

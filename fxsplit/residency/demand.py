@@ -28,19 +28,23 @@ class Demand:
     """What one call asks of memory, in a form that can be compared with other calls without tracing any.
 
     Attributes:
-        kind: Equal for calls that run the same ops on the same schedule, and differ at most in their sizes.
+        function: The module and the name of the function that is called.
+        kind: Equal for calls of it that run the same ops on the same schedule, and differ at most in their sizes.
         training: Whether the call keeps activations for backward.
         extents: The sizes of its tensors, and of the sequences that it will generate.
         elements: The size of its largest input, which stands for how much work it is.
         is_whole: Whether it calls the model, and not a submodule.
+        further_tokens: How many are expected after its own, if it generates.
     """
 
+    function: Hashable
     kind: Hashable
     training: bool
     extents: Extents
     elements: int
     is_generation: bool
     is_whole: bool
+    further_tokens: int = 0
 
     @classmethod
     def of(cls, request: Request, ops: Hashable, model: nn.Module, parameters: Sequence[torch.Tensor]) -> Demand:
@@ -55,7 +59,8 @@ class Demand:
         has_gradients = any(parameter.is_leaf and parameter.grad is not None for parameter in trainable)
         kind = request.key, ops, training, has_gradients, frozenset(extents)
         elements = max((each.numel() for each in inputs.own_tensors), default=0)
-        return cls(kind, training, extents, max(elements, 1), lengths is not None, request.module is model)
+        is_whole, further = request.module is model, lengths.expected - 1 if lengths else 0
+        return cls(request.key, kind, training, extents, max(elements, 1), lengths is not None, is_whole, further)
 
     def growth_over(self, other: Demand) -> float:
         """At most how many times the activations of ``other`` this call needs; infinite if they cannot be compared."""
@@ -84,6 +89,7 @@ class Budget:
         least_free: What must be free on an accelerator when such a call begins.
         cache_room: How large a KV cache may get.
         must_stop_early: Whether it generates, and its cache would outgrow its room before the longest allowed answer.
+        is_observed: Whether it comes from the ops that really ran, because the call's trace stops early.
     """
 
     demand: Demand
@@ -93,13 +99,23 @@ class Budget:
     least_free: Bytes = field(default_factory=dict)
     cache_room: Bytes = field(default_factory=dict)
     must_stop_early: bool = False
+    is_observed: bool = False
 
     def covers(self, demand: Demand, free: Bytes | None = None) -> bool:
         """Whether ``demand`` is sure to fit too: in ``free``, or else in the memory that this call found."""
-        if (growth := demand.growth_over(self.demand)) == math.inf:
+        if (growth := self._growth(demand)) == math.inf:
             return False
         left = [(at, size_bytes - self.least_free.get(at, 0)) for at, size_bytes in (free or {}).items()]
         return all((growth - 1) * self.working.get(at, 0) <= room for at, room in (*self.spare.items(), *left))
+
+    def _growth(self, demand: Demand) -> float:
+        """A call that must be observed is checked only after it has run, and slowly. So an estimate serves for it."""
+        own, growth = self.demand, demand.growth_over(self.demand)
+        if not self.is_observed:
+            return growth
+        if own.training and not demand.training and not demand.is_generation and demand.function == own.function:
+            return 2 * max(demand.elements / own.elements, 1.0) ** 2
+        return growth ** (2 / _DEGREE)
 
 
 def ops_of_graph(program: Program) -> int:

@@ -33,7 +33,6 @@ from fxsplit.residency.demand import Budget, Demand
 from fxsplit.residency.moving import held_memory
 from fxsplit.residency.pending import PendingBackward
 from fxsplit.runtime.streaming.loader import Streamed
-from fxsplit.solve import evaluate
 from fxsplit.weights.origins import FileOrigin
 
 
@@ -65,8 +64,10 @@ class Account:
     budgets: list[Budget] = field(default_factory=list)
     #: The plans that were made for this placement, each with the call that it was made for.
     tuned: list[tuple[Demand, Plan]] = field(default_factory=list)
-    #: A better plan, made while the weights could not move.
-    next_plan: Plan | None = None
+    #: A better plan, made while the weights could not move, with the budget of the call that it was made for.
+    upcoming: Budget | None = None
+    #: At most how much time calls that no plan suits have lost since the latest one was made.
+    forgone_s: float = 0.0
     #: Whether the plan was made from a call of only a part of the model.
     is_tentative: bool = False
     #: Whether a call has been costed from the ops that really ran, because its trace stopped early.
@@ -276,7 +277,7 @@ class Ledger:
         # A copy has its original's plan, but neither gradients nor an optimizer.
         if plan is None or (account.original and plan.solution.problem.training):
             return {}
-        return by_location(account.options.devices, evaluate(plan.solution.problem, plan.solution.stages).memory)
+        return by_location(account.options.devices, plan.evaluation.memory)
 
 
 LEDGER = Ledger()

@@ -41,7 +41,7 @@ def place(account: Account, plan: Plan | None) -> None:
     account.members = None
     streamed = streamed_by(plan, model, homes, options)
     move(model, {name: home.location for name, home in homes.items()}, shelves_for(streamed, plan, model, options))
-    account.plan, account.next_plan, account.streamed, account.has_moved = plan, None, streamed, True
+    account.plan, account.upcoming, account.streamed, account.has_moved = plan, None, streamed, True
     account.homes = {id(tensor): homes[name].name for name, tensor in named_tensors(model)}
     account.forget_calls()
     align_at_each_step(model)
@@ -93,7 +93,7 @@ def with_peers_aside(account: Account, action: Callable[[], T]) -> T:
         for peer in filter(LEDGER.is_idle, peers):
             peer.members = None
             move(peer.model, {name: CPU for name, _ in named_tensors(peer.model)})
-            peer.plan, peer.next_plan, peer.streamed = None, None, Streamed()
+            peer.plan, peer.upcoming, peer.streamed = None, None, Streamed()
         return action()
 
     result = with_cleanup(alone, functools.partial(place_provisionally, peers))

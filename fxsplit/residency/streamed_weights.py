@@ -19,7 +19,6 @@ from fxsplit.plans import Plan
 from fxsplit.residency.capacity import host_capacity_bytes
 from fxsplit.runtime.streaming.loader import Streamed
 from fxsplit.runtime.streaming.shelves import Shelves
-from fxsplit.solve import evaluate
 from fxsplit.weights import Weights
 from fxsplit.weights.origins import FileOrigin, is_in_file
 
@@ -62,7 +61,7 @@ def shelves_for(streamed: Streamed, plan: Plan | None, model: nn.Module, options
     room_bytes = host_capacity_bytes(options, held_bytes)
     training = plan is not None and plan.solution.problem.training
     if plan is not None and (host := plan.solution.problem.host) is not None:
-        evaluation = evaluate(plan.solution.problem, plan.solution.stages)
+        evaluation = plan.evaluation
         room_bytes -= sum(evaluation.memory[device].peak_bytes for device in host.workers)
         room_bytes -= max(evaluation.loading.host_bytes - sum(map(streamed_bytes, weights)), 0)
     origins = {

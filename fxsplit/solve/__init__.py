@@ -5,6 +5,7 @@ from fxsplit.solve.solver import alone_s, bound_s, solve
 from fxsplit.solve.statement import (
     Axis,
     Cost,
+    Decoding,
     DeviceSpec,
     Goal,
     Group,
@@ -21,6 +22,7 @@ from fxsplit.solve.statement import (
 __all__ = [
     "Axis",
     "Cost",
+    "Decoding",
     "DeviceSpec",
     "Evaluation",
     "Goal",

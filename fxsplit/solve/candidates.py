@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby
 
 from fxsplit.solve.ilp.objective import TIE
@@ -25,9 +26,15 @@ class Candidate:
         stages = tuple(stages)
         return cls(problem, stages, evaluate(problem, stages), gap)
 
-    @property
+    @cached_property
     def time_s(self) -> float:
-        return self.evaluation.step_time_s
+        """The step's time, and as much of the time of any decoding as depends on the placement."""
+        evaluation, decoding = self.evaluation, self.problem.decoding
+        if decoding is None:
+            return evaluation.step_time_s
+        reads = zip(evaluation.memory, decoding.extra_s_per_byte, strict=True)
+        token_s = sum(held.weights * speed for held, speed in reads) + sum(at.time_s for at in evaluation.loading.loads)
+        return evaluation.step_time_s + decoding.steps * token_s
 
     @property
     def fits(self) -> bool:

@@ -208,6 +208,9 @@ class Formulator:
                 copy_s = ways * (latency_s + value.size_bytes / copies * s_per_byte)
                 serial_s[site] += copy_s
                 home_s[site] += (copies - 1) * copy_s
+        if decoding := problem.decoding:
+            weights = np.array([[cost.memory.weights for cost in costs] for costs in self._costs])
+            serial_s += decoding.steps * weights * decoding.extra_s_per_byte
         self._charge_ties_in_advance(serial_s, home_s)
         rows = np.zeros((len(times), step_time.ROWS, len(self.device_of)))
         rows[:, TIME[0]] = forward_s[:, self.device_of]
@@ -249,7 +252,9 @@ class Formulator:
                 )
                 rows[TIME] = uses[site] * forward_s, uses[site] * sum(backward_s)
                 rows[HOST] = count * uses[site] * (1 + len(backward_s)) * host.load_s
-                rows[SERIAL] = count * rows[TIME].sum() * LOAD_PRICE
+                rows[SERIAL] = rows[TIME].sum() * (
+                    count * LOAD_PRICE + (problem.decoding.steps if problem.decoding else 0)
+                )
                 size[site, place], beside[site, place] = weights.size_bytes, weights.gradient_bytes + freed.activations
                 on_host[site] = weights.host_bytes - weights.stored_bytes
         workers, by_place = capacity_bytes * np.isin(range(self.devices), host.workers), capacity_bytes[self.device_of]

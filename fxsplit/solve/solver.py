@@ -24,7 +24,11 @@ def solve(problems: Sequence[Problem], goal: Goal) -> Solution:
     if not problems or not problems[0].devices:
         raise FxsplitError("There is nothing to plan for: give at least one device and one micro-batch count.")
     if not problems[0].sites:
-        return Solution(problems[0], (Stage((problems[0].home or 0,), ()),), alone_s=(0.0,) * len(problems[0].devices))
+        return Solution(
+            replace(problems[0], decoding=None),
+            (Stage((problems[0].home or 0,), ()),),
+            alone_s=(0.0,) * len(problems[0].devices),
+        )
     if problems[0].in_order and len(problems[0].sites) < len(problems[0].devices):
         raise FxsplitError(f"The model has only {len(problems[0].sites)} parts, too few for a stage on each device.")
     if not problems[0].training:
@@ -40,13 +44,13 @@ def solve(problems: Sequence[Problem], goal: Goal) -> Solution:
             best = best_of([best, _plan(problems, goal, [best] if best.fits else [], deadline)])
     if not best.fits:
         raise does_not_fit(best, remedies(problems[-1], goal, deadline) if goal.advises else [])
-    times_s = tuple(each and each.time_s for each in alone)
-    return Solution(best.problem, best.stages, best.gap, deadline.timed_out, times_s)
+    times_s = tuple(each and each.evaluation.step_time_s for each in alone)
+    return Solution(replace(best.problem, decoding=None), best.stages, best.gap, deadline.timed_out, times_s)
 
 
 def alone_s(problem: Problem, goal: Goal) -> tuple[float | None, ...]:
     """Each device's step time for the whole model; None where it would not fit."""
-    return tuple((each := _alone(problem, device, goal)) and each.time_s for device in range(len(problem.devices)))
+    return tuple((each := _alone(problem, device, goal)) and each.evaluation.step_time_s for device in range(len(problem.devices)))
 
 
 def bound_s(problem: Problem, goal: Goal) -> float:

@@ -115,6 +115,18 @@ class Host:
 
 
 @dataclass(frozen=True)
+class Decoding:
+    """The tokens that follow a prompt. Each reads every weight once, and loads those that are streamed.
+
+    Attributes:
+        extra_s_per_byte: How much longer than the fastest device each one takes to read.
+    """
+
+    steps: int
+    extra_s_per_byte: tuple[float, ...]
+
+
+@dataclass(frozen=True)
 class SiteCosts:
     """What a site costs. A site is the smallest thing that is placed: a leaf module's call and the ops after it.
 
@@ -171,6 +183,7 @@ class Problem:
             textbook one, in which stage k of n keeps n - k micro-batches.
         host: Given if weights may be streamed.
         groups: A site's cost on a group is given at the group's first device, and is None at its others.
+        decoding: Given if the step is a prompt, and the search is to weigh the answer's time too.
     """
 
     sites: tuple[SiteCosts, ...]
@@ -186,6 +199,7 @@ class Problem:
     in_order: bool = False
     host: Host | None = None
     groups: tuple[Group, ...] = ()
+    decoding: Decoding | None = None
 
     def group_of(self, device: int) -> Group:
         """The group that runs a stage which is placed on ``device``. Most have only that device."""

@@ -22,6 +22,7 @@ from fxsplit.measure import clock, probes
 from fxsplit.measure.cases import case_of
 from fxsplit.measure.optimizers import optimizer_cost
 from fxsplit.measure.profile import able_to_run, measure
+from fxsplit.measure.timing import timers_for
 from fxsplit.measure.values import can_make_up, made_up
 from fxsplit.options import parse_options
 from fxsplit.passes.batching import Batching
@@ -55,7 +56,7 @@ def traced(function, *rest, devices="sim:0"):
 
 def measured(function, *rest, devices="sim:0"):
     program, devices = traced(function, *rest, devices=devices)
-    return program, measure(program, Batching(), devices, [1])
+    return program, measure(program, Batching(), timers_for(devices), [1])
 
 
 ROWS, MASK = torch.tensor([3, 0, 1, 1]), torch.arange(8).expand(4, 8) < 2
@@ -117,7 +118,7 @@ def test_random_ops_are_costed_without_the_shared_generator(devices, monkeypatch
     program, devices = traced(dropping, devices=devices)
     before = torch.get_rng_state()
     monkeypatch.setattr(torch, "set_rng_state", None)
-    (profile,) = measure(program, Batching(), devices, [1])
+    (profile,) = measure(program, Batching(), timers_for(devices), [1])
     assert torch.equal(torch.get_rng_state(), before)
     assert all(timing.forward_s > 0 for node, timing in profile.timings[1].items() if "drop" in op_name(node))
 
@@ -152,7 +153,7 @@ def test_other_threads_keep_their_warnings_logs_and_output(monkeypatch):
         try:
             sys.setprofile(look_from_another_thread)
             fxsplit.measure.footprint._on_fakes.cache_clear()
-            measure(program, Batching(), devices, [1])
+            measure(program, Batching(), timers_for(devices), [1])
         finally:
             sys.setprofile(None)
     assert len(seen) == 1
@@ -181,7 +182,7 @@ def test_ctrl_c_in_any_context_manager_leaves_no_mode_on(monkeypatch, tmp_path):
         sys.setprofile(interrupt)
         try:
             with pytest.raises(KeyboardInterrupt):
-                measure(program, Batching(), devices, [1])
+                measure(program, Batching(), timers_for(devices), [1])
         finally:
             sys.setprofile(None)
         assert state() == before

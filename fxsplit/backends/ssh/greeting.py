@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import hashlib
 import platform
 from dataclasses import dataclass, field
 from importlib import metadata
@@ -14,7 +12,7 @@ import platformdirs
 import psutil
 from pydantic import TypeAdapter, ValidationError
 
-from fxsplit.files import write_atomically
+from fxsplit.files import source_digest, write_atomically
 
 #: Marks the greeting among whatever else a login prints.
 PREFIX = "fxsplit-greeting "
@@ -27,15 +25,8 @@ def installed_versions() -> dict[str, str]:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     if "fxsplit" in versions:
-        versions["fxsplit"] += f" (source {_source_digest()})"
+        versions["fxsplit"] += f" (source {source_digest()})"
     return versions
-
-
-@functools.cache
-def _source_digest() -> str:
-    """Clones of different commits have one version number, but their commands and graphs differ."""
-    files = sorted(Path(__file__).parents[2].rglob("*.py"), key=Path.as_posix)
-    return hashlib.sha256("".join(file.read_text("utf-8") for file in files).encode()).hexdigest()[:8]
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from types import MethodType
 
+from cost_models.catalogue import Card
+from cost_models.compute import Roofline
 from cost_models.link import Link
 from fxsplit.backends.local import present
 from fxsplit.backends.ssh.stream import Stream, stream_at
@@ -28,7 +30,7 @@ _CONNECTIONS = 16
 class RemoteTimer(Timer):
     def __init__(self, device: Device, stream: Stream) -> None:
         self._stream, self._timer = stream, stream.apply(_timer)
-        super().__init__(device, stream.evaluate(_estimator, held=[self._timer]))
+        super().__init__(device, stream.evaluate(_figures, held=[self._timer]))
 
     def time(self, cases: Sequence[Case]) -> Iterator[Timing | None]:
         for start in range(0, len(cases), _CASES_PER_CALL):
@@ -81,8 +83,8 @@ def _timer(device: Device) -> Timer:
     return timers_for([device])[0]
 
 
-def _estimator(device: Device, timer: Timer) -> Callable[..., float]:
-    return timer.kernels_s
+def _figures(device: Device, timer: Timer) -> Card | Roofline:
+    return timer.figures
 
 
 def _time(device: Device, timer: Timer, cases: Sequence[Case]) -> list[Timing | None]:
