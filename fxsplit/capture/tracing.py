@@ -120,7 +120,7 @@ def capture(
 
 
 def capture_costliest(
-    model: nn.Module, function: Callable[..., Any], inputs: Inputs, device: torch.device, earlier: Sequence[Shapes] = ()
+    model: nn.Module, function: Callable[..., Any], inputs: Inputs, earlier: Sequence[Shapes], *, device: torch.device
 ) -> Capture:
     """A thorough trace, for planning. If a guessed condition has led past layers, its other branch is tried too."""
     first = capture(model, function, inputs, device, earlier=earlier, thorough=True, guesser=(guesser := Guesser()))

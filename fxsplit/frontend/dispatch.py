@@ -14,6 +14,7 @@ from torch import nn
 
 from fxsplit._compat.dynamo import compiler_around
 from fxsplit.capture.fallback import Fallback
+from fxsplit.capture.generalizing import likely_shapes
 from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.program_cache import Entry, ProgramCache
 from fxsplit.capture.sizes import Shapes
@@ -58,7 +59,8 @@ class Dispatcher:
 
     def __init__(self, account: Account) -> None:
         self.account = account
-        self._caches: defaultdict[tuple[nn.Module, str], ProgramCache] = defaultdict(ProgramCache)
+        new_cache = functools.partial(ProgramCache, functools.partial(likely_shapes, account.model))
+        self._caches: defaultdict[tuple[nn.Module, str], ProgramCache] = defaultdict(new_cache)
         #: Functions on which capture itself failed, and for which arguments. It is not tried again for those.
         self._faults: dict[tuple[nn.Module, str], tuple[tuple[Any, ...], Fallback]] = {}
         self._is_major: dict[nn.Module, bool] = {}
@@ -84,7 +86,17 @@ class Dispatcher:
             fallback = Fallback.after(error)
             self._faults[request.key] = inputs.signature(), fallback
             return fallback
-        return entry if entry.program is not None else Fallback(str(entry.reason))
+        if entry.program is None:
+            return Fallback(str(entry.reason), program=entry.traced_at(inputs.shapes))
+        return entry
+
+    def after_moves(self) -> Dispatcher:
+        """One for the same layers in other places. It keeps the traces, and nothing that was made from them."""
+        moved = Dispatcher(self.account)
+        moved._caches = self._caches
+        for cache in self._caches.values():
+            cache.follow_weights()
+        return moved
 
     def lower(
         self, entry: Entry, plan: Plan, request: Request, output_device: torch.device | None

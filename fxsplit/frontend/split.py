@@ -193,7 +193,7 @@ class Split(Saved, part="split"):
         elif ticket.lengths or dispatcher.is_major(request.module):
             request = dataclasses.replace(request, lengths=ticket.lengths)
             found = dispatcher.find(request, traced)
-            admission = admit(ticket, request, dispatcher.demand(request, found), _program_of(request, found, traced))
+            admission = admit(ticket, request, dispatcher.demand(request, found), _program_of(found, traced))
             if admission and self._dispatcher is not dispatcher:
                 # The weights have moved, and graphs are made for one placement.
                 found = self._dispatcher.find(request, admission.traced)
@@ -269,12 +269,13 @@ class Split(Saved, part="split"):
         with_cleanup(lambda: None, self.patcher.detach)
         overrides.unroute_calls(outermost)
 
-    def _forget_graphs(self) -> None:
-        self._dispatcher, self.last_graph = Dispatcher(self.account), None
+    def _forget_graphs(self, *, keep_traces: bool = False) -> None:
+        self._dispatcher = self._dispatcher.after_moves() if keep_traces else Dispatcher(self.account)
+        self.last_graph = None
         self.account.recordings.clear()
 
     def _on_placed(self) -> None:
-        self._forget_graphs()
+        self._forget_graphs(keep_traces=True)
         whereabouts = self._dispatcher.map().whereabouts if self.plan else {}
         self.patcher.route({module for module, at in whereabouts.items() if at.device is not None and not at.spans})
 
@@ -300,8 +301,6 @@ class Split(Saved, part="split"):
         return twin
 
 
-def _program_of(request: Request, found: Entry | Fallback, traced: Capture | None) -> Program | None:
-    """The call's graph at this call's own sizes, if one is at hand."""
-    if isinstance(found, Entry) and found.shapes == request.inputs.shapes:
-        return found.program
-    return traced.program if traced else None
+def _program_of(found: Entry | Fallback, traced: Capture | None) -> Program | None:
+    """A graph that is true for the call's sizes, if one is at hand."""
+    return found.program or (traced.program if traced else None)

@@ -19,6 +19,7 @@ from cost_models.memory import Memory
 from fxsplit import compiler
 from fxsplit._compat import torch_private as private
 from fxsplit.capture.fallback import Fallback
+from fxsplit.capture.generalizing import likely_shapes, most_general
 from fxsplit.capture.program import Program
 from fxsplit.capture.specialize import at_sizes
 from fxsplit.capture.tracing import Capture, capture_costliest, named_tensors
@@ -79,7 +80,8 @@ class CallPlanner:
         if self.known is not None:
             return at_sizes(self.known, self.request.inputs.shapes)
         function, inputs, device = self.request.function, self.request.inputs, trace_device(self.options.devices)
-        self.traced = self.guarded(lambda: capture_costliest(self.model, function, inputs, device))
+        trace = functools.partial(capture_costliest, self.model, function, device=device)
+        self.traced = self.guarded(lambda: most_general(inputs, trace, likely_shapes(self.model, inputs)))
         program = at_sizes(self.traced.program, inputs.shapes) if self.traced else None
         if program is not None and program.error and any(each.requires_grad for each in self.model.parameters()):
             # The trace may have stopped before the first weight.

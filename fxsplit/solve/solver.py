@@ -50,7 +50,10 @@ def solve(problems: Sequence[Problem], goal: Goal) -> Solution:
 
 def alone_s(problem: Problem, goal: Goal) -> tuple[float | None, ...]:
     """Each device's step time for the whole model; None where it would not fit."""
-    return tuple((each := _alone(problem, device, goal)) and each.evaluation.step_time_s for device in range(len(problem.devices)))
+    return tuple(
+        (each := _alone(problem, device, goal)) and each.evaluation.step_time_s
+        for device in range(len(problem.devices))
+    )
 
 
 def bound_s(problem: Problem, goal: Goal) -> float:
