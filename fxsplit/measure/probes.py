@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import timeit
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -90,13 +91,28 @@ def _time(case: Case, clock: Clock, device: Device) -> Timing:
     wanted = [operand for operand in operands if operand.requires_grad]
     gradients = [torch.ones_like(results[index]) for index in differentiable]
     reading = clock.time([forward, backward])
-    # A stage starts autograd once, not once for each op, so the time of a start is taken off.
-    idle = min(timeit.repeat(lambda: torch.autograd.grad(wanted[0], wanted[0], wanted[0]), number=1, repeat=3))
-    forward_s, backward_s = reading.device_s
+    (forward_s, backward_s), own_s = reading.device_s, _probe_s(case, operands, wanted[0])
     if device.is_accelerator:
         host_s = clock.issue_time([forward, backward], reading)
-        return Timing(forward_s, backward_s, max(host_s - idle, host_s / 4))
-    return Timing(forward_s, max(backward_s - idle, backward_s / 4))
+        return Timing(forward_s, backward_s, max(host_s - own_s, host_s / 6))
+    return Timing(forward_s, max(backward_s - own_s, backward_s / 4))
+
+
+def _probe_s(case: Case, operands: Sequence[torch.Tensor], leaf: torch.Tensor) -> float:
+    """The host's time for a probe of no op. A stage starts autograd and autocast once, not once for each op.
+
+    Autograd takes a short cut through an empty graph, so this is extrapolated from probes of one view and of three.
+    """
+
+    def of_views(count: int) -> float:
+        def views(*args: Any, **kwargs: Any) -> torch.Tensor:
+            return functools.reduce(torch.Tensor.view_as, [leaf] * count, leaf)
+
+        run = replace(case, target=views).bound_to(operands, leaf.device)
+        return min(timeit.repeat(lambda: torch.autograd.grad(run(), [leaf], [leaf]), number=1, repeat=3))
+
+    one_s = of_views(1)
+    return one_s - max(of_views(3) - one_s, 0.0) / 2
 
 
 class OwnGenerator(private.TorchDispatchMode):

@@ -11,6 +11,7 @@ import numpy as np
 from torch.fx import Node
 
 from cost_models.memory import Memory
+from fxsplit.capture.program import info
 from fxsplit.measure.formulation import Step
 from fxsplit.measure.profile import DeviceProfile
 from fxsplit.measure.shards.events import Begin, Event, Pass
@@ -83,7 +84,22 @@ class GroupCosts:
             whole_bytes = alone.undivided * (count > 1)
             own[self.homes[index]] += replace(alone, activations=whole_bytes, undivided=whole_bytes, transient=0)
             memories.append(own)
+        memories[0] = [own + more for own, more in zip(memories[0], self._of_exchanges, strict=True)]
         return memories
+
+    @cached_property
+    def _of_exchanges(self) -> list[Memory]:
+        """Each device's side streams keep a pool for two arrivals. The inputs' gradients are joined from pieces."""
+        largest, gradients = np.zeros((2, len(self.group.devices)))
+        for copies in (each.copies for each in self._events if isinstance(each, Begin)):
+            between = np.zeros((len(largest), len(largest)))
+            for ends, size_bytes in copies.pieces.items():
+                between[ends] = size_bytes
+            largest = np.max([largest, between.sum(0), between.sum(1) * copies.has_gradient], 0)
+            if copies.has_gradient and copies.source in self.step.program.inputs:
+                gradients[0] += between.sum() + info(copies.source).size_bytes
+        pairs = zip(largest, gradients, strict=True)
+        return [Memory(copies=int(2 * each), activations=int(more), undivided=int(more)) for each, more in pairs]
 
     def _alone(self, site: int) -> Cost:
         costs = self.problem.sites[site].costs
