@@ -18,6 +18,8 @@ from cost_models.schedule import StageCost, make_schedule
 COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 #: On a GPU, reading a layer's weights takes about as long as multiplying them with this many tokens.
 USUAL_OVERHEAD = 256
+#: What a decoding step loses at each cut, to copy a token and to launch the next device's work.
+HOP_S = 1e-4
 #: Matrix kernels work on tiles, so long parts end at a multiple of this.
 _TILE = 64
 #: More parts must save this share of the time.

@@ -123,7 +123,7 @@ def compile(
         if planned is not None:
             check_plan(planned, model, parsed)
         elif inputs is not None:
-            planner = planner_for(model, inputs, parsed)
+            planner = planner_for(model, inputs, parsed, will_run=True)
             planned, traced = planner.plan(), planner.traced
         if planned is not None and parsed.mode == "graph" and planned.eager:
             raise FxsplitError(f'The model cannot run as a graph: {planned.eager}. Change that, or use mode="auto".')
@@ -277,10 +277,12 @@ def example_inputs(model: nn.Module, args: Any, kwargs: Any) -> Inputs:
     return Inputs.of(args, dict(kwargs or {}), with_counters=True)
 
 
-def planner_for(model: nn.Module, inputs: Inputs, options: Options, lengths: Lengths | None = None) -> CallPlanner:
+def planner_for(
+    model: nn.Module, inputs: Inputs, options: Options, lengths: Lengths | None = None, *, will_run: bool = False
+) -> CallPlanner:
     split = split_of(model)
     request = Request(model, split.forward if split else model.forward, inputs, lengths=lengths)
-    planner = CallPlanner(model, options, request)
+    planner = CallPlanner(model, options, request, will_run=will_run)
     if (program := planner.program) is not None and program.rejected:
         shapes = ", ".join(f"{name} {list(shape)}" for name, shape in zip(inputs.names(), inputs.shapes, strict=True))
         raise FxsplitError(

@@ -94,6 +94,20 @@ class Inference:
             self._outcomes[key] = outcome
         return result, shared
 
+    def run_function(
+        self, function: Hashable, inputs: Sequence[torch.Tensor], context: Hashable, infer: Callable[[], torch.Tensor]
+    ) -> torch.Tensor:
+        """Like ``run``, for a function that returns one new tensor. Equal functions give results that look alike."""
+        if not all(map(self._geometry, inputs)):
+            return infer()
+        key = function, context, torch.is_grad_enabled(), self._key(inputs)
+        if (outcome := self._outcomes.get(key)) is not None:
+            return self._repeat(outcome, inputs)
+        result = infer()
+        if outcome := self._outcome(inputs, result, (), ()):
+            self._outcomes[key] = outcome
+        return result
+
     def _key(self, values: Sequence[Any]) -> tuple[Any, ...]:
         key: list[Any] = []
         for value in values:

@@ -106,8 +106,13 @@ class Recorder(GraphBuilder):
         fakes = tuple(map(self._fake, args))
         self._note_autocast()
         operands = tuple(map(self._operand, fakes))
-        with self._plain_dispatch(), torch.autocast(self.device.type, self._autocast, self._autocast is not None):
-            result = stand_in(*fakes)
+
+        def infer() -> torch.Tensor:
+            with torch.autocast(self.device.type, self._autocast, self._autocast is not None):
+                return stand_in(*fakes)
+
+        with self._plain_dispatch():
+            result = self._inference.run_function(target, fakes, self._autocast, infer)
         self._bind(result, _under(self._autocast, self._add(target, operands, {})))
         return result
 

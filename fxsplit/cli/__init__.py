@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import sys
 import warnings
 from collections.abc import Sequence
@@ -26,6 +28,10 @@ app.command()(serve.serve)
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run a command and exit: with 1 if it failed, and with 2 if its flags were wrong."""
+    if argv is None and sys.argv[1:2] == ["explain"]:
+        # The process is short-lived, and collecting its imports and graphs would take a fifth of its time.
+        gc.disable()
+        atexit.register(gc.freeze)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: typer.echo(f"Warning: {message}", err=True)

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -14,7 +15,7 @@ from fxsplit.errors import FxsplitError, suggestion
 MAX_ELEMENTS = 1 << 40
 
 _SPEC = re.compile(
-    r"(?:(?P<name>[^\W\d]\w*)\s*[=:]\s*)?[(\[]?\s*"
+    r"(?:(?P<name>[^\W\d][\w.]*)\s*[=:]\s*)?[(\[]?\s*"
     r"(?P<shape>\d{1,15}(?:\s*[x,*\N{MULTIPLICATION SIGN}]\s*\d{1,15})*)"
     r",?\s*[)\]]?(?:\s*:\s*(?P<dtype>[\w.]+))?",
     re.IGNORECASE,
@@ -25,7 +26,7 @@ _HOLDS_INTEGERS = re.compile(r"(.*_)?(ids|labels|tokens|idx|attention_mask)")
 
 @dataclass(frozen=True)
 class InputSpec:
-    """An input without its values. One with no name is positional."""
+    """An input without its values. One with no name is positional, and one named ``a.b`` is an entry of a dict."""
 
     name: str | None
     shape: tuple[int, ...]
@@ -60,10 +61,16 @@ def dtype_called(text: str) -> torch.dtype:
 
 def arguments(
     specs: Sequence[InputSpec], floating: torch.dtype, device: str
-) -> tuple[tuple[torch.Tensor, ...], dict[str, torch.Tensor]]:
+) -> tuple[tuple[torch.Tensor, ...], dict[str, Any]]:
     """The positional and the keyword arguments of a call."""
     names = [spec.name for spec in specs if spec.name]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise FxsplitError(f"--input gives {repeated[0]} twice.")
     args = tuple(spec.tensor(floating, device) for spec in specs if not spec.name)
-    return args, {spec.name: spec.tensor(floating, device) for spec in specs if spec.name}
+    kwargs: dict[str, Any] = {}
+    for spec in filter(lambda each: each.name, specs):
+        outer, _, inner = str(spec.name).rpartition(".")
+        if outer in names:
+            raise FxsplitError(f"--input gives {outer} both as a tensor and as a dict.")
+        (kwargs.setdefault(outer, {}) if outer else kwargs)[inner] = spec.tensor(floating, device)
+    return args, kwargs

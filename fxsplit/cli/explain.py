@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import sys
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
@@ -44,10 +45,10 @@ def explain(target: str, **given: Any) -> None:
 
 
 def _is_saved_plan(target: str) -> bool:
-    """A config may have any name. Unlike a plan, it is small and gives the model's type."""
+    """A config may have any name. Unlike a plan, it is small and gives the model's type or class."""
     path = Path(target).expanduser()
     if path.name == "config.json" or path.suffix == ".py":
         return False
     with suppress(OSError), path.open("rb") as file:
-        return b'"model_type"' not in file.read(_MAX_CONFIG_BYTES)
+        return not re.search(rb'"(model_type|_class_name)"', file.read(_MAX_CONFIG_BYTES))
     return path.suffix.lower() == ".json"

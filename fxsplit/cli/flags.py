@@ -21,7 +21,7 @@ class Flags:
     MODEL is one of:
       file.py:name         a model, or a function or class that builds one
       package.module:name  the same, from an installed module
-      org/name, a folder   a Hugging Face model; only its config is read
+      org/name, a folder   a transformers or diffusers model's config
       plan.json            a saved plan
 
     \b

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxsplit.cli import hub
+from fxsplit.cli import diffusion, hub
 from fxsplit.cli.example_inputs import dtype_called
 from fxsplit.cli.failures import failing_as
 from fxsplit.cli.flags import Flags
@@ -32,7 +32,7 @@ def builder(flags: Flags) -> Callable[[], nn.Module]:
     if target.endswith(".py"):
         source, name = target, ""
     elif not source or os.path.exists(target):
-        return hub.builder(target, dtype, bool(flags.generate))
+        return _from_config(target, dtype, bool(flags.generate))
     found: object = _import(source)
     for attribute in name.split("."):
         if not hasattr(found, attribute):
@@ -40,6 +40,16 @@ def builder(flags: Flags) -> Callable[[], nn.Module]:
             raise FxsplitError(fault + suggestion(attribute, _candidates(found)))
         found = getattr(found, attribute)
     return partial(_build, target, found, dtype)
+
+
+def _from_config(name: str, dtype: torch.dtype | None, generates: bool) -> Callable[[], nn.Module]:
+    try:
+        return hub.builder(name, dtype, generates)
+    except FxsplitError as error:
+        # A hub that cannot be reached is not asked again.
+        if isinstance(error.__cause__, OSError) or not (build := diffusion.builder(name, dtype)):
+            raise
+        return build
 
 
 def _import(source: str) -> ModuleType:

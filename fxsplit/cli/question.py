@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from cost_models.tokens import HOP_S
 from fxsplit import api
-from fxsplit.cli import hub
+from fxsplit.cli import diffusion, hub
 from fxsplit.cli.adapting import adapt
 from fxsplit.cli.example_inputs import InputSpec, arguments
 from fxsplit.cli.failures import failing_as
@@ -23,7 +24,12 @@ from fxsplit.errors import FxsplitError
 from fxsplit.integrations import Lengths, can_generate, is_library_cache
 from fxsplit.options import load_catalogue, parse_options
 from fxsplit.plans import Findings, Plan
-from fxsplit.solve import evaluate
+from fxsplit.solve import Solution, evaluate
+
+#: What transformers' ``generate`` takes between two steps, while the devices wait.
+_GENERATE_S = 1e-3
+#: The host takes this many times the cost of its launches for a step on catalogue cards: most of its ops are views.
+_HOST_FACTOR = 2.5
 
 
 class Question:
@@ -84,9 +90,10 @@ class Question:
         if "encoder_last_hidden_state" in output:
             state["encoder_outputs"] = (output["encoder_last_hidden_state"],)
         token = torch.ones(self.batch, 1, dtype=torch.int64, device=self._device)
-        solution = self._plan((), {tokens.name or "input_ids": token, "use_cache": True, **state}, plan).solution
+        step = self._plan((), {tokens.name or "input_ids": token, "use_cache": True, **state}, plan)
         self.model.set_experts_implementation(experts)
-        return evaluate(solution.problem, solution.stages).step_time_s
+        is_replayed = not (step.eager or step.evaluation.loading.loads or self._flags.quantize == "8bit")
+        return _token_s(step.solution, is_replayed=is_replayed) + _GENERATE_S
 
     def _arguments(self, inputs: Sequence[InputSpec], device: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
         dtypes = (weight.dtype for weight in self.model.parameters() if weight.is_floating_point())
@@ -114,8 +121,22 @@ class Question:
             return planner.plan(prompts, leanest=leanest)
 
 
+def _token_s(solution: Solution, *, is_replayed: bool) -> float:
+    """A replayed step leaves the host only its guards to check, which it does while the devices work."""
+    problem, stages = solution.problem, solution.stages
+    costs = list(filter(None, (problem.sites[site].costs[stage.device] for stage in stages for site in stage.sites)))
+    if is_replayed:
+        device_s = sum(cost.forward_s for cost in costs) + HOP_S * (len(stages) - 1)
+        return max(device_s, sum(cost.serial_s for cost in costs))
+    factor = _HOST_FACTOR if problem.devices[0].estimated else 1.0
+    host_s = sum(cost.serial_s + factor * cost.host_s for cost in costs)
+    return max(evaluate(problem, stages).step_time_s, host_s)
+
+
 def _inputs(model: Any, specs: list[InputSpec], flags: Flags) -> list[InputSpec]:
-    if hub.is_hub_model(model) and len(specs) == 1 and not specs[0].name:
+    if diffusion.is_diffusers_model(model):
+        specs = diffusion.example_inputs(model, specs, flags)
+    elif hub.is_hub_model(model) and len(specs) == 1 and not specs[0].name:
         specs = [replace(specs[0], name=str(model.main_input_name))]
     elif hub.is_hub_model(model) and not specs:
         specs = hub.example_inputs(model, flags)

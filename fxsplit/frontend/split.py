@@ -33,10 +33,11 @@ from fxsplit.frontend.executable import Executable
 from fxsplit.frontend.patcher import Patcher
 from fxsplit.frontend.replayer import Prepared, Replayer
 from fxsplit.frontend.saving import Saved
-from fxsplit.interrupts import with_cleanup, with_lock
+from fxsplit.interrupts import with_cleanup, with_lock, without_collections
 from fxsplit.measure.optimizers import OptimizerCost
 from fxsplit.options import Options, Settings
 from fxsplit.plans import LastCall, Plan
+from fxsplit.report.reasons import left_out
 from fxsplit.residency.admission import Admission, admit, observe, rename
 from fxsplit.residency.ledger import LEDGER, Account, Ticket
 from fxsplit.residency.moving import move
@@ -75,7 +76,7 @@ class Split(Saved, part="split"):
         self.last_call: LastCall | None = None
         self.last_graph: tuple[Executable, Entry] | None = None
         self._dispatcher = Dispatcher(self.account)
-        self._has_warned = False
+        self._has_warned = self._has_named_idle = False
         #: For each running ``generate``, what replays its steps.
         self._replayers: dict[tuple[Ticket | None, nn.Module], Replayer] = {}
         LEDGER.open(self.account)
@@ -157,7 +158,9 @@ class Split(Saved, part="split"):
     def prepare(self, request: Request, traced: Capture | None, ticket: Ticket) -> Prepared:
         """Do all that comes before a call's effects. ``traced`` is a trace of the call, if there is one."""
         LEDGER.enter(ticket)
-        while (prepared := with_lock(LEDGER.lock, partial(self._with_room, request, traced, ticket))) is None:
+        # Tracing and planning make many objects, few of which last.
+        locked = partial(without_collections, partial(self._with_room, request, traced, ticket))
+        while (prepared := with_lock(LEDGER.lock, locked)) is None:
             LEDGER.wait_for_rivals(ticket)
         return prepared
 
@@ -205,6 +208,7 @@ class Split(Saved, part="split"):
         if admission.plan is None:
             self.follow_changes(place_unplanned=True)
             return UNPLANNED, admission
+        self._name_idle_devices(admission.plan)
         if isinstance(found, Fallback):
             return found, admission
         route = self._dispatcher.lower(found, admission.plan, request, request.inputs.device)
@@ -278,6 +282,13 @@ class Split(Saved, part="split"):
         self._forget_graphs(keep_traces=True)
         whereabouts = self._dispatcher.map().whereabouts if self.plan else {}
         self.patcher.route({module for module, at in whereabouts.items() if at.device is not None and not at.spans})
+
+    def _name_idle_devices(self, plan: Plan) -> None:
+        """Say once why the planner has left out a device. One that the user's own cuts leave out is no surprise."""
+        options, is_idle = self.options, len(plan.solution.used_devices) < len(self.options.devices)
+        if is_idle and not self._has_named_idle and not (options.split_at or options.pin or options.plan):
+            self._has_named_idle = True
+            warn(f"fxsplit does not use all devices for this {plan.model}. {' '.join(left_out(plan.solution))}")
 
     # ---- saving ----------------------------------------------------------------------------------
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Mapping, Sequence
@@ -125,6 +126,7 @@ def _reshaped(before: Sequence[Size], share: Share, after: Sequence[Size]) -> Sh
     return None
 
 
+@functools.lru_cache(maxsize=4096, typed=True)
 def quotient(dividend: Size, divisor: Size) -> Size | None:
     """The quotient, if it is whole for every value of the symbols."""
     if isinstance(dividend, int) and isinstance(divisor, int):

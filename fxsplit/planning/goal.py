@@ -42,7 +42,7 @@ def stages_by_hand(step: Step, options: Options) -> tuple[solve.Stage, ...] | No
 def stages_starting_at(starts: Sequence[int], sites: int) -> tuple[solve.Stage, ...]:
     """One on each device in turn, but for those that would be empty."""
     spans = enumerate(pairwise([*starts, sites]))
-    return tuple(solve.Stage((device,), tuple(range(start, end))) for device, (start, end) in spans if start < end)
+    return tuple(solve.Stage(device, tuple(range(start, end))) for device, (start, end) in spans if start < end)
 
 
 def first_site(cut: str, step: Step, options: Options) -> int:
@@ -64,7 +64,7 @@ def stages_of(plan: Plan, sites: Sequence[Site], *, with_recompute: bool) -> tup
     ranks, stages = planned_stages(plan, sites), plan.solution.stages
     return tuple(
         solve.Stage(
-            stages[rank % len(stages)].devices,
+            stages[rank % len(stages)].device,
             tuple(index for index, own in enumerate(ranks) if own == rank),
             with_recompute and stages[rank % len(stages)].recompute,
         )

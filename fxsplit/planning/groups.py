@@ -110,7 +110,7 @@ class Grouping:
     ) -> Solution:
         """Takes the fastest axis that fits. Shares follow the devices' speeds, or their memory if they must."""
         if len(groups) == 1 and keep is None:
-            goal = replace(goal, stages=(Stage(groups[0][:1], tuple(range(len(self.step.sites)))),))
+            goal = replace(goal, stages=(Stage(groups[0][0], tuple(range(len(self.step.sites)))),))
         homes = [self._homes(group, len(groups), keep) for group in groups]
         failure = DoesNotFitError("No group of devices is fast enough.")
         for by_memory in (1.0,) if goal.objective == "memory" else (0.0, 0.5, 1.0):

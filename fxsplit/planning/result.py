@@ -39,7 +39,7 @@ def warn_about(plan: Plan, cuts: Sequence[str] | None) -> None:
     if solution.timed_out:
         warn(f"fxsplit ran out of time planning; the plan is within {solution.gap:.1%} of the best.")
     for device, cut in enumerate(("the start", *cuts) if cuts else ()):
-        if all(device not in stage.devices for stage in solution.stages):
+        if all(device != stage.device for stage in solution.stages):
             warn(f"split_at leaves {solution.problem.devices[device].name} nothing to run from {cut} to the next cut.")
 
 

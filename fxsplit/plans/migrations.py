@@ -20,15 +20,7 @@ def from_format_1(solution: Document) -> Document:
     return solution | {"problem": problem, "stages": list(map(renamed, solution["stages"]))}
 
 
-def with_groups(stage: Document) -> Document:
-    """Formats 1 and 2 give a stage one ``device``, which is a group of one."""
-    if "devices" in stage:
-        raise ValueError("a stage has the unknown field 'devices'")
-    return {name: value for name, value in stage.items() if name != "device"} | {"devices": [stage["device"]]}
-
-
 def from_pickle(state: Document) -> Document:
     """A pickle of format 1 holds the solver's objects, which ``_compat.former_names`` loads as plain records."""
     fields: Document = json.loads(json.dumps(state, default=vars))
-    solution = from_format_1(fields["solution"])
-    return fields | {"solution": solution | {"stages": list(map(with_groups, solution["stages"]))}}
+    return fields | {"solution": from_format_1(fields["solution"])}

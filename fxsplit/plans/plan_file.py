@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fxsplit.errors import FxsplitError
-from fxsplit.plans.migrations import Document, from_format_1, with_groups
+from fxsplit.plans.migrations import Document, from_format_1
 from fxsplit.solve import Problem, Solution, evaluate
 
 FORMAT = 3
@@ -24,7 +24,7 @@ def dumps(fields: Document) -> str:
     problem = solution.pop("problem")
     devices, sites = ([each["name"] for each in problem[key]] for key in ("devices", "sites"))
     stages = (_relabelled(stage, sites.__getitem__) for stage in solution["stages"])
-    solution["stages"] = [{"device": devices[stage.pop("devices")[0]], **stage} for stage in stages]
+    solution["stages"] = [stage | {"device": devices[stage["device"]]} for stage in stages]
     sections = [
         *(f'"{key}": {_indented(value, 3)}' for key, value in {"format": FORMAT, **head, **solution}.items()),
         f'"weights": {_indented(weights, 1)}',
@@ -59,7 +59,7 @@ def loads(data: bytes | str) -> Document:
         stages = [
             _relabelled(stage | {"device": devices[stage["device"]]}, sites.__getitem__) for stage in solution["stages"]
         ]
-        return document | {"solution": solution | {"stages": list(map(with_groups, stages))}}
+        return document | {"solution": solution | {"stages": stages}}
     except KeyError as error:
         raise ValueError(f"the field {error} is missing") from None
     except TypeError:

@@ -69,7 +69,7 @@ def _ideal(workload: Workload, mesh: Mesh, goal: solve.Goal) -> Choice:
     for count in workload.counts:
         problem = workload.ideal_problem(mesh, count)
         for recompute in (False, True) if goal.recompute == "auto" else (goal.recompute is True,):
-            choice, fits = _rate(workload, mesh, problem, [solve.Stage((k,), (k,), recompute) for k in range(mesh.pp)])
+            choice, fits = _rate(workload, mesh, problem, [solve.Stage(k, (k,), recompute) for k in range(mesh.pp)])
             ideals.append(choice if fits else choice._replace(step_time_s=math.inf))
             if fits:
                 break

@@ -13,7 +13,7 @@ from fxsplit.capture.program import Program, base_of, info, infos
 from fxsplit.measure.formulation import Step
 from fxsplit.measure.profile import DeviceProfile
 from fxsplit.passes.sites import Site
-from fxsplit.ranks.tensor_groups import Group, sharded_dims
+from fxsplit.ranks.tensor_groups import TensorGroup, sharded_dims
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def chain_values(step: Step, sent: Collection[Node]) -> Iterator[solve.Value]:
     yield from (solve.Value(site, (site + 1,), 0, differentiable=False) for site in range(last))
 
 
-def traits_of(step: Step, groups: Sequence[Group], profile: DeviceProfile) -> Iterator[SiteTraits]:
+def traits_of(step: Step, groups: Sequence[TensorGroup], profile: DeviceProfile) -> Iterator[SiteTraits]:
     program, sharded, rows = step.program, sharded_dims(groups), {group.row.node for group in groups}
     inside = {node for group in groups for node in (*group.between, *(column.node for column in group.columns))}
     # The columns of a group sum the gradient of an input that they share once.

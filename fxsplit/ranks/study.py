@@ -30,7 +30,7 @@ from fxsplit.ranks.mesh import Mesh, Topology
 from fxsplit.ranks.mesh_options import MeshOptions
 from fxsplit.ranks.site_chain import chain_values, join_sites, traits_of
 from fxsplit.ranks.stages import Dependencies, Staging
-from fxsplit.ranks.tensor_groups import Group, find_groups, sharded_dims
+from fxsplit.ranks.tensor_groups import TensorGroup, find_groups, sharded_dims
 from fxsplit.ranks.workload import Measured, Workload
 
 _MAX_AUTOMATIC_MICROBATCHES = 64
@@ -149,7 +149,7 @@ def _trace(model: nn.Module, inputs: Inputs, device: torch.device) -> Program:
     return for_ranks(program, model)
 
 
-def _groups(program: Program, paths: Sequence[str] | None) -> list[Group]:
+def _groups(program: Program, paths: Sequence[str] | None) -> list[TensorGroup]:
     groups = find_groups(program, lambda name: paths is None or any(is_within(name, path) for path in paths))
     divided = sharded_dims(groups)
     for path in paths or ():
@@ -162,7 +162,7 @@ def _groups(program: Program, paths: Sequence[str] | None) -> list[Group]:
     return groups
 
 
-def _objection_to_tp(groups: Sequence[Group], tp: int) -> str | None:
+def _objection_to_tp(groups: Sequence[TensorGroup], tp: int) -> str | None:
     if tp > 1 and not groups:
         return (
             f"tp={tp} has nothing to divide: the model has no pair of linear layers with only elementwise work "

@@ -43,7 +43,7 @@ class Linear:
 
 
 @dataclass(frozen=True)
-class Group:
+class TensorGroup:
     """``between`` are the ops on the paths from the columns to the row, in order."""
 
     columns: tuple[Linear, ...]
@@ -100,7 +100,7 @@ class Group:
         return next((parts for parts in sympy.divisors(self.width)[:0:-1] if self.divide(parts) is not None), 1)
 
 
-def find_groups(program: Program, chosen: Callable[[str], bool] = lambda _: True) -> list[Group]:
+def find_groups(program: Program, chosen: Callable[[str], bool] = lambda _: True) -> list[TensorGroup]:
     """The groups made of layers whose weights are ``chosen``, by name. No layer is in two."""
     linears = {node: linear for node in program.ops if (linear := _linear(program, node))}
     free = {node for node, linear in linears.items() if chosen(linear.name)}
@@ -115,7 +115,7 @@ def find_groups(program: Program, chosen: Callable[[str], bool] = lambda _: True
     return groups
 
 
-def sharded_dims(groups: Sequence[Group]) -> dict[str, int]:
+def sharded_dims(groups: Sequence[TensorGroup]) -> dict[str, int]:
     return {str(chain[0].target): dim for group in groups for chain, dim in group.sharded()}
 
 
@@ -139,7 +139,7 @@ def _parameter(program: Program, operand: Any, rank: int) -> tuple[Node, ...]:
     return (operand,) if program.is_parameter(operand) else ()
 
 
-def _ending_in(row: Linear, linears: Mapping[Node, Linear], free: Collection[Node]) -> Group | None:
+def _ending_in(row: Linear, linears: Mapping[Node, Linear], free: Collection[Node]) -> TensorGroup | None:
     """The nearest linear layers before ``row``, if nothing that they compute goes anywhere else."""
     before, pending = {row.input}, [row.input]
     while pending:
@@ -157,11 +157,11 @@ def _ending_in(row: Linear, linears: Mapping[Node, Linear], free: Collection[Nod
             inside.add(node)
     is_closed = all(user in inside or user is row.node for node in inside for user in node.users)
     if columns and is_closed and not any(node in linears or writes(node) for node in between):
-        return Group(tuple(columns), tuple(between), row)
+        return TensorGroup(tuple(columns), tuple(between), row)
     return None
 
 
-def _with_own_weights(groups: Sequence[Group]) -> list[Group]:
+def _with_own_weights(groups: Sequence[TensorGroup]) -> list[TensorGroup]:
     """A weight that is divided for one use must be divided alike for all."""
     chains = [(chain, dim) for group in groups for chain, dim in group.sharded()]
     layers = {each.node for group in groups for each in (*group.columns, group.row)}

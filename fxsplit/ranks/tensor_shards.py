@@ -15,7 +15,7 @@ from fxsplit.capture.program import Program, TensorInfo, copied, info, infos, op
 from fxsplit.errors import FxsplitError
 from fxsplit.passes.division import call_of
 from fxsplit.passes.placements import Extent, Share
-from fxsplit.ranks.tensor_groups import Group, Linear, find_groups, sharded_dims
+from fxsplit.ranks.tensor_groups import Linear, TensorGroup, find_groups, sharded_dims
 
 aten = torch.ops.aten
 
@@ -53,7 +53,7 @@ class _Sharder:
 
         self._sum, self._sum_gradient = sum_over_ranks, sum_gradient_over_ranks
 
-    def rewrite(self, groups: Sequence[Group]) -> None:
+    def rewrite(self, groups: Sequence[TensorGroup]) -> None:
         # Rules go by whole shapes, and a weight may serve several groups, so tensors are narrowed last, and once.
         narrowed = {node: Share(dim) for group in groups for chain, dim in group.sharded() for node in chain}
         for divisions in [group.divide(self._extent.total) or {} for group in groups]:

@@ -55,7 +55,7 @@ def even_stages(problem: Problem, recompute: bool) -> list[Stage]:
     share_s = done_s[-1] / devices
     cuts = [_cut_near(sites, done_s, index * share_s, share_s / 4) for index in range(1, devices)]
     bounds = pairwise([0, *cuts, len(sites)])
-    return [Stage((at,), tuple(range(*bound)), recompute) for at, bound in enumerate(bounds)]
+    return [Stage(at, tuple(range(*bound)), recompute) for at, bound in enumerate(bounds)]
 
 
 def with_device(problem: Problem, stages: Sequence[Stage], device: int) -> Alternative | None:
@@ -77,7 +77,7 @@ def with_device(problem: Problem, stages: Sequence[Stage], device: int) -> Alter
     start, stop = stage.sites.index(given[-1]), stage.sites.index(given[0]) + 1
     parts = [
         replace(stage, sites=stage.sites[:start]),
-        replace(stage, sites=stage.sites[start:stop], devices=(device,)),
+        replace(stage, sites=stage.sites[start:stop], device=device),
         replace(stage, sites=stage.sites[stop:]),
     ]
     return _evaluated(problem, [*stages[:longest], *parts, *stages[longest + 1 :]], parts[1].sites)

@@ -46,9 +46,14 @@ def _one_device(solution: Solution, summary: Summary) -> Iterator[str]:
         if len(summary.devices) > 1 and summary.objective == "time":
             yield f"One device is better: no split that was found beats {summary.stages[0].device} alone."
     elif best is None and solution.alone_s and not pinned:
-        largest = size(max(device.capacity_bytes for device in summary.devices))
-        total = size(sum(summary.peak_bytes.values()))
-        yield f"No single device can hold the model: this plan takes {total}, and the largest has {largest}."
+        largest_bytes = max(device.capacity_bytes for device in summary.devices)
+        weights_bytes = sum(device.memory_bytes["weights"] for device in summary.devices)
+        figures = f"this plan takes {size(sum(summary.peak_bytes.values()))}, and the largest has {size(largest_bytes)}"
+        if weights_bytes > largest_bytes:
+            yield f"No single device can hold the model: {figures}."
+        else:
+            other = ", or with recomputed activations" * summary.training
+            yield f"One device can hold the weights, but this step only in smaller parts if at all{other}: {figures}."
     elif best and speedup and speedup < 1 - NEGLIGIBLE:
         yield f"One device is better for speed: {best.name} alone takes {duration(best.alone_s or 0)} a step."
 
@@ -79,9 +84,8 @@ def _waiting(summary: Summary) -> Iterator[str]:
 def left_out(solution: Solution) -> Iterator[str]:
     """The devices that get no work, and why."""
     problem, by_cause = solution.problem, defaultdict(list)
-    used = {device for stage in solution.stages for device in problem.group_of(stage.device).devices}
     for index, device in enumerate(problem.devices):
-        if index not in used:
+        if index not in solution.used_devices:
             by_cause[_why_left_out(solution, index)].append(device.name)
     for cause, names in by_cause.items():
         yield f"Left out: {', '.join(names)}. {cause}"

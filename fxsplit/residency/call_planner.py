@@ -38,6 +38,7 @@ from fxsplit.residency.ledger import LEDGER, Claims, by_location, weights_bytes,
 from fxsplit.residency.moving import held_memory
 from fxsplit.residency.optimizer_state import live_optimizers
 from fxsplit.residency.request import Request
+from fxsplit.solve import Decoding
 
 T = TypeVar("T")
 
@@ -54,6 +55,7 @@ class CallPlanner:
 
     Attributes:
         known: A program that is true for this call, if there is one. Otherwise the call is traced when that is needed.
+        will_run: Whether the trace is to serve real calls too, which may have other sizes.
         has_run: Whether the call is over, and its results still hold ``call_bytes``.
         copies: Those of the model's copies whose weights the plan counts.
         advises: Whether a refusal names options that would help.
@@ -66,6 +68,7 @@ class CallPlanner:
     options: Options
     request: Request
     known: Program | None = None
+    will_run: bool = True
     has_run: bool = False
     call_bytes: Bytes = field(default_factory=dict)
     copies: Sequence[nn.Module] = ()
@@ -81,7 +84,8 @@ class CallPlanner:
             return at_sizes(self.known, self.request.inputs.shapes)
         function, inputs, device = self.request.function, self.request.inputs, trace_device(self.options.devices)
         trace = functools.partial(capture_costliest, self.model, function, device=device)
-        self.traced = self.guarded(lambda: most_general(inputs, trace, likely_shapes(self.model, inputs)))
+        later = likely_shapes(self.model, inputs) if self.will_run else []
+        self.traced = self.guarded(lambda: most_general(inputs, trace, later))
         program = at_sizes(self.traced.program, inputs.shapes) if self.traced else None
         if program is not None and program.error and any(each.requires_grad for each in self.model.parameters()):
             # The trace may have stopped before the first weight.
@@ -121,13 +125,9 @@ class CallPlanner:
         return self._but(request=dataclasses.replace(self.request, lengths=shortest), made=[])
 
     def time_s(self, plan: Plan) -> float:
-        """The predicted time of the call. Each further token of a generation reads every weight once."""
-        predicted = plan.evaluation
-        if not (steps := self.request.lengths.expected - 1 if self.request.lengths else 0):
-            return predicted.step_time_s
-        reads = zip(predicted.memory, self._read_s_per_byte, strict=True)
-        reads_s = sum(memory.weights * speed for memory, speed in reads)
-        return predicted.step_time_s + steps * (reads_s + sum(load.time_s for load in predicted.loading.loads))
+        """The predicted time of the call, with its further tokens if it generates."""
+        steps = self.request.lengths.expected - 1 if self.request.lengths else 0
+        return plan.evaluation.with_answer_s(Decoding(steps, tuple(self._read_s_per_byte)) if steps else None)
 
     def time_without_peers_s(self) -> float:
         """The call's time if the other models of its pipeline left the devices."""
@@ -253,7 +253,7 @@ class CallPlanner:
 
     @cached_property
     def _optimizers(self) -> list[torch.optim.Optimizer]:
-        return live_optimizers()
+        return live_optimizers() if self.options.devices[0].card is None else []
 
     @cached_property
     def _claims(self) -> Claims:

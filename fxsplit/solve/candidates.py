@@ -29,12 +29,7 @@ class Candidate:
     @cached_property
     def time_s(self) -> float:
         """The step's time, and as much of the time of any decoding as depends on the placement."""
-        evaluation, decoding = self.evaluation, self.problem.decoding
-        if decoding is None:
-            return evaluation.step_time_s
-        reads = zip(evaluation.memory, decoding.extra_s_per_byte, strict=True)
-        token_s = sum(held.weights * speed for held, speed in reads) + sum(at.time_s for at in evaluation.loading.loads)
-        return evaluation.step_time_s + decoding.steps * token_s
+        return self.evaluation.with_answer_s(self.problem.decoding)
 
     @property
     def fits(self) -> bool:
@@ -94,7 +89,7 @@ def joined(candidate: Candidate) -> Candidate:
     """Join neighbouring stages that run on the same device in the same way."""
     runs = groupby(candidate.stages, lambda stage: (stage.device, stage.recompute))
     stages = [
-        Stage((device,), tuple(sorted(site for stage in run for site in stage.sites)), recompute)
+        Stage(device, tuple(sorted(site for stage in run for site in stage.sites)), recompute)
         for (device, recompute), run in runs
     ]
     if len(stages) == len(candidate.stages):

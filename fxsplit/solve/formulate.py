@@ -71,7 +71,7 @@ class Formulator:
         for index, place in enumerate(assignment.places):
             sites = tuple(np.flatnonzero(assignment.stage_of == index).tolist())
             streamed = tuple(sorted(set(sites).intersection(assignment.streamed)))
-            stages.append(Stage((int(self.device_of[place]),), sites, bool(self.recomputes[place]), streamed))
+            stages.append(Stage(int(self.device_of[place]), sites, bool(self.recomputes[place]), streamed))
         return tuple(stages)
 
     def assignment(self, stages: Sequence[Stage]) -> Assignment:

@@ -26,7 +26,7 @@ def solve(problems: Sequence[Problem], goal: Goal) -> Solution:
     if not problems[0].sites:
         return Solution(
             replace(problems[0], decoding=None),
-            (Stage((problems[0].home or 0,), ()),),
+            (Stage(problems[0].home or 0, ()),),
             alone_s=(0.0,) * len(problems[0].devices),
         )
     if problems[0].in_order and len(problems[0].sites) < len(problems[0].devices):
@@ -68,7 +68,7 @@ def bound_s(problem: Problem, goal: Goal) -> float:
 def _alone(problem: Problem, device: int, goal: Goal) -> Candidate | None:
     if not all(site.costs[device] for site in problem.sites):
         return None
-    candidate = Candidate.of(problem, [Stage((device,), tuple(range(len(problem.sites))), goal.recompute is True)])
+    candidate = Candidate.of(problem, [Stage(device, tuple(range(len(problem.sites))), goal.recompute is True)])
     return candidate if candidate.fits else None
 
 

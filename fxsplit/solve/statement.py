@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from cost_models.actions import ScheduleKind
@@ -119,11 +120,11 @@ class Decoding:
     """The tokens that follow a prompt. Each reads every weight once, and loads those that are streamed.
 
     Attributes:
-        extra_s_per_byte: How much longer than the fastest device each one takes to read.
+        s_per_byte: How long each device takes to read. A search counts only what that is beyond the fastest one's.
     """
 
     steps: int
-    extra_s_per_byte: tuple[float, ...]
+    s_per_byte: tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -220,22 +221,16 @@ class Stage:
     """Sites that run together. A stage uses values only from itself and from earlier stages.
 
     Attributes:
-        devices: The group that runs it. No stage is sharded, so each group has one device.
+        device: Where it runs. The first device of one of the problem's groups stands for that group.
         streamed: Those of its sites whose weights stay on the host.
         buffer_bytes: How much of them its device holds at once. A device's stages share one buffer.
     """
 
-    devices: tuple[int, ...]
+    device: int
     sites: tuple[int, ...]
     recompute: bool = False
     streamed: tuple[int, ...] = ()
     buffer_bytes: int = 0
-
-    @property
-    def device(self) -> int:
-        """The only device of its group."""
-        (device,) = self.devices
-        return device
 
 
 @dataclass(frozen=True)
@@ -277,3 +272,7 @@ class Solution:
     gap: float = 0.0
     timed_out: bool = False
     alone_s: tuple[float | None, ...] = ()
+
+    @cached_property
+    def used_devices(self) -> frozenset[int]:
+        return frozenset(device for stage in self.stages for device in self.problem.group_of(stage.device).devices)

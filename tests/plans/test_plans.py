@@ -43,9 +43,7 @@ PLAN = Plan(
     inputs=("tokens: int64[2, 4]",),
     objective="time",
     weights={"embed.weight": Weight((10, 8), "cuda:0"), "tête.scale": Weight((), "t4:0")},
-    solution=Solution(
-        PROBLEM, (Stage((0,), (0,)), Stage((1,), (1,), True), Stage((0,), (2,))), 0.01, True, (1.5, None)
-    ),
+    solution=Solution(PROBLEM, (Stage(0, (0,)), Stage(1, (1,), True), Stage(0, (2,))), 0.01, True, (1.5, None)),
     batch_size=2,
     mixing="mean at net.py:9",
 )

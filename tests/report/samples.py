@@ -32,7 +32,7 @@ def chain(cuts=(8,), on=None, layers=4, slowdowns=(1, 1), microbatches=4, link_s
     links = tuple(tuple(SHARED_MEMORY if a == b else link for b in devices) for a in devices)
     bounds = list(pairwise([0, *cuts, len(sites)]))
     on = on or [at % len(devices) for at in range(len(bounds))]
-    stages = tuple(Stage((device,), tuple(range(*bound))) for device, bound in zip(on, bounds, strict=True))
+    stages = tuple(Stage(device, tuple(range(*bound))) for device, bound in zip(on, bounds, strict=True))
     alone_s = tuple(0.012 * slow * len(sites) if 7 * MIB * len(sites) <= capacity else None for slow in slowdowns)
     solution = Solution(Problem(sites, values, devices, links, microbatches), stages, gap=0.004, alone_s=alone_s)
     weights = {f"{names[u]}.weight": Weight((512, 512), devices[s.device].name) for s in stages for u in s.sites}

@@ -38,7 +38,7 @@ def share_of_the_limit(unsplit, solution):
 
 
 def need_bytes(problem):
-    return evaluate(problem, [Stage((0,), tuple(range(len(problem.sites))))]).memory[0].peak_bytes
+    return evaluate(problem, [Stage(0, tuple(range(len(problem.sites))))]).memory[0].peak_bytes
 
 
 @settings(max_examples=120, deadline=None, derandomize=True, database=None)
@@ -108,7 +108,7 @@ def test_the_cuts_and_the_streamed_weights_are_as_good_as_brute_force_finds(widt
     for layout, kept in product(layouts, product([False, True], repeat=len(weights))):
         own = [tuple(site for site in sites if site in weights and not kept[site // 2]) for sites in layout]
         buffers = [min(2 * max(map(weights.get, each), default=0), sum(map(weights.get, each))) for each in own]
-        stages = [Stage((at,), tuple(layout[at]), False, own[at], buffers[at]) for at in range(len(layout))]
+        stages = [Stage(at, tuple(layout[at]), False, own[at], buffers[at]) for at in range(len(layout))]
         if (evaluation := evaluate(problem, stages)).fits:
             times_s.append(evaluation.step_time_s)
     assert simulated([problem], Goal(offload=True)) <= 1.03 * min(times_s) < max(times_s)
@@ -122,7 +122,7 @@ def test_the_ilp_keeps_the_weight_whose_load_nothing_would_hide():
 
 
 def test_cuts_by_hand_stay_while_weights_are_chosen_to_stream():
-    stages = (Stage((1,), tuple(range(10))), Stage((0,), tuple(range(10, 32))))
+    stages = (Stage(1, tuple(range(10))), Stage(0, tuple(range(10, 32))))
     solution = solve([streaming_chain([256] * 17, [10, 10], 0.7, 1e9)], Goal(stages=stages, offload=True))
     assert [(each.devices, each.sites) for each in solution.stages] == [(each.devices, each.sites) for each in stages]
     assert [bool(each.streamed) for each in solution.stages] == [False, True]
@@ -215,7 +215,7 @@ def test_pins_that_part_a_tie_are_refused_by_name():
 
 
 def test_cuts_by_hand_are_kept_even_across_a_tie():
-    stages = (Stage((1,), tuple(range(8))), Stage((0,), tuple(range(8, 16))))
+    stages = (Stage(1, tuple(range(8))), Stage(0, tuple(range(8, 16))))
     options = [replace(each, ties=((0, 14),)) for each in counts(mlp, [256] * 9, 1024, [10, 10])]
     solution = solve(options, Goal(stages=stages))
     assert solution.stages == stages

@@ -10,10 +10,11 @@ from functools import cached_property
 from cost_models.actions import Schedule
 from cost_models.memory import Memory
 from cost_models.schedule import StageCost, Transfer, make_schedule
+from cost_models.tokens import HOP_S
 from fxsplit.solve.simulation.holdings import can_afford_to_put_off, simulate_memory
 from fxsplit.solve.simulation.loading import Loading, simulate_loads
 from fxsplit.solve.simulation.staged import Crossing, Staged
-from fxsplit.solve.statement import Problem, Stage
+from fxsplit.solve.statement import Decoding, Problem, Stage
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,14 @@ class Evaluation:
     def schedule(self) -> Schedule:
         """With every micro-batch's loads, which are too many to list for each placement that the search tries."""
         return self.without_loads.with_loads(self.loading.loads)
+
+    def with_answer_s(self, decoding: Decoding | None) -> float:
+        """The step's time, and that of the tokens which follow it if it is a prompt."""
+        if decoding is None:
+            return self.step_time_s
+        reads_s = sum(held.weights * speed for held, speed in zip(self.memory, decoding.s_per_byte, strict=True))
+        hops_s = HOP_S * (len(self.stage_costs) - 1)
+        return self.step_time_s + decoding.steps * (reads_s + hops_s + sum(at.time_s for at in self.loading.loads))
 
 
 def evaluate(problem: Problem, stages: Sequence[Stage], timed_as: Sequence[StageCost] = ()) -> Evaluation:

@@ -12,7 +12,7 @@ from fxsplit.solve import Cost, DeviceSpec, Problem, SiteCosts, Stage, Value, ev
 
 COST = Cost(1.0, 2.0, memory=Memory(weights=100, activations=50, transient=7), recomputing=Memory(weights=100))
 LINK = Link(latency_s=0.0, bytes_per_s=40.0)
-HALVES = (Stage((0,), (0, 1)), Stage((1,), (2, 3)))
+HALVES = (Stage(0, (0, 1)), Stage(1, (2, 3)))
 
 
 def chain(*more_values, **fields):
@@ -44,7 +44,7 @@ def test_a_slow_link_for_the_inputs_limits_the_step():
 
 
 def test_a_value_goes_once_to_a_device_and_later_stages_wait_for_that_copy():
-    stages = [Stage((site % 2,), (site,)) for site in range(4)]
+    stages = [Stage(site % 2, (site,)) for site in range(4)]
     problem = replace(chain(), values=(Value(0, (1, 2, 3), 80),))
     evaluation = evaluate(problem, stages)
     assert [(each.source, each.target) for each in evaluation.crossings] == [(0, 1)]
@@ -52,7 +52,7 @@ def test_a_value_goes_once_to_a_device_and_later_stages_wait_for_that_copy():
 
 
 def test_a_device_keeps_what_it_receives_only_in_training():
-    stages = [Stage((site % 2,), (site,)) for site in range(4)]
+    stages = [Stage(site % 2, (site,)) for site in range(4)]
     assert evaluate(chain(microbatches=1), stages).memory[1] == Memory(weights=200, activations=100 + 160, transient=7)
     assert not evaluate(chain(microbatches=1), stages).fits
     inference = evaluate(chain(microbatches=1, schedule="inference"), stages)
@@ -79,14 +79,14 @@ def test_1f1b_does_not_free_what_ops_on_the_whole_batch_keep():
 
 
 def test_a_device_is_fullest_when_forward_has_ended():
-    assert evaluate(chain(microbatches=2), [Stage((0,), (0, 1, 2, 3))]).memory[0].peak_bytes == 400 + 200 + 7
+    assert evaluate(chain(microbatches=2), [Stage(0, (0, 1, 2, 3))]).memory[0].peak_bytes == 400 + 200 + 7
 
 
 def test_a_sites_temporaries_take_the_room_of_later_sites_activations():
     first = SiteCosts("a", (replace(COST, memory=replace(COST.memory, transient=100)),) * 2)
     problem = chain(microbatches=2)
     problem = replace(problem, sites=(first, *problem.sites[1:]))
-    assert evaluate(problem, [Stage((0,), (0, 1, 2, 3))]).memory[0].transient == 100 - 3 * 25
+    assert evaluate(problem, [Stage(0, (0, 1, 2, 3))]).memory[0].transient == 100 - 3 * 25
 
 
 def test_side_streams_keep_pools_for_values_and_for_gradients():
@@ -132,10 +132,10 @@ def test_the_host_pays_for_each_task_and_copy():
     ("stages", "message"),
     [
         (HALVES[:1], "'c' is in 0 stages"),
-        ((*HALVES, Stage((0,), (3,))), "'d' is in 2 stages"),
+        ((*HALVES, Stage(0, (3,))), "'d' is in 2 stages"),
         (HALVES[::-1], "'c' needs the result of 'b'"),
-        ((HALVES[0], Stage((2,), (2, 3))), "there are 2 devices"),
-        ((Stage((1,), (0, 1, 2, 3)),), "'a' may not run on gpu:1"),
+        ((HALVES[0], Stage(2, (2, 3))), "there are 2 devices"),
+        ((Stage(1, (0, 1, 2, 3)),), "'a' may not run on gpu:1"),
     ],
 )
 def test_invalid_stages_are_refused(stages, message):
