@@ -108,7 +108,7 @@ class Schedule:
 
     def with_loads(self, loads: Iterable[Slot]) -> Schedule:
         """Repeat ``loads`` for each micro-batch. Their times count from the start of the action that they are for."""
-        loads_for, slots = defaultdict(list), []
+        loads_for, slots = defaultdict[tuple[type[Action], int], list[Slot]](list), []
         for load in loads:
             loads_for[Backward if load.action.is_backward else Forward, load.action.stage].append(load)
         for slot in self.slots:

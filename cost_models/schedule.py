@@ -14,14 +14,14 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cost_models.actions import Action, Backward, Forward, Schedule, ScheduleKind, Send, Slot, WeightGradients
 
 #: Makes an action. The planner simulates thousands of schedules, and looking one up is faster than making it.
-_action = functools.lru_cache(maxsize=1 << 14)(operator.call)
+_action: Callable[..., Any] = functools.lru_cache(maxsize=1 << 14)(operator.call)
 
 
 class Transfer(NamedTuple):

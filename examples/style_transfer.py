@@ -4,8 +4,9 @@
     python examples/style_transfer.py --split-at 4,9,14 --devices cuda:0,cuda:1,cuda:2,cuda:3
     python examples/style_transfer.py --devices cpu:0,cpu:1 --random-weights --size 128     # no GPU and no download
 
-With one image there is nothing to pipeline: the devices add up their memory, which allows a larger picture.
-A new stage begins at each index in --split-at. The indices count the layers that the script lists, losses included.
+Each device takes some of the image's rows, so more devices paint faster, and allow a larger picture.
+With --split-at they take turns instead, and a new stage begins at each index. The indices count the layers that the
+script lists, losses included.
 """
 
 import argparse
@@ -97,7 +98,8 @@ def paint(network, image, content, style, optimizer):
     for kind, picture in ((ContentLoss, content), (StyleLoss, style)):
         for layer in losses:
             layer.mode = "remember" if isinstance(layer, kind) else "off"
-        network(picture)
+        with torch.no_grad():
+            network(picture)
     for layer in losses:
         layer.mode = "compare"
     history = []
@@ -138,14 +140,7 @@ def main(arguments=None):
     home = torch.device(options.devices.split(",")[0].strip() if options.devices else "cuda")
     image = nn.Parameter(content.to(home, copy=True))
     optimizer = torch.optim.LBFGS([image], max_iter=options.steps, history_size=HISTORY, line_search_fn="strong_wolfe")
-    fxsplit.compile(
-        network,
-        devices=options.devices,
-        split_at=options.split_at,
-        objective="memory",
-        optimizer=optimizer,
-        example_args=(image,),
-    )
+    fxsplit.compile(network, devices=options.devices, split_at=options.split_at, optimizer=optimizer)
 
     history = paint(network, image, content.to(home), style.to(home), optimizer)
     print(fxsplit.explain(network))

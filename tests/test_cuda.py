@@ -18,6 +18,8 @@ import fxsplit
 from fxsplit.runtime.transfers import send
 from tests import zoo
 from tests.integrations.models import adapted, quantized_llama
+from tests.replay.support import assert_same_answer, count_replays
+from tests.runtime.shards.test_programs import normed
 from tests.support import assert_close, assert_same_state, assert_same_step, balanced, report, split, to
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("error:The AccumulateGrad")]
@@ -165,6 +167,40 @@ def test_a_custom_op_runs_on_a_device_that_has_it(devices, options):
     layers = nn.Sequential(*(Then(lambda h: double_on_gpu(h)) for _ in range(2)))
     model, reference = balanced(layers, devices, microbatches=2, **options)
     assert_same_step(model, reference.cuda(), torch.randn(4, 8, device=GPU), device="cuda:0")
+
+
+# ---- shards --------------------------------------------------------------------------------------
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((16, 3, 12, 12), "samples"), ((1, 3, 96, 64), "rows")])
+def test_a_conv_net_with_batch_norm_is_sharded(devices, shape, axis):
+    model, reference = split(normed(), devices, shard=True)
+    for _ in range(2):
+        assert_same_step(model, reference, torch.randn(shape), device=GPU)
+    assert report(model)["sharded"] == axis
+
+
+def test_the_tokens_of_one_sequence_are_sharded(devices):
+    layers = (nn.TransformerEncoderLayer(64, 4, 128, dropout=0.0, batch_first=True) for _ in range(2))
+    model, reference = split(nn.Sequential(*layers), devices, shard=True)
+    assert_same_step(model, reference, torch.randn(1, 300, 64), device=GPU)
+    assert report(model)["sharded"] == "tokens"
+
+
+# ---- replay --------------------------------------------------------------------------------------
+
+
+@pytest.mark.filterwarnings("error:fxsplit could not replay")
+@pytest.mark.parametrize("settings", [{}, {"num_beams": 2}, {"do_sample": True}], ids=str)
+@pytest.mark.parametrize("names", [[GPU], ["cuda:0", "cuda:1"]], ids=["one", "two"])
+def test_decoding_is_replayed(names, settings, monkeypatch):
+    if len(names) > max(torch.cuda.device_count(), 1):
+        pytest.skip("needs two GPUs")
+    replays = count_replays(monkeypatch)
+    model, reference = split(zoo.llama().eval(), names, split_at=["model.layers.1"][: len(names) - 1] or None)
+    for rows, length in ((1, 7), (3, 12), (1, 9)):
+        assert_same_answer(model, reference.to(GPU), rows, length, GPU, **settings)
+    assert len(replays) > 40
 
 
 # ---- other people's code -------------------------------------------------------------------------

@@ -3,9 +3,9 @@ import json
 import transformers
 from PIL import Image
 
-from examples import bert_trainer, lora_one_sequence, style_transfer
+from examples import batch_norm, bert_trainer, lora_one_sequence, style_transfer
 from examples.benchmarks import sweep
-from tests import zoo
+from tests import simdev, zoo
 from tests.integrations.conftest import fresh_accelerate  # noqa: F401
 from tests.integrations.models import tokenizer
 from tests.support import TWO, devices_of, report
@@ -42,11 +42,19 @@ def test_style_transfer_begins_a_stage_at_each_index(tmp_path):
     assert [network[index].weight.device.index for index in (1, 4, 7, 10, 13, 16)] == [0, 1, 1, 2, 2, 3]
 
 
-def test_style_transfer_cuts_by_itself_and_takes_any_picture(tmp_path):
+def test_style_transfer_divides_the_rows_of_any_picture(tmp_path):
+    for index in (0, 1):
+        simdev.set_device(index, slowdown=300)
     Image.effect_noise((60, 60), 50).save(tmp_path / "grey.jpg")
     network, picture = paint(tmp_path, "--devices=sim:0,sim:1", f"--content={tmp_path / 'grey.jpg'}")
     assert picture.size == (32, 32)
-    assert {stage["device"] for stage in report(network)["stages"]} == set(TWO)
+    assert report(network)["sharded"] == "rows"
+
+
+def test_a_conv_net_with_batch_norm_learns_on_cpu_workers():
+    model, accuracy = batch_norm.main(["--devices=cpu:0,cpu:1", "--steps=25", "--batch=32", "--side=16", "--width=8"])
+    assert accuracy > 0.7
+    assert report(model)["sharded"] == "samples"
 
 
 def test_the_sweep_finds_a_difference():

@@ -89,16 +89,18 @@ def with_fxsplit(job: Job, devices: list[str]) -> Any:
     return fxsplit.compile(build(job), devices=devices, **job.options)
 
 
-def with_device_map(job: Job, devices: list[str]) -> Any:
+def with_device_map(job: Job, devices: list[str], beside_labels: tuple[str, ...] = ("classifier",)) -> Any:
     """Whole blocks in equal shares, as ``device_map="auto"`` gives them. What one card cannot hold is offloaded."""
     model = build(job).cpu()
     size = sum(tensor.nbytes for tensor in model.state_dict().values())
-    room = {0: 0.8 * (job.memory_bytes or size), "cpu": size} if len(devices) == 1 else {0: 0.55 * size, 1: size}
-    blocks = ["BertLayer", "BertEmbeddings", "LlamaDecoderLayer", "Bottleneck"]
+    room: dict[Any, float] = {0: 0.8 * (job.memory_bytes or size), "cpu": size}
+    if len(devices) > 1:
+        room = dict.fromkeys(range(len(devices) - 1), 1.1 * size / len(devices)) | {len(devices) - 1: size}
+    blocks = ["BertLayer", "BertEmbeddings", "LlamaDecoderLayer", "Bottleneck", "WanTransformerBlock"]
     found = accelerate.infer_auto_device_map(model, max_memory=room, no_split_module_classes=blocks)
     places = {name: place if place == "cpu" else devices[place] for name, place in found.items()}
-    if "classifier" in places:
-        places["classifier"] = devices[0]  # accelerate's hooks do not bring the labels to the model's own loss
+    # accelerate's hooks do not bring the labels to the model's own loss.
+    places |= {name: devices[0] for name in beside_labels if name in places}
     return accelerate.dispatch_model(model, places, main_device=devices[0])
 
 

@@ -5,11 +5,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import diffusers
 import peft
 import torch
 import torch.nn.functional as F
 import torchvision
 import transformers as T
+
+from examples.style_transfer import STYLE_LAYERS, StyleLoss
 
 Step = Callable[[Any, str], None]
 
@@ -79,10 +82,38 @@ def training(rows: int, length: int, *, classes: int | None = None, autocast: bo
     return run
 
 
-def classifying_images(model: Any, device: str) -> None:
+def classifying(rows: int, model: Any, device: str) -> None:
     model.zero_grad()
-    images, labels = torch.empty(64, 3, 224, 224, device=device), torch.zeros(64, dtype=torch.long, device=device)
+    images, labels = torch.empty(rows, 3, 224, 224, device=device), torch.zeros(rows, dtype=torch.long, device=device)
     F.cross_entropy(model(images), labels).backward()
+
+
+def style_network() -> Any:
+    layers = list(torchvision.models.vgg.make_layers(torchvision.models.vgg.cfgs["E"])[: STYLE_LAYERS[-1] + 1])
+    for position in reversed(STYLE_LAYERS):
+        layers.insert(position + 1, loss := StyleLoss(1.0))
+        del loss.target
+        loss.register_buffer("target", torch.ones(2 * [layers[position - 1].out_channels]))
+        loss.mode = "compare"
+    return torch.nn.Sequential(*layers).requires_grad_(False).eval()
+
+
+def painting(model: Any, device: str) -> None:
+    model(torch.empty(1, 3, 2048, 2048, device=device, requires_grad=True))
+    loss = sum(layer.loss.to(device) for layer in model if isinstance(layer, StyleLoss))
+    loss.backward()
+    loss.item()
+
+
+def video_transformer() -> Any:
+    return diffusers.WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=30).bfloat16().eval()
+
+
+@torch.no_grad()
+def denoising(model: Any, device: str) -> None:
+    shapes = (1, 16, 13, 60, 104), (1, 512, 4096)
+    latents, prompt = (torch.empty(shape, dtype=torch.bfloat16, device=device) for shape in shapes)
+    model(latents, torch.tensor([500]).to(device), prompt, return_dict=False)
 
 
 def generating(prompt: int, new: int) -> Step:
@@ -111,7 +142,20 @@ JOBS = {
         ["rtx4090"] * 2,
     ),
     "batch_norm": Job(
-        "ResNet-50, 64 images\ntwo Titan Xp", torchvision.models.resnet50, classifying_images, ["titanxp"] * 2
+        "ResNet-50, 64 images\ntwo Titan Xp", torchvision.models.resnet50, partial(classifying, 64), ["titanxp"] * 2
+    ),
+    "batch_norm_four": Job(
+        "ResNet-50, 256 images\ntwo RTX 3090, two 3060",
+        torchvision.models.resnet50,
+        partial(classifying, 256),
+        ["rtx3090", "rtx3060"] * 2,
+    ),
+    "style_transfer": Job("Style transfer, 2,048 x 2,048\nfour Titan Xp", style_network, painting, ["titanxp"] * 4),
+    "video": Job(
+        "A video, 20,000 tokens\ntwo RTX 3090, one 3060",
+        video_transformer,
+        denoising,
+        ["rtx3090", "rtx3090", "rtx3060"],
     ),
     "decode": Job(
         "Decoding 64 tokens, 3B\ntwo RTX 4090, 4 GiB each",

@@ -3,6 +3,7 @@
     python -m examples.benchmarks.sweep --results sweep.json            # all of them; a second run resumes
     python -m examples.benchmarks.sweep "timm/*" torchvision/resnet     # some, by name or pattern
     python -m examples.benchmarks.sweep --devices cuda:0,cpu --autocast --jobs 8
+    python -m examples.benchmarks.sweep --shard                         # all devices as one group
 
 The devices are three simulated ones by default. fxsplit is made to use two micro-batches. With --peer, accelerate's
 device_map gets the same models and devices.
@@ -96,12 +97,14 @@ def difference(got, want, *others):
     return None
 
 
-def with_fxsplit(model, devices):
-    return fxsplit.compile(model, devices=devices, objective="memory", microbatches=2)
+def with_fxsplit(model, options):
+    settings = {"shard": True} if options.shard else {"objective": "memory", "microbatches": 2}
+    return fxsplit.compile(model, devices=options.devices, **settings)
 
 
-def with_device_map(model, devices):
+def with_device_map(model, options):
     """An equal share of the weights on each device, with blocks kept whole as accelerate's guide says."""
+    devices = options.devices
     lists = (module for module in model.modules() if isinstance(module, nn.Sequential | nn.ModuleList))
     blocks = {type(block).__name__ for each in lists for block in each} - {"Sequential", "ModuleList"}
     whole = list(getattr(model, "_no_split_modules", None) or blocks)
@@ -116,7 +119,7 @@ def with_device_map(model, devices):
 
 def attempt(spread, model, inputs, wanted, options):
     try:
-        model = spread(copy.deepcopy(model), options.devices)
+        model = spread(copy.deepcopy(model), options)
         differs = difference(step(model, inputs, options.devices[0], options.autocast), *wanted)
         report = spread is with_fxsplit and fxsplit.explain(model).to_dict()
     except Exception as error:
@@ -124,7 +127,7 @@ def attempt(spread, model, inputs, wanted, options):
     result = {"verdict": "differs", "why": differs} if differs else {"verdict": "same"}
     result["devices"] = len({parameter.device for parameter in model.parameters()})
     if report:
-        result |= {key: report[key] for key in ("mode", "microbatches")}
+        result |= {key: report[key] for key in ("mode", "microbatches", "sharded")}
         result["why"] = differs or " ".join(reason for reason in report["reasons"] if "eagerly" in reason)
     return result
 
@@ -175,13 +178,13 @@ def set_up(simulated):
 
 
 def summary(results, options):
-    columns = ["models", "same", "graph", "2 micro-batches", "spread"]
+    columns = ["models", "same", "graph", "sharded" if options.shard else "2 micro-batches", "spread"]
     columns += ["device_map same", "differs", "crashes"] if options.peer else []
     counts = {}
     for name, result in results.items():
         ours, theirs = result["fxsplit"], result.get("device_map", {}).get("verdict")
         facts = [True, ours["verdict"] == "same", ours.get("mode") == "graph"]
-        facts += [ours.get("microbatches", 1) > 1, ours.get("devices", 1) > 1]
+        facts += [bool(ours.get("sharded")) or ours.get("microbatches", 1) > 1, ours.get("devices", 1) > 1]
         facts += [theirs == verdict for verdict in ("same", "differs", "crashes")]
         counts.setdefault(name.partition("/")[0], Counter()).update(dict(zip(columns, map(int, facts), strict=False)))
     table = Table(",".join(options.devices), *columns, box=None)
@@ -196,6 +199,7 @@ def main(arguments=None):
     parser.add_argument("--results", type=Path, help="a JSON file; what has passed in it is not run again")
     parser.add_argument("--devices", type=lambda text: text.split(","), default="sim:0,sim:1,sim:2")
     parser.add_argument("--autocast", action="store_true", help="to bfloat16, for the first device's type")
+    parser.add_argument("--shard", action="store_true", help="shards instead of micro-batches")
     parser.add_argument("--peer", action="store_true", help="also try accelerate's device_map")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes share the models")
     options = parser.parse_args(arguments)

@@ -23,6 +23,7 @@ from fxsplit.capture.audit.frames import Listener
 from fxsplit.capture.audit.guards import SYMBOLIC
 from fxsplit.capture.audit.owners import Owner, frame_owner
 from fxsplit.capture.audit.provenance import Origin
+from fxsplit.capture.constants import truth_of
 from fxsplit.capture.graph_builder import GraphBuilder
 from fxsplit.capture.inference import Inference
 from fxsplit.capture.program import TensorInfo, base_of, bind, info, origin, written_bases
@@ -266,6 +267,9 @@ class Recorder(GraphBuilder):
         try:
             return self._inference.run(op, args, kwargs, autocast, infer)
         except private.NEEDS_VALUES:
+            constants = {name: self.tensors[name] for name in self.constants}
+            if op is aten.is_nonzero.default and (truth := truth_of(self.node_of(args[0]), constants)) is not None:
+                return truth, []
             self._audit.fall_back(f"depends on a tensor's values, in {op.overloadpacket}")
             return self._guesser.guess(op, args, kwargs, self._audit.fallback_reasons[-1]), []
         except private.NEEDS_REAL_TENSORS:
@@ -352,7 +356,8 @@ class Recorder(GraphBuilder):
             self._audit.fall_back(f"uses {name}, a {type(tensor).__name__} with layout {tensor.layout}")
         with self._plain_dispatch():
             strides = tensor.stride() if tensor.layout == torch.strided else torch.empty(tensor.shape).stride()
-            layout, options = (tensor.shape, strides), {"dtype": tensor.dtype, "device": self.device}
+            layout = tensor.shape, strides
+            options: dict[str, Any] = {"dtype": tensor.dtype, "device": self.device}
             fake, _ = self._inference.run(
                 aten.empty_strided.default, layout, options, None, lambda: torch.empty_strided(*layout, **options)
             )

@@ -152,10 +152,12 @@ class Dispatcher:
         return options.mode != "eager" and (options.microbatches or planned) > 1
 
     def is_worth_a_graph(self, module: nn.Module, plan: Plan | None) -> bool:
-        """A submodule gains from a graph only if that pipelines or shards it, or if it cannot run without one."""
-        where = self.map().whereabouts.get(module)
-        if plan is not None and plan.axis and self.is_major(module):
+        """A submodule gains from a graph if that pipelines, shards or replays it, or if it cannot run without one."""
+        ticket = LEDGER.ticket_of(self.account)
+        generates = self.account.options.replay and ticket is not None and ticket.generates_with is module
+        if generates or (plan is not None and plan.axis and self.is_major(module)):
             return True
+        where = self.map().whereabouts.get(module)
         return where is not None and (where.needs_graph or (self.is_pipelined(plan) and where.spans))
 
     def map(self) -> ModelMap:
@@ -174,8 +176,13 @@ class Dispatcher:
         assert entry.program is not None
         if not (results := entry.program.results).stores:
             return entry
-        pending = self.account.pending
-        stores = tuple(lambda value, store=store: (store(value), pending.watch(value)) for store in results.stores)
+        watch = self.account.pending.watch
+
+        def store_and_watch(store: Callable[[Any], Any], value: Any) -> None:
+            store(value)
+            watch(value)
+
+        stores = tuple(functools.partial(store_and_watch, store) for store in results.stores)
         return replace(entry, program=replace(entry.program, results=replace(results, stores=stores)))
 
     def _trace(self, function: Callable[..., Any], inputs: Inputs, earlier: Sequence[Shapes]) -> Capture:

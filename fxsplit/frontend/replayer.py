@@ -63,7 +63,7 @@ class Replayer:
     def run_ahead(self, arguments: Any) -> None:
         """Launch a call's step before its cache has even been looked at, which would keep the devices waiting."""
         if (recording := self._recording) and not private.transforms_active():
-            self._tried(lambda: recording.run_ahead(tensors_in(arguments)) or True)
+            self._tried(functools.partial(recording.run_ahead, tensors_in(arguments)))
 
     def prepare(self, request: Request, prepare: Callable[[Request], Prepared]) -> Prepared:
         """Return what ``prepare`` does for ``request``, which is meanwhile replayed if it looks like the last one."""

@@ -58,11 +58,11 @@ class OpaqueLayer:
 
     def recorded_state(self) -> list[Any] | None:
         """All else that a call reads. None unless a CUDA graph can hold the call, as it can that of a 4-bit layer."""
-        forward, weight = self.module.forward, getattr(self.module, "weight", None)
+        forward = self.module.forward
         stock = getattr(loaded_class("bitsandbytes.nn:Linear4bit"), "forward", ())
-        if getattr(forward, "__func__", None) is not stock or not has_4_bits(weight):
+        if getattr(forward, "__func__", None) is not stock or not has_4_bits(self.module.weight):
             return None
-        scales = weight.quant_state
+        scales = self.module.weight.quant_state
         return [
             self.module.compute_dtype,
             *vars(scales).values(),

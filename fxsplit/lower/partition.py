@@ -127,9 +127,9 @@ def partition(
     """The place of each of the program's ops. ``devices`` stand for the plan's, by position."""
     sites = find_sites(program, uncut)
     after: dict[Node, list[Node]] = {}
-    for group, later_readers in write_groups(program.graph):
+    for writers, later_readers in write_groups(program.graph):
         for reader in later_readers:
-            after.setdefault(reader, []).append(group[-1])
+            after.setdefault(reader, []).append(writers[-1])
     stages = plan.solution.stages
     checkpointed = checkpoint_regions(program)
     recomputed = recompute_regions(program, sites) if any(stage.recompute for stage in stages) else {}

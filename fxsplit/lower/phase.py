@@ -116,7 +116,7 @@ def _watched_layers(
     nodes: Sequence[Node], places: Mapping[Node, Place], divisions: Mapping[Node, Division]
 ) -> dict[Node, list[Node]]:
     """The layers whose weights' gradients the pipeline computes, with those weights and their biases."""
-    found = {}
+    found: dict[Node, list[Node]] = {}
     for node in nodes:
         place, weight = places[node], trained_weight(node, divisions)
         is_plain = place.region is None and not (place.compiled or place.sharding)

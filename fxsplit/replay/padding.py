@@ -14,7 +14,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import sympy
@@ -155,7 +155,7 @@ class PaddedStep:
         """A replay begins before the guards have been checked, so it must leave no trace if it is not wanted."""
         for node in self.program.ops:
             is_random = may_draw(node) and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-            bases = map(base_of, writes(node))
+            bases = list(map(base_of, writes(node)))
             is_seen = any(self.padded_dims(at) or (at.op != "call_function" and at not in self.written) for at in bases)
             if is_seen or is_random or any(each.is_on_cpu for each in infos(node)):
                 raise NotReplayableError(f"{describe(node)} writes in place, draws random numbers or uses the CPU")
@@ -200,7 +200,7 @@ class PaddedStep:
             all(symbols_in(shape[at] - each) & self.padded for each in self.padded) for at in self.padded_dims(node)
         ):
             raise NotReplayableError(f"{describe(node)} merges the tokens with another dimension")
-        dim = named["dim"] % len(shape) if name in ("softmax", "cat", "slice") else None
+        dim: Any = named["dim"] % len(shape) if name in ("softmax", "cat", "slice") else None
         is_along = dim is not None and any(dim in self.padded_dims(each) for each in operands)
         if is_along and name == "softmax":
             node.replace_input_with(operands[0], self._filled(node, operands[0], dim, -math.inf))
@@ -309,7 +309,7 @@ def _is_tail(node: Node) -> bool:
     return arguments(node)["step"] == 1 and arguments(node)["end"] in (None, torch.iinfo(torch.long).max)
 
 
-def _reshaped(operand: Node, node: Node) -> Iterable[int | None]:
+def _reshaped(operand: Node, node: Node) -> list[int | None]:
     """For each dimension, the one of the result that has the same elements."""
     old, new = info(operand).shape, info(node).shape
     found = {(math.prod(new[:dim]), size): dim for dim, size in enumerate(new)}

@@ -79,13 +79,15 @@ class Recording:
     def has_same_weights(self) -> bool:
         return _described(self.step.state()) == self._state
 
-    def run_ahead(self, own: Sequence[Tensor]) -> None:
-        """Launch the next step from the call's ``own`` tensors alone, if they have grown as they did last time."""
+    def run_ahead(self, own: Sequence[Tensor]) -> bool:
+        """Launch the next step from the call's ``own`` tensors if they have grown as before, and say whether."""
         guess, self._guess = self._guess, None
         if guess is None or _kinds(own) != self._kinds[: len(own)] or len(own) < self.step.inputs_read:
-            return
-        if all(each.shape == shape for each, shape in zip(own, guess.shapes, strict=False)) and self._is_intact():
-            self._ahead = guess, own, self._launch(own, guess)
+            return False
+        if any(each.shape != shape for each, shape in zip(own, guess.shapes, strict=False)) or not self._is_intact():
+            return False
+        self._ahead = guess, own, self._launch(own, guess)
+        return True
 
     def run(self, inputs: Inputs) -> list[Any] | None:
         """The leaves of the step's result, or None if someone holds a view of what would have to be overwritten."""
@@ -206,7 +208,7 @@ class Recording:
         if (key := (node, location)) not in self._copies:
             tensor = info(node)
             shape = list(map(self._capacity.size, tensor.shape)) if self.step.padded_dims(node) else value.shape
-            order = tensor.order if 0 not in tensor.stride else range(len(shape))
+            order = tensor.order if 0 not in tensor.stride else list(range(len(shape)))
             self._copies[key] = torch.empty_permuted(shape, order, dtype=value.dtype, device=location).zero_()
         if key not in copied:
             _corner(self._copies[key], value.shape).copy_(value)

@@ -210,7 +210,7 @@ class Formulator:
                 home_s[site] += (copies - 1) * copy_s
         if decoding := problem.decoding:
             weights = np.array([[cost.memory.weights for cost in costs] for costs in self._costs])
-            serial_s += decoding.steps * weights * decoding.extra_s_per_byte
+            serial_s += decoding.steps * weights * decoding.s_per_byte
         self._charge_ties_in_advance(serial_s, home_s)
         rows = np.zeros((len(times), step_time.ROWS, len(self.device_of)))
         rows[:, TIME[0]] = forward_s[:, self.device_of]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from fxsplit.errors import FxsplitError
@@ -44,16 +44,16 @@ def solve(problems: Sequence[Problem], goal: Goal) -> Solution:
             best = best_of([best, _plan(problems, goal, [best] if best.fits else [], deadline)])
     if not best.fits:
         raise does_not_fit(best, remedies(problems[-1], goal, deadline) if goal.advises else [])
-    times_s = tuple(each and each.evaluation.step_time_s for each in alone)
-    return Solution(replace(best.problem, decoding=None), best.stages, best.gap, deadline.timed_out, times_s)
+    return Solution(replace(best.problem, decoding=None), best.stages, best.gap, deadline.timed_out, _times_s(alone))
 
 
 def alone_s(problem: Problem, goal: Goal) -> tuple[float | None, ...]:
     """Each device's step time for the whole model; None where it would not fit."""
-    return tuple(
-        (each := _alone(problem, device, goal)) and each.evaluation.step_time_s
-        for device in range(len(problem.devices))
-    )
+    return _times_s(_alone(problem, device, goal) for device in range(len(problem.devices)))
+
+
+def _times_s(candidates: Iterable[Candidate | None]) -> tuple[float | None, ...]:
+    return tuple(each.evaluation.step_time_s if each else None for each in candidates)
 
 
 def bound_s(problem: Problem, goal: Goal) -> float:

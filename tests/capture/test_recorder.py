@@ -153,3 +153,15 @@ def test_positions_that_count_up_need_no_mask():
     model = T.LlamaModel(T.LlamaConfig(**zoo.SMALL | {"num_hidden_layers": 1}, use_cache=False))
     program = capture(model, model.forward, Inputs.of((zoo.tokens(2, 9),), {}), torch.device(HOME)).program
     assert [arguments(node)["is_causal"] for node in program.ops if "attention" in node.name] == [True]
+
+
+def test_a_check_of_constants_needs_no_values_and_is_made_again_when_they_change():
+    from torchvision.transforms import Normalize
+
+    model, reference = split(nn.Sequential(Normalize([0.5] * 3, [0.2] * 3), nn.Conv2d(3, 4, 1)), mode="graph")
+    assert_same_step(model, reference, torch.randn(2, 3, 4, 4))
+    model = fxsplit.compile(model, devices=TWO)
+    assert_same_step(model, reference, torch.randn(2, 3, 4, 4))
+    model[0].std[1] = 0.0
+    with pytest.raises(ValueError, match="std evaluated to zero"):
+        model(torch.randn(2, 3, 4, 4))

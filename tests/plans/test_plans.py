@@ -72,6 +72,13 @@ def test_a_plan_that_streams_stays_readable():
     assert Plan.load(STREAMING) == streaming(chain(cuts=(2,), layers=1, microbatches=2), [1, 2], 0.002)
 
 
+def test_a_plan_with_shards_stays_readable():
+    sample = SAMPLE.with_stem("plan_format_3")
+    plan = Plan.load(sample)
+    assert (plan.axis, plan.solution.problem.groups[0].devices) == ("samples", (0, 1))
+    assert json.loads(plan.as_text())["problem"] == json.loads(sample.read_text())["problem"]
+
+
 def test_a_weight_that_is_no_longer_streamed_by_its_stage_is_refused(tmp_path):
     (tmp_path / "mine.json").write_text(STREAMING.read_text().replace(', "streamed": true', ""))
     with pytest.raises(FxsplitError, match="disagree on what is streamed"):

@@ -109,7 +109,7 @@ class GroupCosts:
     def _times(self) -> Times:
         devices, problem = self.group.devices, self.problem
         links = [[problem.links[source][target] for target in devices] for source in devices]
-        profiles, is_synchronous = ([each[at] for at in devices] for each in (self.profiles, self.is_synchronous))
+        profiles, is_synchronous = [self.profiles[at] for at in devices], [self.is_synchronous[at] for at in devices]
         timeline = Timeline(self.step.program, self.sharding, profiles, links, is_synchronous, problem.microbatches)
         return timeline.times(self._events)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch.fx import Node
 
@@ -75,7 +75,7 @@ class _Steps:
         for each in (each for each in wanted if each.node in self._late):
             following.setdefault(each.node, []).append(each)
         waiting = deque(each for each in wanted if each.node not in self._late and not isinstance(each.wanted, int))
-        room_bytes, borrowed = _BORROWED_SIZES * max((each.size_bytes for each in waiting), default=0), set()
+        room_bytes, borrowed = _BORROWED_SIZES * max((each.size_bytes for each in waiting), default=0), set[Exchange]()
         for node in (node for node in order if node not in self._steps):
             for each in self._reads[node].values():
                 self._begin(each)
@@ -83,7 +83,7 @@ class _Steps:
             while waiting and waiting[0] in self._steps:
                 waiting.popleft()
             for _ in range(_BORROWED_AT_ONCE if node in self._sharding.divisions and is_heavy(node) else 0):
-                if waiting and sum(each.size_bytes for each in (*borrowed, waiting[0])) <= room_bytes:
+                if waiting and waiting[0].size_bytes + sum([each.size_bytes for each in borrowed]) <= room_bytes:
                     borrowed.add(waiting[0])
                     self._begin(waiting.popleft())
             self._run(node)
@@ -117,7 +117,7 @@ class _Steps:
                 order.update(dict.fromkeys(self._nodes[: self._position[node] + 1]))
         return list(order | dict.fromkeys(self._nodes))
 
-    def _leading_to(self, last: Iterable[Node], done: Container[Node]) -> list[Node]:
+    def _leading_to(self, last: Iterable[Node], done: Container[Any]) -> list[Node]:
         """``last`` and all that must run before them, less what is ``done``, in the model's order."""
         found, pending = set(), list(last)
         while pending:

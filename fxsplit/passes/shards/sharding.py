@@ -75,8 +75,8 @@ def as_one_microbatch(program: Program) -> Batching:
     """
     outside = returned_views(program)
     for group, later_readers in write_groups(program.graph):
-        written = [{base_of(each) for each in writes(node)} for node in (*group, *later_readers)]
-        if any(base.op != "call_function" for base in written[len(group) - 1]) and not set.intersection(*written):
+        bases = [{base_of(each) for each in writes(node)} for node in (*group, *later_readers)]
+        if any(base.op != "call_function" for base in bases[len(group) - 1]) and not set.intersection(*bases):
             outside.update(group)
     blocks, written, phases = find_blocks(program), written_bases(program.graph), dict[Node, int]()
     while True:
@@ -154,10 +154,11 @@ class _AxisSearch:
         for operand in node.all_input_nodes:
             if operand in self._shares and (division := _divide(node, operand, self._shares[operand])):
                 return division
-        operand = next((each for each in node.all_input_nodes if each in self._from_inputs), None)
-        for share in self._guesses(node, operand) if operand and "tensor" in operand.meta else ():
-            assert operand is not None
-            division = _divide(node, operand, share) if info(operand).example[share.dim] > 1 else None
+        whole = next((each for each in node.all_input_nodes if each in self._from_inputs), None)
+        if whole is None or "tensor" not in whole.meta:
+            return None
+        for share in self._guesses(node, whole):
+            division = _divide(node, whole, share) if info(whole).example[share.dim] > 1 else None
             if division and isinstance(division.result, Share):
                 return division
         return None

@@ -6,7 +6,7 @@ import operator
 import re
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Node
@@ -48,10 +48,10 @@ def windowed(node: Node, operand: Node, dim: int) -> Division | None:
 
 def item_of_split(node: Node, dim: int) -> Division | None:
     """For a ``getitem``, if the op before it cuts the divided dimension."""
-    (split,), index = node.all_input_nodes, node.args[1]
+    (split,), index = node.all_input_nodes, cast(int, node.args[1])
     if not cuts_along(split, dim):
         return None
-    start = sum(each.shape[dim] for each in infos(split)[:index])  # type: ignore[misc]
+    start = sum(each.shape[dim] for each in infos(split)[:index])
     return Division({split: Window(dim, info(node).shape[dim], before=-start, is_exact=True)}, Share(dim))
 
 

@@ -134,7 +134,10 @@ class _Normalize(torch.autograd.Function):
         ctx.save_for_backward(weight, *parts)
         packed = torch.stack([weight, bias, *moments])
         settings = [transfer(packed, part.device).unbind() for part in parts]
-        results = [torch.native_batch_norm(x, *own, False, 0.0, eps) for x, own in zip(parts, settings, strict=True)]
+        results = [
+            torch.native_batch_norm(x, scale, shift, mean, variance, False, 0.0, eps)
+            for x, (scale, shift, mean, variance) in zip(parts, settings, strict=True)
+        ]
         ctx.eps, ctx.variance, ctx.settings, ctx.extras = eps, moments[1], settings, [each[1:] for each in results]
         return tuple(each[0] for each in results)
 
@@ -173,5 +176,5 @@ def _differentiably(weight: Tensor, parts: Sequence[Tensor], gradients: Sequence
         inputs = [each if each.requires_grad else each.detach().requires_grad_() for each in (weight, *parts)]
         inputs = [each.view_as(each) for each in inputs]
         inputs.insert(1, torch.zeros_like(weight, requires_grad=True))
-        result = F.batch_norm(whole(inputs[2:]), None, None, *inputs[:2], training=True, eps=eps)
+        result = F.batch_norm(whole(inputs[2:]), None, None, inputs[0], inputs[1], training=True, eps=eps)
     return list(torch.autograd.grad(result, inputs, whole(gradients), create_graph=create_graph))

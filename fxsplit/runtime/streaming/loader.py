@@ -52,7 +52,7 @@ class Streamed:
 
     def order(self, reads: Iterable[Tensor]) -> Order:
         """The streamed weights among ``reads``, by device."""
-        order = defaultdict(list)
+        order = defaultdict[torch.device, list[Tensor]](list)
         for weight in filter(self.devices.__contains__, reads):
             order[self.devices[weight]] += inner_tensors(weight)
         return order

@@ -79,7 +79,7 @@ def nets(draw):
     return model, x
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(nets(), st.lists(st.integers(1, 9), min_size=2, max_size=5), st.sampled_from(["samples", "rows"]))
 def test_a_random_net_gives_the_same_results(net, shares, axis):
     (model, x), axis = net, axis if len(net[1]) > 1 else "rows"

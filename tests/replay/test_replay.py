@@ -1,0 +1,104 @@
+"""Decoding steps are recorded and replayed, and a program cannot tell."""
+
+import pytest
+import torch
+import transformers as T
+
+import fxsplit
+from tests import simdev, zoo
+from tests.integrations.models import adapted
+from tests.replay.support import LONG, assert_same_answer, count_replays
+from tests.support import TWO, assert_close, balanced
+
+pytestmark = [
+    pytest.mark.skipif(not hasattr(torch.accelerator, "Graph"), reason="the simulator's graphs need torch 2.12"),
+    pytest.mark.filterwarnings("error:fxsplit could not replay", "ignore:You are calling .generate"),
+]
+SIZE = zoo.SMALL | {"num_hidden_layers": 2, "num_key_value_heads": 2, "initializer_range": 0.2}
+
+
+def llama(**changes):
+    return T.LlamaForCausalLM(T.LlamaConfig(**SIZE | changes)).eval()
+
+
+MODELS = {
+    "eager attention": lambda: llama(attn_implementation="eager"),
+    "sliding window": lambda: T.MistralForCausalLM(T.MistralConfig(**SIZE, sliding_window=11)),
+    "adapters": lambda: adapted(llama()),
+    "encoder-decoder": zoo.t5,
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_decoding_steps_are_replayed_and_give_the_same_tokens(name):
+    model, reference = balanced(MODELS[name]().eval())
+    assert_same_answer(model, reference, 1, 7)
+    before = [simdev.usage(device) for device in TWO]
+    before = [(each.replayed_ops, each.ops) for each in before]
+    assert_same_answer(model, reference, 1, 9)
+    for device, (replayed, ops) in zip(TWO, before, strict=True):
+        assert simdev.usage(device).replayed_ops - replayed > 0.4 * (simdev.usage(device).ops - ops)
+
+
+def test_padding_beams_sampling_and_an_answer_that_outgrows_its_buffers(monkeypatch):
+    model, reference = balanced(llama())
+    replays = count_replays(monkeypatch)
+    for settings in ({}, {"num_beams": 2}, {"do_sample": True}, {"max_new_tokens": 330, "min_new_tokens": 330}):
+        replays.clear()
+        assert_same_answer(model, reference, 3, 8, **settings)
+        assert len(replays) > 0.8 * (LONG | settings)["max_new_tokens"]
+
+
+def test_what_an_answer_returned_outlasts_the_next_one():
+    model, reference = balanced(llama())
+    ids, settings = zoo.tokens(1, 8), LONG | {"return_dict_in_generate": True, "output_logits": True}
+    got, want = model.generate(ids, **settings), reference.generate(ids, **settings)
+    model.generate(zoo.tokens(1, 8), **settings)
+    assert_close(torch.stack(got.logits), torch.stack(want.logits))
+    for ours, theirs in zip(got.past_key_values.layers, want.past_key_values.layers, strict=True):
+        assert_close(ours.keys, theirs.keys)
+
+
+CHANGES = {
+    "weight": lambda model: setattr(model.lm_head.weight, "data", model.lm_head.weight.data.flip(0)),
+    "attribute": lambda model: setattr(model.model.layers[1].self_attn, "scaling", 3.0),
+    "hook": lambda model: model.model.layers[0].mlp.register_forward_hook(lambda _, __, result: -result),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_between_two_tokens_is_seen(change, monkeypatch):
+    replays, ids, answers = count_replays(monkeypatch), zoo.tokens(1, 6), []
+    for each in balanced(llama()):
+
+        def meddle(so_far, scores, each=each):
+            if so_far.shape[1] == 18:
+                assert replays
+                CHANGES[change](each)
+            return scores
+
+        answers.append(each.generate(ids, logits_processor=[meddle], **LONG).tolist())
+    assert answers[0] == answers[1]
+
+
+def test_a_replay_that_goes_wrong_is_noticed_and_warned_of_once(monkeypatch):
+    monkeypatch.setattr(torch.accelerator.Graph, "replay", lambda self: None)
+    model, reference = balanced(llama())
+    with pytest.warns(UserWarning, match="could not replay") as seen:
+        assert_same_answer(model, reference, 1, 7)
+        assert_same_answer(model, reference, 1, 9)
+    assert sum("could not replay" in str(each.message) for each in seen) == 1
+
+
+def test_the_option_turns_it_off(monkeypatch):
+    replays = count_replays(monkeypatch)
+    assert_same_answer(*balanced(llama(), replay=False), 1, 7)
+    assert not replays
+
+
+def test_restoring_a_model_frees_its_recordings():
+    before = sum(map(torch.accelerator.memory_allocated, TWO))
+    model, reference = balanced(llama())
+    assert_same_answer(model, reference, 2, 7)
+    fxsplit.restore(model, "cpu")
+    assert sum(map(torch.accelerator.memory_allocated, TWO)) - before < 10_000
