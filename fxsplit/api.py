@@ -193,7 +193,8 @@ def explain(model: nn.Module | Plan, /) -> Report:
     split = _split(model)
     if split.plan is None:
         raise FxsplitError("The model has no plan yet. Call it once, or pass example_args to fxsplit.compile.")
-    return Report(split.plan, split.last_call)
+    # A plan that was made after a call takes effect at the next one.
+    return Report(upcoming.plan if (upcoming := split.account.upcoming) else split.plan, split.last_call)
 
 
 def graph_module(model: nn.Module, /) -> GraphModule:

@@ -56,13 +56,13 @@ def test_freezing_and_thawing_reuses_both_graphs(monkeypatch):
         assert step < 2 or not traces
 
 
-def test_a_small_first_batch_does_not_decide_the_pipeline_of_large_ones():
+def test_a_small_first_batch_does_not_decide_the_plan_of_large_ones():
     for device in TWO:
         simdev.set_device(device, slowdown=50)
     model, reference = split(zoo.bert_masked_lm(), objective="time")
     assert_same_step(model, reference, **zoo.labelled(1, 0)[1])
     assert_same_step(model, reference, **zoo.labelled(32, 0)[1])
-    assert report(model)["microbatches"] > 1
+    assert report(model)["speedup_over_one_device"] > 1.5
 
 
 def test_switching_checkpointing_off_and_on_reuses_its_graph(monkeypatch):

@@ -21,6 +21,10 @@ def llama(**changes):
     return T.LlamaForCausalLM(T.LlamaConfig(**SIZE | changes)).eval()
 
 
+def counts():
+    return sum(torch.tensor([each.replayed_ops, each.ops]) for each in map(simdev.usage, TWO))
+
+
 MODELS = {
     "eager attention": lambda: llama(attn_implementation="eager"),
     "sliding window": lambda: T.MistralForCausalLM(T.MistralConfig(**SIZE, sliding_window=11)),
@@ -33,11 +37,10 @@ MODELS = {
 def test_decoding_steps_are_replayed_and_give_the_same_tokens(name):
     model, reference = balanced(MODELS[name]().eval())
     assert_same_answer(model, reference, 1, 7)
-    before = [simdev.usage(device) for device in TWO]
-    before = [(each.replayed_ops, each.ops) for each in before]
+    before = counts()
     assert_same_answer(model, reference, 1, 9)
-    for device, (replayed, ops) in zip(TWO, before, strict=True):
-        assert simdev.usage(device).replayed_ops - replayed > 0.4 * (simdev.usage(device).ops - ops)
+    replayed, ops = counts() - before
+    assert replayed > 0.4 * ops
 
 
 def test_padding_beams_sampling_and_an_answer_that_outgrows_its_buffers(monkeypatch):

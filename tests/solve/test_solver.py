@@ -124,7 +124,7 @@ def test_the_ilp_keeps_the_weight_whose_load_nothing_would_hide():
 def test_cuts_by_hand_stay_while_weights_are_chosen_to_stream():
     stages = (Stage(1, tuple(range(10))), Stage(0, tuple(range(10, 32))))
     solution = solve([streaming_chain([256] * 17, [10, 10], 0.7, 1e9)], Goal(stages=stages, offload=True))
-    assert [(each.devices, each.sites) for each in solution.stages] == [(each.devices, each.sites) for each in stages]
+    assert [(each.device, each.sites) for each in solution.stages] == [(each.device, each.sites) for each in stages]
     assert [bool(each.streamed) for each in solution.stages] == [False, True]
 
 

@@ -24,14 +24,15 @@ def loaded(reference, device, source):
     return fxsplit.compile(model, devices=["cpu", device], pin={"near": "cpu", "far": device}, weights={"far": source})
 
 
-def test_a_checkpoint_that_only_the_host_has_is_read_there(host, capsys):
+def test_a_checkpoint_that_only_the_host_has_is_read_there(host, caplog):
+    caplog.set_level("INFO", "fxsplit")
     reference = Net(width=16384)
     save_file(reference.far.state_dict(), host.folder / "only-there.safetensors")
     fxsplit.plan(Net(), devices=["cpu", host.cpu], example_args=torch.randn(2, 8))
     before = host.relay.bytes
     model = loaded(reference, host.cpu, "only-there.safetensors")
     assert is_remote(model.far[0].weight)
-    assert "100%" in capsys.readouterr().err
+    assert "loading weights on other machines" in caplog.messages
     assert host.relay.bytes - before < reference.far[2].weight.nbytes / 4
     assert_same_step(model, reference, torch.randn(4, 8))
 

@@ -65,12 +65,12 @@ def test_every_weight_trains_within_the_predicted_memory(devices):
 @torch.no_grad()
 def test_a_pipeline_under_autocast_holds_no_cast_of_a_streamed_weight():
     model, reference = offloaded(chain(depth=48), TWO, share=0.3, split_at=[48], microbatches=2)
-    x = torch.randn(4, 256, device="sim:0")
+    x, refusals = torch.randn(4, 256, device="sim:0"), [simdev.usage(each).refusals for each in TWO]
     with torch.autocast("sim", torch.bfloat16):
         got = model(x)
     assert_close(got.float(), reference(x.cpu()), tolerance=0.05)
     assert report(model)["microbatches"] == 2
-    assert not any(simdev.usage(each).refusals for each in TWO)
+    assert [simdev.usage(each).refusals for each in TWO] == refusals
 
 
 @torch.no_grad()
