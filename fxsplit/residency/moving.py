@@ -83,8 +83,13 @@ def move(model: nn.Module, targets: Mapping[str, torch.device], shelves: Shelves
         check_file_of(tensor)
     homes = {tensor: CPU if tensor in shelves.chosen else device for tensor, device in used_on.items()}
     homes |= {tensor: homes[group[0]] for tensor, group in overlapping(names).items()}
-    groups = moving_together(names)
-    _check_groups(groups, homes, names)
+    gradients = {gradient: tensor for tensor in names if (gradient := _plain_gradient(tensor)) is not None}
+    groups = moving_together([*names, *gradients])
+    _check_groups(
+        groups,
+        homes | {gradient: homes[tensor] for gradient, tensor in gradients.items()},
+        names | {gradient: f"{names[tensor]}.grad" for gradient, tensor in gradients.items()},
+    )
     mover = _Mover(model, groups, shelves)
     with torch.inference_mode(False), torch.no_grad():
         for tensor, device in used_on.items():
@@ -103,6 +108,12 @@ def move(model: nn.Module, targets: Mapping[str, torch.device], shelves: Shelves
     announce_devices(model, {weight: used_on[weight] for weight in names if weight in shelves.chosen})
 
 
+def _plain_gradient(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor's gradient, if it can get other memory and stay the same object."""
+    gradient = tensor.grad if tensor.is_leaf else None
+    return gradient if type(gradient) is torch.Tensor and not gradient.requires_grad else None
+
+
 def _check_groups(
     groups: Groups, homes: Mapping[torch.Tensor, torch.device], names: Mapping[torch.Tensor, str]
 ) -> None:
@@ -112,7 +123,7 @@ def _check_groups(
             raise FxsplitError(
                 f"{names[first]} and {names[tensor]} must go to different devices, but both are views of one tensor "
                 "outside the model, such as the vector of vector_to_parameters. Delete that tensor, or give each "
-                "parameter its own memory with p.data = p.data.clone()."
+                "of them its own memory with t.data = t.data.clone()."
             )
         if not backend_at(homes[first]).runs_python and first.device != homes[first]:
             raise FxsplitError(
@@ -174,8 +185,7 @@ class _Mover:
                     mark_moved(tensor)
                 elif not tensor.is_leaf:
                     tensor.detach_()
-                if tensor.is_leaf and tensor.grad is not None:
-                    tensor.grad = tensor.grad.to(device)
+                self._move_gradient(tensor, device)
                 for state, counts_on_device in states.get(tensor, ()):
                     align_state(tensor, state, counts_on_device)
                 quantized.move_companions(owners.get(tensor, self.model), tensor, device)
@@ -194,6 +204,12 @@ class _Mover:
             rebind([inner], shelved)
         for alias in self._group(weight)[1:]:
             _become(alias, weight.detach())
+
+    def _move_gradient(self, tensor: torch.Tensor, device: torch.device) -> None:
+        if (gradient := _plain_gradient(tensor)) is not None:
+            rebind(self._group(gradient), lambda values: values.to(device))
+        elif tensor.is_leaf and tensor.grad is not None:
+            tensor.grad = tensor.grad.to(device)
 
     def _group(self, tensor: torch.Tensor) -> Sequence[torch.Tensor]:
         return self.groups.get(tensor, [tensor])

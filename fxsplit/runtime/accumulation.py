@@ -35,7 +35,9 @@ def accumulating_in_place(shared: SharedInputs, parameters: Mapping[int, torch.T
 def _take_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
     """Remove and return ``.grad``, unless anyone could tell, such as the owner of a flat buffer of gradients."""
     gradient = parameter.grad
-    if gradient is None or gradient.requires_grad or gradient.is_sparse or private.is_view(gradient):
+    if gradient is None or gradient.requires_grad or gradient.is_sparse:
+        return None
+    if private.is_view(gradient) or (type(gradient) is torch.Tensor and private.tensors_on_storage(gradient) > 1):
         return None
     # In half precision, a large sum would round away much of each micro-batch's small part.
     if gradient.element_size() < 4 or not private.only_accumulates(parameter):

@@ -128,6 +128,29 @@ def test_a_flat_buffer_is_refused_only_while_it_is_held():
     assert devices_of(model) == set(TWO)
 
 
+def test_kept_gradients_and_their_aliases_follow_the_weights():
+    def program(place):
+        model = place(chain(8, 2).to("sim:0"))
+        for parameter in model.parameters():
+            parameter.grad = torch.zeros_like(parameter)
+        kept = [(each.grad, each.grad.view(-1)) for each in model.parameters()]
+        aliases = [each.grad.detach() for each in model.parameters()]
+        del kept[-2:]
+        (model(batch()).sum() + model(batch()).square().sum()).backward()
+        return kept, aliases
+
+    assert_same(program, SPLIT | {"microbatches": 2})
+
+
+def test_a_flat_buffer_of_gradients_is_refused():
+    model = chain(8, 2).to("sim:0")
+    flat = torch.zeros(2, 8, device="sim:0")
+    for bias, row in zip((each for each in model.parameters() if each.dim() == 1), flat, strict=True):
+        bias.grad = row
+    with pytest.raises(fxsplit.FxsplitError, match=r"bias.grad must go to different devices"):
+        fxsplit.compile(model, **SPLIT)(batch())
+
+
 class Int8(torch.Tensor):
     """Like torchao's weights, it implements ``linear`` itself, and few other ops."""
 
