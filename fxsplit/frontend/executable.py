@@ -105,14 +105,15 @@ class Executable:
     def prepare(self, inputs: Inputs, *, train: bool = False) -> Batch:
         """Find a call's sizes and micro-batches, and lower the form that it needs. Nothing of the call happens yet."""
         sizes = read_sizes(self.program.symbols, *inputs.tensors)
+        # Hooks on saved tensors, such as an outer checkpoint's, need one autograd graph, which cannot be divided.
+        may_divide = not inputs.is_decoding and private.saved_tensor_hooks() is None
         # What shares draw depends on their sizes, so a call that may be repeated under another plan has none.
-        may_shard = self._plan.axis and not inputs.is_decoding and not (self._seeds_each_op and self._drawn is not None)
+        may_shard = may_divide and self._plan.axis and not (self._seeds_each_op and self._drawn is not None)
         batch = Batch(sizes, is_sharded=bool(may_shard))
         earlier = self._drawn.get(self._random_start(inputs)) if self._drawn and not train else None
         if earlier is not None and self._can_divide(batch, like=earlier.batch):
             batch = dataclasses.replace(earlier.batch, sizes=batch.sizes, fewest=[])
-        # Hooks on saved tensors, such as an outer checkpoint's, need one autograd graph, which cannot be pipelined.
-        elif not inputs.is_decoding and private.saved_tensor_hooks() is None:
+        elif may_divide:
             batch = self._divider.divide(batch, is_train_step=train)
         form = self._form(batch, self._drawing(batch, inputs, earlier).seeds_each_op)
         lowered = (train and form.interleaved) or form.lowered

@@ -195,3 +195,12 @@ def test_a_sharded_model_is_saved_with_its_shards(tmp_path):
     for each in (model, copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
         assert_same_step(each, copy.deepcopy(reference), x)
         assert report(each)["sharded"] == "samples"
+
+
+def test_a_checkpoint_around_the_model_runs_it_again():
+    model, reference = sharded(normed(), TWO)
+    x = torch.randn(6, 3, 8, 8)
+    for each in (model, reference):
+        checkpoint(each, x, use_reentrant=False).square().sum().backward()
+    assert_same_state(model, reference)
+    assert model[1].num_batches_tracked == 2
