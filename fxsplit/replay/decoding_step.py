@@ -109,7 +109,7 @@ class DecodingStep(PaddedStep):
 
     def _check_writes(self, devices: Mapping[Node, torch.device]) -> None:
         """Pieces exchange copies, so a tensor that is written in place must stay within one, and on its device."""
-        written = written_bases(self.graph) | set(self.written)
+        written = written_bases(self.graph)
         writers = {each.given: each.whole for each in self.cached if each.whole is not each.given}
         owners: dict[Node, Piece] = {}
         for piece in self.pieces:

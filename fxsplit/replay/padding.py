@@ -36,6 +36,7 @@ from fxsplit.capture.program import (
     info,
     infos,
     op_name,
+    redirect,
     writes,
 )
 from fxsplit.lower.builder import may_draw
@@ -92,6 +93,7 @@ class PaddedStep:
             copy_node(self.graph, node, copies)
         self.places = {copies[node]: dataclasses.replace(place, region=None) for node, place in places.items()}
         self.program = dataclasses.replace(program, graph=self.graph)
+        self._skip_whole_slices()
         self.leaves: Any = self.program.output.args[0]
         self.written = [self.program.inputs[index] for index in program.written]
         self.cached = list(filter(None, map(self._as_cached, self.program.inputs)))
@@ -120,6 +122,14 @@ class PaddedStep:
         return [dim for dim, size in enumerate(shape) if not isinstance(size, int) and size.free_symbols & self.padded]
 
     # ---- what the step is made of ----------------------------------------------------------------
+
+    def _skip_whole_slices(self) -> None:
+        """Indexing leaves out a ``:`` over a fixed size, but not one over a symbolic size."""
+        for node in self.graph.find_nodes(op="call_function", target=aten.slice.Tensor):
+            if _is_tail(node) and arguments(node)["start"] in (None, 0) and self.program.output not in node.users:
+                redirect(node, node.all_input_nodes[0])
+                self.graph.erase_node(node)
+                del self.places[node]
 
     def _as_cached(self, given: Node) -> Cached | None:
         """Recognize an input that the cache keeps as it is, or extends, or extends and then cuts at the front."""

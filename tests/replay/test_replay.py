@@ -52,6 +52,19 @@ def test_padding_beams_sampling_and_an_answer_that_outgrows_its_buffers(monkeypa
         assert len(replays) > 0.8 * (LONG | settings)["max_new_tokens"]
 
 
+def test_a_padded_batch_is_replayed_beyond_the_window_of_some_layers(monkeypatch):
+    kinds = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True, "sliding_window": 6}
+    replays = count_replays(monkeypatch)
+    assert_same_answer(*balanced(T.Qwen2ForCausalLM(T.Qwen2Config(**SIZE, **kinds)).eval()), 2, 9)
+    assert len(replays) > 20
+
+
+def test_a_static_cache_is_replayed_on_two_devices(monkeypatch):
+    replays = count_replays(monkeypatch)
+    assert_same_answer(*balanced(llama(), split_at=["model.layers.1"]), 2, 7, cache_implementation="static")
+    assert len(replays) > 20
+
+
 def test_what_an_answer_returned_outlasts_the_next_one():
     model, reference = balanced(llama())
     ids, settings = zoo.tokens(1, 8), LONG | {"return_dict_in_generate": True, "output_logits": True}
