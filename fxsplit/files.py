@@ -124,7 +124,10 @@ def _sealed(content: str) -> str:
 
 
 def _cache_folder() -> Path:
-    return Path(os.environ.get("FXSPLIT_CACHE_DIR") or platformdirs.user_cache_dir("fxsplit")).expanduser()
+    try:
+        return Path(os.environ.get("FXSPLIT_CACHE_DIR") or platformdirs.user_cache_dir("fxsplit")).expanduser()
+    except RuntimeError as error:  # A container's user may have no home.
+        raise FileNotFoundError(str(error)) from error
 
 
 def _latest_first(pattern: str) -> list[tuple[Path, int]]:

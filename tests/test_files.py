@@ -3,7 +3,7 @@ import stat
 
 import pytest
 
-from fxsplit.files import write_atomically
+from fxsplit.files import DiskCache, write_atomically
 
 
 def test_a_file_is_replaced_and_nothing_else_is_left(tmp_path):
@@ -35,6 +35,13 @@ def test_a_file_keeps_its_permissions_and_a_new_one_follows_the_umask(tmp_path):
     (tmp_path / "a.txt").chmod(0o640)
     write_atomically(tmp_path / "a.txt", "new")
     assert stat.S_IMODE((tmp_path / "a.txt").stat().st_mode) == 0o640
+
+
+def test_a_user_without_a_home_has_no_cache(monkeypatch):
+    monkeypatch.setenv("FXSPLIT_CACHE_DIR", "~no-such-user/cache")
+    cache = DiskCache("numbers", str, int)
+    cache.save("key", None, 1)
+    assert cache.find("key", int) is None
 
 
 def test_a_pipe_is_written_into():
