@@ -66,10 +66,13 @@ def is_diffusers_model(model: nn.Module) -> bool:
 
 def example_inputs(model: Any, given: list[InputSpec], flags: Flags) -> list[InputSpec]:
     """The inputs that are ``given``, and those of the others that the config has sizes for. Latents come first."""
-    accepted = list(inspect.signature(model.forward).parameters)
+    parameters = inspect.signature(model.forward).parameters
+    accepted = list(parameters)
     specs = {spec.name or name: spec for spec, name in zip(given, [*accepted, *given], strict=False)}
     latents = specs.get(accepted[0]) or InputSpec(accepted[0], (flags.batch or 1, *_latent_shape(model, accepted)))
     shapes = _conditions(model.config, latents.shape, flags.seq)
+    if (mask := parameters.get("encoder_attention_mask")) and mask.default is mask.empty:
+        shapes[mask.name] = shapes["encoder_hidden_states"][:2]
     made = {name: InputSpec(name, shape) for name, shape in shapes.items() if name.partition(".")[0] in accepted}
     return [replace(spec, name=str(name)) for name, spec in ({accepted[0]: latents} | made | specs).items()]
 
@@ -79,14 +82,20 @@ def _latent_shape(model: Any, accepted: list[str]) -> tuple[int, ...]:
         raise FxsplitError(f"The config does not give the shape of {accepted[0]}. Give it, as in --input 1x4x64x64.")
     if "img_ids" in accepted:
         return _IMAGE_TOKENS, channels
+    if frames := model.config.get("sample_frames"):
+        frames = (frames - 1) // model.config.temporal_compression_ratio + 1
+        frames += -frames % (model.config.get("patch_size_t") or 1)
+        return frames, channels, model.config.sample_height, model.config.sample_width
     dims = next((len(each.kernel_size) for each in model.modules() if hasattr(each, "kernel_size")), 2)
     side = model.config.get("sample_size") or _IMAGE_SIDE
     return channels, *(_VIDEO if dims == 3 else [side] * dims if isinstance(side, int) else side)
 
 
 def _conditions(config: Any, latents: tuple[int, ...], seq: int | None) -> dict[str, tuple[int, ...]]:
-    batch, seq = latents[0], seq or _PROMPT_TOKENS["unet" if "down_block_types" in config else "transformer"]
-    shapes = {"timestep": (batch,), "txt_ids": (seq, 3), "img_ids": (latents[1], 3)}
+    batch, axes = latents[0], len(config.get("axes_dims_rope") or range(3))
+    usual = _PROMPT_TOKENS["unet" if "down_block_types" in config else "transformer"]
+    seq = seq or config.get("max_text_seq_length") or usual
+    shapes = {"timestep": (batch,), "txt_ids": (seq, axes), "img_ids": (latents[1], axes)}
     if width := next(filter(None, map(config.get, _PROMPT_WIDTHS)), None):
         shapes["encoder_hidden_states"] = batch, seq, width if isinstance(width, int) else width[0]
     elif config.get("num_class_embeds") or config.get("num_embeds_ada_norm"):
@@ -95,6 +104,8 @@ def _conditions(config: Any, latents: tuple[int, ...], seq: int | None) -> dict[
         shapes["pooled_projections"] = batch, pooled
     if config.get("guidance_embeds"):
         shapes["guidance"] = (batch,)
+    if config.get("norm_type") == "ada_norm_single":
+        shapes |= {"added_cond_kwargs.resolution": (batch, 2), "added_cond_kwargs.aspect_ratio": (batch, 1)}
     if config.get("addition_embed_type") == "text_time":
         pooled = config["projection_class_embeddings_input_dim"] - _TIME_IDS * config["addition_time_embed_dim"]
         shapes |= {"added_cond_kwargs.text_embeds": (batch, pooled), "added_cond_kwargs.time_ids": (batch, _TIME_IDS)}

@@ -14,6 +14,7 @@ from torch import nn
 
 from cost_models.tokens import HOP_S
 from fxsplit import api
+from fxsplit.capture.program import Program, info
 from fxsplit.cli import diffusion, hub
 from fxsplit.cli.adapting import adapt
 from fxsplit.cli.example_inputs import InputSpec, arguments
@@ -117,8 +118,19 @@ class Question:
                 if re.search(r"\b(Long|long|int64)\b", str(error.__cause__)):
                     raise FxsplitError(f"{error}\nFor integers, add the dtype, as in --input 8x128:int64.") from error
                 raise
+            if (program := planner.program) is not None and program.error:
+                _check_unfinished(program, sizes_memory=leanest)
             planner.advises = not leanest
             return planner.plan(prompts, leanest=leanest)
+
+
+def _check_unfinished(program: Program, *, sizes_memory: bool) -> None:
+    """A trace that ended early tells nothing of a batch's memory, and nothing at all if the inputs were wrong."""
+    reason, *others = program.fallback_reasons
+    # What fake tensors cannot do is a RuntimeError, or has a reason of its own.
+    if sizes_memory or not (others or isinstance(program.error, RuntimeError)):
+        inputs = ", ".join(f"{node.name} {list(info(node).shape)}" for node in program.inputs)
+        raise FxsplitError(f"With the inputs {inputs}, the model {reason}.\nGive others, as in --input name=1x4x64x64.")
 
 
 def _token_s(solution: Solution, *, is_replayed: bool) -> float:
@@ -135,7 +147,8 @@ def _token_s(solution: Solution, *, is_replayed: bool) -> float:
 
 def _inputs(model: Any, specs: list[InputSpec], flags: Flags) -> list[InputSpec]:
     if diffusion.is_diffusers_model(model):
-        specs = diffusion.example_inputs(model, specs, flags)
+        with failing_as("Making inputs from the config", "Give them, as in --input 1x4x64x64."):
+            specs = diffusion.example_inputs(model, specs, flags)
     elif hub.is_hub_model(model) and len(specs) == 1 and not specs[0].name:
         specs = [replace(specs[0], name=str(model.main_input_name))]
     elif hub.is_hub_model(model) and not specs:

@@ -9,6 +9,8 @@ CONFIGS = {
     "UNet2DModel": BLOCKS | {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]},
     "UNet2DConditionModel": UNET | XL,
     "FluxTransformer2DModel": {"num_layers": 1, "num_single_layers": 1, "guidance_embeds": True},
+    "PixArtTransformer2DModel": {"num_layers": 1, "caption_channels": 64},
+    "CogVideoXTransformer3DModel": {"num_layers": 1},
     "WanTransformer3DModel": {"num_layers": 1},
 }
 
@@ -18,6 +20,14 @@ def test_a_config_gets_the_inputs_that_its_model_takes(explain, tmp_path, name):
     (tmp_path / "model.json").write_text(json.dumps({"_class_name": name} | CONFIGS[name]))
     report = explain("model.json", "--inference", "--dtype", "bf16", "-d", "h100", "--json").report
     assert (report["model"], report["mode"], report["fits"]) == (name, "graph", True)
+
+
+@pytest.mark.parametrize(("words", "change"), [(["-i", "1x16x8x8"], {}), ([], {"sample_height": "tall"})])
+def test_inputs_that_do_not_suit_are_refused_and_not_said_to_fit(explain, tmp_path, words, change):
+    config = {"_class_name": "CogVideoXTransformer3DModel", "num_layers": 1}
+    (tmp_path / "model.json").write_text(json.dumps(config | change))
+    result = explain("model.json", "--inference", "-d", "h100", *words)
+    assert (result.code, result.out) == (1, "")
 
 
 def test_a_pipelines_folder_stands_for_its_denoiser_and_a_shape_for_the_latents(explain, tmp_path):
