@@ -30,6 +30,7 @@ from fxsplit.progress import phase, tracked
 from fxsplit.residency.aliases import mark_moved, moving_together, with_aliases_to_leave
 from fxsplit.residency.optimizer_state import align_state, live_optimizers, optimizer_states, state_tensors
 from fxsplit.runtime.streaming.shelves import Shelf, Shelves
+from fxsplit.trees import reachable_tensors
 from fxsplit.weights.origins import check_file_of, is_in_file, mark_file_backed
 from fxsplit.weights.sharing import overlapping, rebind
 
@@ -175,15 +176,17 @@ class _Mover:
             tensor: module for module in self.model.modules() for tensor in module.parameters(recurse=False)
         }
         buffers = set(self.model.buffers())
+        # The model's own calls take operands from any device, and an alias's class would pass on to their results.
+        held = buffers.union(owners, reachable_tensors([vars(module) for module in self.model.modules()], _is_object))
         # A move that was interrupted may have left a tensor's gradient or state behind.
         arrived = [(tensor, target) for tensor, target in targets.items() if tensor.device == target]
         for first, device in (*arrived, *_itinerary({each: to for each, to in targets.items() if each.device != to})):
             before_each()
             self._move_values(first, device)
             for tensor in self._group(first):
-                if tensor not in owners and tensor not in buffers:
+                if tensor not in held:
                     mark_moved(tensor)
-                elif not tensor.is_leaf:
+                elif tensor in buffers and not tensor.is_leaf:
                     tensor.detach_()
                 self._move_gradient(tensor, device)
                 for state, counts_on_device in states.get(tensor, ()):
@@ -213,6 +216,10 @@ class _Mover:
 
     def _group(self, tensor: torch.Tensor) -> Sequence[torch.Tensor]:
         return self.groups.get(tensor, [tensor])
+
+
+def _is_object(value: object) -> bool:
+    return not isinstance(value, dict | list | tuple)
 
 
 def _become(wrapper: torch.Tensor, other: torch.Tensor) -> None:

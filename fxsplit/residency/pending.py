@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
+from fxsplit._compat import torch_private as private
+from fxsplit.integrations import is_cache
 from fxsplit.runtime.draws import fingerprint
-from fxsplit.trees import tensors_in
+from fxsplit.trees import reachable_tensors, tensors_in
 
 _MOST_STARTS = 4096
 
@@ -35,7 +37,8 @@ class PendingBackward:
             self._starts[generator].append(start)
 
     def watch(self, results: Any) -> None:
-        if nodes := [tensor.grad_fn for tensor in tensors_in(results) if tensor.grad_fn is not None]:
+        tensors = reachable_tensors(results, is_cache) if torch.is_grad_enabled() else tensors_in(results)
+        if nodes := {tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None}:
             token = _Token()
             self._waiting.add(weakref.ref(token, self._waiting.discard))
             for node in nodes:
@@ -48,4 +51,4 @@ class _Token:
     done = False
 
     def __call__(self, gradients: Any) -> None:
-        self.done = True
+        self.done = self.done or not private.backward_retains_graph()

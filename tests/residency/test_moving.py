@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fxsplit
+from fxsplit.frontend.split import split_of
 from tests import zoo
 from tests.device_memory import cap
 from tests.runtime.streaming.conftest import streaming_everything  # noqa: F401
@@ -149,6 +150,43 @@ def test_a_flat_buffer_of_gradients_is_refused():
         bias.grad = row
     with pytest.raises(fxsplit.FxsplitError, match=r"bias.grad must go to different devices"):
         fxsplit.compile(model, **SPLIT)(batch())
+
+
+class Viewing(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x) + self.rows[0]
+
+
+def test_an_alias_that_the_model_holds_leaves_its_results_plain():
+    def program(place):
+        model = Viewing(*chain(8, 2)).to("sim:0")
+        model.rows = [model[2].weight.detach()[0]]
+        train(place(model))
+        result = model(batch())
+        assert type(result) is torch.Tensor
+        return result
+
+    assert_same(program, SPLIT)
+
+
+class Boxing(nn.Sequential):
+    class Box:
+        pass
+
+    def forward(self, x):
+        box = self.Box()
+        box.loss = super().forward(x).sum()
+        return box
+
+
+def test_a_backward_is_pending_inside_any_object_and_while_its_graph_is_retained():
+    model = fxsplit.compile(Boxing(*chain(8, 2)), **SPLIT)
+    loss, pending = model(batch()).loss, split_of(model).account.pending
+    assert pending
+    loss.backward(retain_graph=True)
+    assert pending
+    loss.backward()
+    assert not pending
 
 
 class Int8(torch.Tensor):
