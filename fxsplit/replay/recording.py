@@ -252,8 +252,11 @@ def _kinds(tensors: Sequence[Tensor]) -> list[Any]:
 
 
 def _context(step: DecodingStep) -> list[Any]:
-    streams = map(torch.accelerator.current_stream, step.accelerators)
-    return [torch.is_grad_enabled(), torch.is_inference_mode_enabled(), *streams]
+    """A graph keeps the kernels that were chosen when it was recorded, so the settings that choose them count."""
+    streams, cuda = map(torch.accelerator.current_stream, step.accelerators), torch.backends.cuda
+    attention = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
+    kernels = attention, cuda.matmul.fp32_precision, torch.are_deterministic_algorithms_enabled()
+    return [torch.is_grad_enabled(), torch.is_inference_mode_enabled(), kernels, *streams]
 
 
 def _corner(tensor: Tensor, shape: Sequence[int]) -> Tensor:

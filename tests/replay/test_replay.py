@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers as T
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fxsplit
 from tests import simdev, zoo
@@ -95,6 +96,14 @@ def test_a_change_between_two_tokens_is_seen(change, monkeypatch):
 
         answers.append(each.generate(ids, logits_processor=[meddle], **LONG).tolist())
     assert answers[0] == answers[1]
+
+
+def test_another_choice_of_kernels_gets_another_recording(caplog):
+    model, reference = balanced(llama())
+    assert_same_answer(model, reference, 1, 7)
+    with caplog.at_level("INFO", "fxsplit"), sdpa_kernel(SDPBackend.MATH):
+        assert_same_answer(model, reference, 1, 7)
+    assert "recording" in caplog.text
 
 
 def test_a_replay_that_goes_wrong_is_noticed_and_warned_of_once(monkeypatch):
