@@ -14,7 +14,7 @@ from torch import nn
 
 from cost_models.tokens import HOP_S
 from fxsplit import api
-from fxsplit.capture.program import Program, info
+from fxsplit.capture.program import Program, info, written_bases
 from fxsplit.cli import diffusion, hub
 from fxsplit.cli.adapting import adapt
 from fxsplit.cli.example_inputs import InputSpec, arguments
@@ -57,7 +57,7 @@ class Question:
         self.findings = Findings(self.batch, first.numel() if holds_tokens else None, changes=changes)
 
     def plan(self) -> Plan:
-        return self._plan(*self._arguments(self._inputs, self._device))
+        return self._plan(*self._arguments(self._inputs, self._device))[0]
 
     def plan_job(self) -> Any:
         # Importing torch's distributed packages takes a second.
@@ -72,7 +72,7 @@ class Question:
         """The plan that needs the least memory for another size of batch."""
         batched = [each for each in self._inputs if each.shape[0] == self.batch]
         resized = [replace(each, shape=(batch, *each.shape[1:])) if each in batched else each for each in self._inputs]
-        return self._plan(*self._arguments(resized, "meta"), leanest=True)
+        return self._plan(*self._arguments(resized, "meta"), leanest=True)[0]
 
     def next_token_s(self, plan: Plan, new_tokens: int) -> float:
         """The time of a step of decoding under the prompt's ``plan``, halfway through the new tokens."""
@@ -91,9 +91,12 @@ class Question:
         if "encoder_last_hidden_state" in output:
             state["encoder_outputs"] = (output["encoder_last_hidden_state"],)
         token = torch.ones(self.batch, 1, dtype=torch.int64, device=self._device)
-        step = self._plan((), {tokens.name or "input_ids": token, "use_cache": True, **state}, plan)
+        step, program = self._plan((), {tokens.name or "input_ids": token, "use_cache": True, **state}, plan)
         self.model.set_experts_implementation(experts)
-        is_replayed = not (step.eager or step.evaluation.loading.loads or self._flags.quantize == "8bit")
+        writes_model = program is not None and any(each.op == "get_attr" for each in written_bases(program.graph))
+        is_replayed = not (
+            step.eager or step.evaluation.loading.loads or writes_model or self._flags.quantize == "8bit"
+        )
         return _token_s(step.solution, is_replayed=is_replayed) + _GENERATE_S
 
     def _arguments(self, inputs: Sequence[InputSpec], device: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -104,7 +107,9 @@ class Question:
         keeps_last = "logits_to_keep" in inspect.signature(self.model.forward).parameters
         return args, {**kwargs, "use_cache": True, **({"logits_to_keep": 1} if keeps_last else {})}
 
-    def _plan(self, args: Any, kwargs: Any, prompts: Plan | None = None, *, leanest: bool = False) -> Plan:
+    def _plan(
+        self, args: Any, kwargs: Any, prompts: Plan | None = None, *, leanest: bool = False
+    ) -> tuple[Plan, Program | None]:
         """With the plan that ``prompts`` run by, this is a step of decoding, which keeps those cuts."""
         flags, new = self._flags, self._flags.generate
         settings: Any = self.settings | ({"microbatches": 1} if prompts else {})
@@ -121,7 +126,7 @@ class Question:
             if (program := planner.program) is not None and program.error:
                 _check_unfinished(program, sizes_memory=leanest)
             planner.advises = not leanest
-            return planner.plan(prompts, leanest=leanest)
+            return planner.plan(prompts, leanest=leanest), program
 
 
 def _check_unfinished(program: Program, *, sizes_memory: bool) -> None:

@@ -78,6 +78,15 @@ def test_qlora_trains_only_adapters_on_all_layers_but_the_head(llama):
     assert report["tokens_per_s"] == 64 * report["samples_per_s"] == pytest.approx(128 / report["step_time_s"])
 
 
+def test_a_step_that_writes_to_a_buffer_is_not_counted_as_replayed(explain):
+    long = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8, "factor": 2.0}
+    speeds = []
+    for rope in ({"rope_type": "default"}, long):
+        transformers.Phi3Config(architectures=["Phi3ForCausalLM"], rope_parameters=rope, **SMALL).save_pretrained("phi")
+        speeds.append(explain("phi", "--seq", "8", "--generate", "32", "-d", "h100", "--json").report["tokens_per_s"])
+    assert speeds[1] < 0.8 * speeds[0]
+
+
 def test_generation_reads_the_configs_own_quantization_and_an_old_architecture(llama):
     fields = {"architectures": ["LLaMAForCausalLM"], "quantization_config": {"quant_method": "awq", "bits": 4}}
     result = llama("--seq 1000 --generate 3000 -d t4 --json", **fields)
