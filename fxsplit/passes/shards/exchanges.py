@@ -98,8 +98,10 @@ class _Steps:
             wanted, have = division.of(operand) if division else home, self._sharding.share_of(operand)
             is_there = wanted == (have or (0 if operand in self._sharding.gathered else self._home_of(operand)))
             # A joint op fetches its small operands itself, and a tuple is taken apart where it was made.
-            if is_there or (isinstance(division, Joint) and wanted == WHOLE) or not (have or "tensor" in operand.meta):
+            is_fetched = isinstance(division, Joint) and wanted == WHOLE
+            if is_there or (have is None and (is_fetched or "tensor" not in operand.meta)):
                 continue
+            wanted = home if is_fetched else wanted
             reader = node if base_of(operand) in self._written else None
             is_direct = not isinstance(wanted, Share | Window) or have is None
             is_direct |= isinstance(wanted, Window) and have == Share(wanted.dim)

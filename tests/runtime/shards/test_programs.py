@@ -69,6 +69,33 @@ def test_a_gradient_penalty_after_two_calls_updates_the_statistics_once_for_each
     assert_same_state(model, reference)
 
 
+def test_group_norm_has_second_derivatives_and_keeps_only_its_input():
+    model, reference = sharded(nn.Sequential(nn.Conv2d(1, 8, 1), nn.GroupNorm(2, 8), nn.Conv2d(8, 1, 1)).double(), TWO)
+    image = torch.randn(1, 1, 128, 32).double()
+    for each in (model, reference):
+        x = image.clone().requires_grad_()
+        (slope,) = torch.autograd.grad(each(x).square().sum(), x, create_graph=True)
+        slope.square().sum().backward()
+    assert_same_state(model, reference)
+    before = torch.accelerator.memory_allocated(1)
+    result = model(image)
+    assert result.requires_grad
+    # Half of the norm's input, and half of the last layer's.
+    assert torch.accelerator.memory_allocated(1) - before == pytest.approx(8 * image.nbytes, rel=0.3)
+
+
+class Conditioned(nn.Conv2d):
+    def forward(self, x):
+        features = super().forward(x)
+        return F.group_norm(features, 2, features.mean((0, 1, 3)))
+
+
+def test_a_norms_weight_may_be_divided_too():
+    model, reference = sharded(Conditioned(3, 12, 1))
+    assert_same_step(model, reference, torch.randn(1, 3, 12, 5))
+    assert report(model)["sharded"] == "rows"
+
+
 class Featured(nn.Module):
     def __init__(self):
         super().__init__()
