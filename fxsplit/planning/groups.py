@@ -11,12 +11,14 @@ from functools import cached_property
 from itertools import accumulate
 from typing import get_args
 
+import torch
 from torch.fx import Node
 
 from cost_models.memory import Memory
 from fxsplit import solve
-from fxsplit.capture.program import info
+from fxsplit.capture.program import Program, info
 from fxsplit.errors import DoesNotFitError
+from fxsplit.lower.builder import may_draw
 from fxsplit.lower.partition import homes_in
 from fxsplit.measure.formulation import Step
 from fxsplit.measure.profile import DeviceProfile
@@ -57,7 +59,13 @@ class Grouping:
         groups = [each.devices for each in keep.solution.problem.groups] if keep else [self._ordered(self._usable)]
         # A single group gains nothing from micro-batches, unless they are asked for.
         problems = self._divisible if len(groups) > 1 else self._divisible[-1 if self.options.microbatches else 0 :][:1]
-        return self._best(groups, problems, goal, math.inf, keep)
+        try:
+            return self._best(groups, problems, goal, math.inf, keep)
+        except DoesNotFitError as error:
+            if self.options.shard is not True:
+                raise
+            advice = 'With shard=True each device borrows the weights, and none is offloaded. Try shard="auto".'
+            raise DoesNotFitError(f"{error} {advice}", error.needed_bytes, error.available_bytes) from None
 
     def better_than(self, rival: Solution | None, goal: Goal) -> Solution | None:
         """Groups that are clearly faster than ``rival`` or, if nothing else fits, any that fit."""
@@ -197,6 +205,8 @@ class Grouping:
     @cached_property
     def _axes(self) -> list[Axis | None]:
         """Those that divide a good part of what any does."""
+        if _may_be_repeated(self.step.program):
+            return []
         work_s = Counter({axis: self._work_s(0, self._sharding(axis, False).divisions) for axis in get_args(Axis)})
         axes = [axis for axis, time_s in work_s.items() if 2 * time_s > max(work_s.values())]
         # Samples need the fewest exchanges, so nothing else is tried if there are enough of them.
@@ -240,6 +250,14 @@ class Grouping:
     @property
     def _whole(self) -> Problem:
         return self.problems[0]
+
+
+def _may_be_repeated(program: Program) -> bool:
+    """Whether the call draws random numbers in train mode without gradients. Such a call runs unsharded."""
+    draws = (
+        torch.Tag.nondeterministic_seeded in getattr(at.target, "tags", ()) for at in filter(may_draw, program.ops)
+    )
+    return not program.training and any(call.module.training for call in program.calls) and any(draws)
 
 
 def _plain(site: solve.SiteCosts) -> solve.Cost:

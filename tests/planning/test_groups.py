@@ -45,6 +45,25 @@ def test_what_a_pipeline_cannot_speed_up_is_sharded(model, shape, axis):
     assert found["exchanges"]
 
 
+def test_a_net_with_only_large_ops_gains_as_much():
+    def net():
+        blocks = [(nn.Conv2d(64 if n else 3, 64, 3, padding=1), nn.InstanceNorm2d(64)) for n in range(4)]
+        return nn.Sequential(*(layer for block in blocks for layer in block), nn.Conv2d(64, 1, 1))
+
+    assert report(planned(net, (1, 3, 1024, 1024)))["speedup_over_one_device"] > 1.5
+
+
+def test_no_shards_are_planned_for_a_call_that_would_not_use_them():
+    with torch.no_grad():
+        plan = planned(lambda: convolutions().insert(1, nn.Dropout()), (1, 3, 512, 512))
+    assert report(plan)["sharded"] is None
+
+
+def test_a_group_that_does_not_fit_says_what_may():
+    with pytest.raises(fxsplit.DoesNotFitError, match='shard="auto"'):
+        planned(lambda: nn.Linear(1 << 17, 1 << 16), (2, 1 << 17), shard=True, offload=True)
+
+
 def test_shares_follow_the_cards_speeds_and_are_shown():
     plan = planned(wide, (96, 3, 64, 64), "rtx3090,rtx3060")
     fast, slow = report(plan)["devices"]

@@ -92,9 +92,7 @@ class GroupCosts:
         """Each device's side streams keep a pool for two arrivals. The inputs' gradients are joined from pieces."""
         largest, gradients = np.zeros((2, len(self.group.devices)))
         for copies in (each.copies for each in self._events if isinstance(each, Begin)):
-            between = np.zeros((len(largest), len(largest)))
-            for ends, size_bytes in copies.pieces.items():
-                between[ends] = size_bytes
+            between = copies.between
             largest = np.max([largest, between.sum(0), between.sum(1) * copies.has_gradient], 0)
             if copies.has_gradient and copies.source in self.step.program.inputs:
                 gradients[0] += between.sum() + info(copies.source).size_bytes

@@ -40,6 +40,14 @@ class Transit:
     made: Array
     joined: Array
 
+    @property
+    def between(self) -> Array:
+        """``pieces`` as a matrix, with a row for each source."""
+        sizes = np.zeros((len(self.made), len(self.made)))
+        for ends, size_bytes in self.pieces.items():
+            sizes[ends] = size_bytes
+        return sizes
+
 
 class Op(NamedTuple):
     """``fractions`` is each device's part of it. It reads some operands from copies."""

@@ -57,7 +57,7 @@ def held_by(
         kept[node] = sizes.pop(None)
         rebuilt_until[node] = rebuilt[region] = rebuilt[region] + sum(sizes.values())
 
-    ahead = blocks.live([each for each in blocks.sizes if (each, None) not in counted])
+    ahead = blocks.live([each for each in blocks.sizes if (each, None) not in counted], is_forward=True)
     behind = blocks.live([each for each in blocks.sizes if program.training and _has_gradient(each)])
     transient = {}
     for index, op in ops:
@@ -91,6 +91,7 @@ class _Blocks:
         self.behind: dict[Block, tuple[Block, ...]] = {}
         self._first: dict[Block, int] = {}
         self._last: dict[Block, int] = {}
+        self._arrival: dict[Block, int] = {}
         self._end = len(events)
         inside = {each.node for each in events if isinstance(each, Op)}
         for index, event in enumerate(events):
@@ -113,16 +114,23 @@ class _Blocks:
                 self._add(copies, copies.made, index)
                 is_view = not copies.pieces and not copies.made.any()
                 self.behind[copies] = self.behind.get(copies.source, ()) if is_view else (copies,)
-            elif copies.kind == "gathers" and copies.source in sharding.gathered:
+                continue
+            self._arrival[copies] = index
+            if copies.kind == "gathers" and copies.source in sharding.gathered:
                 self.behind[copies.source] = self.behind[copies]
                 self._read([copies], self._end - 1)
 
-    def live(self, blocks: Sequence[Block]) -> Array:
+    def live(self, blocks: Sequence[Block], *, is_forward: bool = False) -> Array:
         """During each event, how much of ``blocks`` each device holds."""
         changes = np.zeros((self._end + 1, self.devices))
         for block in blocks:
             changes[self._first[block]] += self.sizes[block]
             changes[self._last[block] + 1] -= self.sizes[block]
+            if is_forward and isinstance(block, Transit):
+                # Only the pieces from other devices take memory before they are joined.
+                later = np.maximum(block.joined - block.between.sum(0), 0)
+                changes[self._first[block]] -= later
+                changes[min(self._arrival[block], self._last[block] + 1)] += later
         return changes.cumsum(0)
 
     def _add(self, block: Block, sizes: Array, index: int) -> None:

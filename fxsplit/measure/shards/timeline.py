@@ -22,6 +22,8 @@ from fxsplit.passes.shards.sharding import Sharding
 _PART_S, _PIECE_S, _JOINT_S = 2e-6, 7e-5, 1.2e-4
 #: A joint op launches this many small kernels in each direction, and its backward moves this much more memory.
 _JOINT_KERNELS, _JOINT_BACKWARD = 10, 1.6
+#: An empty kernel takes no longer than moving this much. That bounds its time in a model that has only large ops.
+_LAUNCH_BYTES = 2 << 20
 
 
 class Times(NamedTuple):
@@ -116,4 +118,5 @@ def _speeds(profile: DeviceProfile) -> tuple[float, float]:
     )
     timed = [(time_s, max(sum(each.moved_bytes for each in kernels), 1)) for time_s, kernels in works if kernels]
     s_per_byte = min((time_s / size_bytes for time_s, size_bytes in timed), default=0.0)
-    return min((time_s - s_per_byte * size_bytes / 2 for time_s, size_bytes in timed), default=0.0), s_per_byte
+    launch_s = min((time_s - s_per_byte * size_bytes / 2 for time_s, size_bytes in timed), default=0.0)
+    return min(launch_s, s_per_byte * _LAUNCH_BYTES), s_per_byte
