@@ -60,9 +60,8 @@ def _effects_of(capture: Capture) -> tuple[Any, ...]:
 def _work(program: Program) -> list[Any]:
     work: list[Any] = []
     for node in program.ops:
-        selects = (
-            op_name(node) in ("slice", "select", "narrow") and info(node).shape != info(node.all_input_nodes[0]).shape
-        )
+        is_part = op_name(node) in ("slice", "select", "narrow")
+        selects = is_part and info(node).example != info(node.all_input_nodes[0]).example
         if selects or (alias_of(node) is None and op_name(node) not in ("reshape", "flatten", "contiguous")):
             map_aggregate((op_name(node), node.args, node.kwargs), work.append)
     map_aggregate(program.output.args, work.append)

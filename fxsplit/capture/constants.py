@@ -28,11 +28,12 @@ def truth_of(condition: Node, constants: Mapping[str, torch.Tensor]) -> bool | N
             return torch.device("cpu") if isinstance(arg, torch.device) else arg
         if arg.op == "get_attr":
             return constants[str(arg.target)].cpu()
-        is_exact = isinstance(arg.target, private.OpOverload) and op_name(arg) in _EXACT
-        if not is_exact or base_of(arg) in written or arg.meta.get("is_borrowed"):
+        if not isinstance(op := arg.target, private.OpOverload) or op_name(arg) not in _EXACT:
+            raise LookupError(arg)
+        if base_of(arg) in written or arg.meta.get("is_borrowed"):
             raise LookupError(arg)
         args, kwargs = map_aggregate((arg.args, arg.kwargs), value)
-        return arg.target(*args, **kwargs)
+        return op(*args, **kwargs)
 
     try:
         with private.without_any_mode():
