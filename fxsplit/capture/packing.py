@@ -11,6 +11,7 @@ An int that changes from call to call, such as a cache's length, would need a gr
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,10 +19,19 @@ from typing import Any
 import torch
 
 from fxsplit import integrations
+from fxsplit.capture.audit.owners import is_framework
 from fxsplit.trees import Structure, flatten
 
 #: More ints than this among the arguments are data, such as a list of sizes, and stay constants.
 _MAX_COUNTERS = 8
+
+
+class _SymbolicArgument(torch.SymInt):
+    """Passes the model's ``isinstance(value, int)``, as the argument that it stands for does."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self) if is_framework(sys._getframe(1).f_globals.get("__name__")) else int
 
 
 @dataclass(frozen=True)
@@ -61,7 +71,9 @@ class Packing:
         for position, kind in self.classes:
             leaves[position] = kind
         for position, counter in zip(reversed(self.counters), reversed(leaves), strict=False):
-            leaves[position] = counter.shape[1]
+            count = counter.shape[1]
+            is_symbolic_argument = position < self.own_leaves and isinstance(count, torch.SymInt)
+            leaves[position] = _SymbolicArgument(count.node) if is_symbolic_argument else count
         for position, tensor in self.devices:
             leaves[position] = getattr(leaves[tensor], "device", None)
         tree, *states = self.structure.build(leaves)

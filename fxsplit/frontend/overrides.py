@@ -154,7 +154,12 @@ class _Route:
 
 
 def route_calls(module: nn.Module, handler: Handler, *, weakly: bool = False) -> None:
-    vars(module)[CALL_OVERRIDE] = _Route(handler, module, weakly)
+    """A route that exists is kept, since a guard may be watching all of the module's attributes."""
+    route = vars(module).get(CALL_OVERRIDE)
+    if isinstance(route, _Route) and route.handler is handler and route.module is module:
+        route._kept = None if weakly else handler
+    else:
+        vars(module)[CALL_OVERRIDE] = _Route(handler, module, weakly)
 
 
 def handler_of(module: nn.Module) -> Any:

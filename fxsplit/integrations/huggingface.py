@@ -29,6 +29,10 @@ _HAD_KERNELS = "_fxsplit_suspended_kernels"
 _INPUT_HOOKS: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
 
 
+class _DeviceMap(dict[str, torch.device]):
+    """Guards do not look into fxsplit's own objects, so updating this in place costs no trace."""
+
+
 def announce(model: nn.Module) -> None:
     """Say in ``hf_device_map`` where the layers are now.
 
@@ -37,7 +41,10 @@ def announce(model: nn.Module) -> None:
     """
     tensors = (*model.named_parameters(), *model.named_buffers())
     layers = {name.rpartition(".")[0] or name: tensor.device for name, tensor in tensors}
-    vars(model)["hf_device_map"] = (layers or {"": torch.device("cpu")}) | {_MARK: torch.device("cpu", 1)}
+    if not isinstance(device_map := vars(model).get("hf_device_map"), _DeviceMap):
+        device_map = vars(model)["hf_device_map"] = _DeviceMap()
+    device_map.clear()
+    device_map.update((layers or {"": torch.device("cpu")}) | {_MARK: torch.device("cpu", 1)})
     if any(map(is_pretrained, model.modules())):
         _let_pipelines_take_a_device()
         # Traces and calls of any model look for these, but only a transformers model would miss them.

@@ -9,7 +9,7 @@ import fxsplit.frontend.dispatch
 import fxsplit.solve
 from fxsplit.capture import program_cache
 from tests import zoo
-from tests.support import assert_same_step, balanced, report
+from tests.support import assert_same_step, balanced, count_traces, report
 
 
 def counted(monkeypatch, owner, name):
@@ -28,6 +28,38 @@ def test_dynamic_padding_needs_one_more_capture_and_no_new_plan(build, monkeypat
     for growth in random.Random(0).sample(range(-2, 14), 8):
         assert_same_step(model, reference, **zoo.labelled(4, growth)[1])
     assert (len(captures), len(solves), report(model)["microbatches"]) == (1, 1, 2)
+
+
+class Sized(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x) * (2 if (x.shape[0] > 8) is True else 1)
+
+
+def test_a_comparison_of_sizes_is_true_or_false():
+    model, reference = balanced(Sized(nn.Linear(8, 8), nn.Linear(8, 8)))
+    for rows in (4, 6, 12):
+        assert_same_step(model, reference, torch.randn(rows, 8))
+
+
+def test_an_int_argument_that_a_library_tells_from_a_tensor_can_be_symbolic(monkeypatch):
+    model, reference = balanced(zoo.llama())
+    for kept in (2, 3, 4, 5):
+        traces = count_traces(monkeypatch)
+        assert_same_step(model, reference, zoo.tokens(2, kept), logits_to_keep=kept, use_cache=False)
+    assert not traces
+
+
+class Introspective(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x) * self.__dict__.get("scale", 1)
+
+
+def test_placing_a_model_that_reads_its_dict_costs_no_trace(monkeypatch):
+    traces = count_traces(monkeypatch)
+    model, reference = balanced(Introspective(nn.Linear(8, 8), nn.Linear(8, 8)))
+    for _ in range(2):
+        assert_same_step(model, reference, torch.randn(4, 8))
+    assert len(traces) == 1
 
 
 class Annealed(nn.Sequential):

@@ -139,6 +139,9 @@ def _type_tests(line: Instructions) -> Iterator[TypeTest]:
             test = TypeTest(True, _path_at_end(line[:index]))
         elif each.opname == "IS_OP" and index and not _is_singleton(line[index - 1]):
             test = TypeTest(False, _path_at_end(line[:index]), is_identity=True)
+        elif each.opname == "IS_OP" and index and type(line[index - 1].argval) is bool:
+            # A comparison of symbolic sizes is neither True nor False.
+            test = TypeTest(False, _path_at_end(line[: index - 1]))
         elif asks_for_number and each.opname == "LOAD_GLOBAL" and each.argval == "isinstance":
             test = TypeTest(False, _path(rest, until=("LOAD_GLOBAL",)))
         elif asks_for_number and each.opname == "MATCH_CLASS":
