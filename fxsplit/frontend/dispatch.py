@@ -132,11 +132,11 @@ class Dispatcher:
     def demand(self, request: Request, found: Entry | Fallback) -> Demand:
         """What ``request`` asks of memory, if ``found`` is what runs it."""
         if isinstance(found, Fallback):
-            ops = ops_of_python(self._modules, self._parameters, request)
+            ops = ops_of_python(self._modules, self.parameters, request)
         elif (ops := found.built.get(ops_of_graph)) is None:
             assert found.program is not None
             ops = found.built[ops_of_graph] = ops_of_graph(found.program)
-        return Demand.of(request, ops, self.account.model, self._parameters)
+        return Demand.of(request, ops, self.account.model, self.parameters)
 
     def is_major(self, module: nn.Module) -> bool:
         """Whether calls of ``module`` get a plan and a check of their memory. Some trainers call only the backbone."""
@@ -195,5 +195,5 @@ class Dispatcher:
         return list(self.account.model.modules())
 
     @cached_property
-    def _parameters(self) -> list[torch.Tensor]:
+    def parameters(self) -> list[torch.Tensor]:
         return list(self.account.model.parameters())

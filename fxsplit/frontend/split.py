@@ -187,6 +187,8 @@ class Split(Saved, part="split"):
                     "Call the model once, or pass example_args, before using it under a transform or a tracer."
                 )
             return Fallback("is called under a transform, a tracer or a dispatch mode"), Admission(account.plan)
+        if account.plan and account.members and not account.members.holds() and self._has_lent_weights():
+            return Fallback("is given other weights for each call, as by functional_call"), Admission(account.plan)
         self.follow_changes(place_unplanned=False)
         dispatcher = self._dispatcher
         if ticket.lengths and (ticket.budget or request.module is not ticket.generates_with):
@@ -215,6 +217,14 @@ class Split(Saved, part="split"):
         if request.module is self.model and isinstance(route, GraphCall):
             self.last_graph = route.executable, found
         return route, admission
+
+    def _has_lent_weights(self) -> bool:
+        """Whether plain tensors stand in for parameters, each where the parameter is. Any graph would serve once."""
+        if self.options.mode == "graph" or not all(device.backend.runs_python for device in self.options.devices):
+            return False
+        now, own = list(self.model.parameters()), self._dispatcher.parameters
+        is_lent = not all(isinstance(each, nn.Parameter) for each in now)
+        return is_lent and [each.device for each in now] == [each.device for each in own]
 
     def _run_eagerly(self, ticket: Ticket, request: Request, fallback: Fallback, plan: Plan | None) -> Any:
         eager = EagerRun(self._dispatcher, request, fallback, plan)
@@ -288,7 +298,7 @@ class Split(Saved, part="split"):
         options, is_idle = self.options, len(plan.solution.used_devices) < len(self.options.devices)
         if is_idle and not self._has_named_idle and not (options.split_at or options.pin or options.plan):
             self._has_named_idle = True
-            warn(f"fxsplit does not use all devices for this {plan.model}. {' '.join(left_out(plan.solution))}")
+            warn(f"fxsplit does not use all devices for this {plan.model}. {' '.join(left_out(plan))}")
 
     # ---- saving ----------------------------------------------------------------------------------
 

@@ -25,7 +25,8 @@ def goal_of(step: Step, options: Options, conditions: Conditions, keep: Plan | N
     # After a trace that stopped early, only the weights' sizes are known.
     objective = "memory" if conditions.leanest or program.error else options.objective
     recompute = bool(recompute) if conditions.leanest else recompute
-    return solve.Goal(objective, recompute, stages, advises=conditions.advises)
+    can_recompute = not eager_reason(program, options)
+    return solve.Goal(objective, recompute, stages, advises=conditions.advises, can_recompute=can_recompute)
 
 
 def stages_by_hand(step: Step, options: Options) -> tuple[solve.Stage, ...] | None:

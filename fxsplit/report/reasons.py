@@ -21,7 +21,7 @@ def reasons(plan: Plan, evaluation: Evaluation, last_call: LastCall | None, summ
     yield from _one_device(plan.solution, summary)
     yield _bottleneck(summary)
     yield from _waiting(summary)
-    yield from left_out(plan.solution)
+    yield from left_out(plan)
     yield from _shards(plan, summary) if plan.axis else _samples(plan, evaluation, summary)
     yield from _recomputation(plan.solution, summary)
     yield from _execution(plan, last_call, summary)
@@ -81,23 +81,25 @@ def _waiting(summary: Summary) -> Iterator[str]:
         )
 
 
-def left_out(solution: Solution) -> Iterator[str]:
+def left_out(plan: Plan) -> Iterator[str]:
     """The devices that get no work, and why."""
-    problem, by_cause = solution.problem, defaultdict(list)
-    for index, device in enumerate(problem.devices):
+    solution, by_cause = plan.solution, defaultdict(list)
+    for index, device in enumerate(solution.problem.devices):
         if index not in solution.used_devices:
-            by_cause[_why_left_out(solution, index)].append(device.name)
+            by_cause[_why_left_out(solution, index, plan.objective)].append(device.name)
     for cause, names in by_cause.items():
         yield f"Left out: {', '.join(names)}. {cause}"
 
 
-def _why_left_out(solution: Solution, device: int) -> str:
+def _why_left_out(solution: Solution, device: int, objective: str) -> str:
     problem = solution.problem
     if problem.groups:
         return "A share there would save less time than its exchanges take, or it cannot take one."
     allowed = [index for index, site in enumerate(problem.sites) if site.costs[device]]
     if not allowed:
         return "No module may run there."
+    if objective == "memory":
+        return "Using it would not make the fullest device any emptier."
     outcome = with_device(problem, solution.stages, device)
     if outcome is None:
         return "The longest stage has no part that could move there by itself."

@@ -153,10 +153,11 @@ class CallPlanner:
         try:
             return self._solve(lasting, keep, leanest)
         except DoesNotFitError as error:
-            if not any(lasting[device.location] for device in self.options.devices):
+            if self._capacities(lasting) == self._capacities({}):
                 raise
+            names = ", ".join(dict.fromkeys(models))
             raise DoesNotFitError(
-                f"{error} Room is also kept for the gradients and optimizer state of {', '.join(models)}, "
+                f"{error} Room is also kept for the gradients and optimizer state of {names}, "
                 "compiled on the same devices. Freeze a model that is not trained, or call it under torch.no_grad().",
                 error.needed_bytes,
                 error.available_bytes,

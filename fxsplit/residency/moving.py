@@ -27,6 +27,7 @@ from fxsplit.passes.sites import layers_of
 from fxsplit.plans import Plan
 from fxsplit.plans.paths import nearest
 from fxsplit.progress import phase, tracked
+from fxsplit.residency.accumulator_hooks import accumulator_hooks_kept
 from fxsplit.residency.aliases import mark_moved, moving_together, with_aliases_to_leave
 from fxsplit.residency.optimizer_state import align_state, live_optimizers, optimizer_states, state_tensors
 from fxsplit.runtime.streaming.shelves import Shelf, Shelves
@@ -182,7 +183,8 @@ class _Mover:
         arrived = [(tensor, target) for tensor, target in targets.items() if tensor.device == target]
         for first, device in (*arrived, *_itinerary({each: to for each, to in targets.items() if each.device != to})):
             before_each()
-            self._move_values(first, device)
+            with accumulator_hooks_kept(self._group(first)):
+                self._move_values(first, device)
             for tensor in self._group(first):
                 if tensor not in held:
                     mark_moved(tensor)

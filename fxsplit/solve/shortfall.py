@@ -64,7 +64,7 @@ def remedies(problem: Problem, goal: Goal, deadline: Deadline) -> Iterator[str]:
 
     if goal.stages is not None and fits(problem, stages=None):
         yield "without `split_at`"
-    if problem.training and goal.recompute is False and fits(problem, recompute="auto"):
+    if problem.training and goal.recompute is False and goal.can_recompute and fits(problem, recompute="auto"):
         yield 'with recompute="auto"'
     if problem.training and fits(_without_optimizer_state(problem)):
         yield "with optimizer=torch.optim.SGD"

@@ -242,6 +242,7 @@ class Goal:
         stages: Cuts made by hand. They are kept, even between sites that share a weight.
         offload: Whether to choose weights to stream. Otherwise only those that ``stages`` name are.
         advises: Whether a refusal names options that would help, which takes a search for each.
+        can_recompute: Whether recomputing is among those.
     """
 
     objective: Literal["time", "memory"] = "time"
@@ -250,6 +251,7 @@ class Goal:
     time_limit_s: float = 20.0
     offload: bool = False
     advises: bool = True
+    can_recompute: bool = True
 
     @property
     def modes(self) -> tuple[bool, ...]:

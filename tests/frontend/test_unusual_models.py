@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import fxsplit
-from tests.support import TWO, WORKERS, assert_close, assert_same_step, balanced, devices_of, split
+from tests.support import TWO, WORKERS, assert_close, assert_same_step, balanced, count_traces, devices_of, split
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(eagerly|mix samples|deprecated)")
 
@@ -97,7 +97,7 @@ def test_a_call_without_tensors_and_an_empty_batch():
         assert_close(model(torch.ones(rows, 8)), reference(torch.ones(rows, 8)))
 
 
-def test_functional_call_passes_gradients_to_the_given_weights():
+def test_functional_call_passes_gradients_to_the_given_weights(monkeypatch):
     model, reference = balanced(around(nn.GELU()))
     x, slopes = torch.randn(4, 8), []
     weights = copy.deepcopy(dict(reference.named_parameters()))
@@ -106,6 +106,12 @@ def test_functional_call_passes_gradients_to_the_given_weights():
         result = torch.func.functional_call(each, {name: 2 * weight for name, weight in weights.items()}, x)
         slopes.append(torch.autograd.grad(result.sum(), weights["0.weight"])[0])
     assert_close(*slopes)
+    model(x)
+    traces = count_traces(monkeypatch)
+    doubled = {name: 2 * weight for name, weight in model.named_parameters()}
+    assert_close(torch.func.functional_call(model, doubled, x), result)
+    model(x)
+    assert not traces
 
 
 class Policy(nn.Sequential):

@@ -326,3 +326,17 @@ def test_the_device_of_a_model_whose_first_weight_is_streamed():
     assert "model.embed_tokens.weight" in on_host(model)
     assert model.device == model.model.device == torch.device("sim:0")
     assert fxsplit.restore(model, "cpu").device == torch.device("cpu")
+
+
+@EITHER_WAY
+def test_hooks_on_the_accumulators_of_gradients_outlast_a_move(options):
+    def program(place):
+        model = place(chain(8, 2))
+        nodes = [torch.autograd.graph.get_gradient_edge(each).node for each in model.parameters()]
+        for node, weight in zip(nodes, model.parameters(), strict=True):
+            node.register_prehook(lambda gradients: (2 * gradients[0],))
+            node.register_hook(lambda *_, weight=weight: setattr(weight, "grad", weight.grad + 1))
+        model(torch.randn(4, 8).to("sim:0")).sum().backward()
+        return [each.grad for each in model.parameters()]
+
+    assert_same(program, options)

@@ -257,7 +257,7 @@ class Watch:
             return ()
         if (hidden := self._hidden_state(value, label, owner)) is None:
             return ()
-        classes = [] if natives.is_native(type(value)) else [kind]
+        classes = [] if natives.is_native(kind) else [kind]  # type: ignore[arg-type]
         return [*hidden, *classes, *self._items(value, label, owner), *self._attributes(value, label, owner)]
 
     def _hidden_state(self, value: Any, label: str, owner: Owner) -> Iterable[Any] | None:
