@@ -123,7 +123,7 @@ def compile(
         if planned is not None:
             check_plan(planned, model, parsed)
         elif inputs is not None:
-            planner = planner_for(model, inputs, parsed, will_run=True)
+            planner = planner_for(model, inputs, parsed)
             planned, traced = planner.plan(), planner.traced
         if planned is not None and parsed.mode == "graph" and planned.eager:
             raise FxsplitError(f'The model cannot run as a graph: {planned.eager}. Change that, or use mode="auto".')
@@ -174,7 +174,7 @@ def plan(
     parsed = parse_options(_checked(model), options, load_catalogue(catalogue), link)
     inputs = example_inputs(model, example_args, example_kwargs)
     LEDGER.collect_garbage(model, parsed.devices)
-    planner = planner_for(model, inputs, parsed)
+    planner = planner_for(model, inputs, parsed, later=())
     if (program := planner.program) is not None and program.error:
         warn(
             f"The model {program.fallback_reasons[-1]}, so the plan balances its weights, and its times and "
@@ -279,11 +279,12 @@ def example_inputs(model: nn.Module, args: Any, kwargs: Any) -> Inputs:
 
 
 def planner_for(
-    model: nn.Module, inputs: Inputs, options: Options, lengths: Lengths | None = None, *, will_run: bool = False
+    model: nn.Module, inputs: Inputs, options: Options, lengths: Lengths | None = None, **fields: Any
 ) -> CallPlanner:
+    """Raises if the model rejects the inputs. ``fields`` are the planner's other attributes."""
     split = split_of(model)
     request = Request(model, split.forward if split else model.forward, inputs, lengths=lengths)
-    planner = CallPlanner(model, options, request, will_run=will_run)
+    planner = CallPlanner(model, options, request, **fields)
     if (program := planner.program) is not None and program.rejected:
         shapes = ", ".join(f"{name} {list(shape)}" for name, shape in zip(inputs.names(), inputs.shapes, strict=True))
         raise FxsplitError(

@@ -39,7 +39,7 @@ def plan_for(
     if (plan := cached_plan(key, cluster, options, conditions)) is None:
         plan = _plan_anew(model, program, options, conditions, keep, timers, cluster.links)
         remember_plan(key, plan)
-    warn_about(plan, None if keep else options.split_at)
+    warn_about(plan, options, is_first=keep is None)
     return plan
 
 

@@ -132,6 +132,10 @@ def attempt(spread, model, inputs, wanted, options):
     return result
 
 
+def widened(tensor):
+    return tensor.double() if tensor.is_floating_point() else tensor
+
+
 def where(error):
     places = traceback.extract_tb(error.__traceback__)[-3:]
     return f"{error!r:.200} at {', '.join(f'{Path(place.filename).name}:{place.lineno}' for place in places)}"
@@ -157,6 +161,10 @@ def check(name, options):
     except Exception as error:
         return {"fxsplit": {"verdict": "no oracle", "why": f"the unsplit model fails too: {where(error)}"}}
     results = {"fxsplit": attempt(with_fxsplit, model, inputs, wanted, options)}
+    if results["fxsplit"]["verdict"] == "differs" and not options.autocast:
+        # Batch norm over a few values magnifies rounding, which a wider dtype tells from a fault.
+        wide = copy.deepcopy(model).double(), tree_map_only(torch.Tensor, widened, inputs)
+        results["fxsplit"] = attempt(with_fxsplit, *wide, unsplit_steps(*wide, options), options) | {"dtype": "float64"}
     if simdev and (hazards := simdev.hazards()):
         results["fxsplit"] |= {"verdict": "hazard", "why": hazards[0]}
     if options.peer:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
 from types import FrameType
@@ -169,7 +170,9 @@ class Observer(GraphBuilder):
             elif path := self._paths.get(module := frame.f_locals["self"]):
                 earlier = self._times_called[path]
                 self._times_called[path] += 1
-                running[frame] = Call(f"{path}@{earlier}" if earlier else path, module, position, self._line(frame))
+                running[frame] = Call(
+                    f"{path}@{earlier}" if earlier else path, weakref.ref(module), position, self._line(frame)
+                )
                 self._calls.append(running[frame])
         self._running = running
         checkpoint = self._checkpoints.setdefault(private.saved_tensor_hooks(), position)

@@ -14,7 +14,9 @@ from torch import nn
 
 from cost_models.tokens import HOP_S
 from fxsplit import api
+from fxsplit.capture.inputs import Inputs
 from fxsplit.capture.program import Program, info, written_bases
+from fxsplit.capture.tracing import Capture
 from fxsplit.cli import diffusion, hub
 from fxsplit.cli.adapting import adapt
 from fxsplit.cli.example_inputs import InputSpec, arguments
@@ -30,7 +32,7 @@ from fxsplit.solve import Solution, evaluate
 #: What transformers' ``generate`` takes between two steps, while the devices wait.
 _GENERATE_S = 1e-3
 #: The host takes this many times the cost of its launches for a step on catalogue cards: most of its ops are views.
-_HOST_FACTOR = 2.5
+_HOST_FACTOR = 4.0
 
 
 class Question:
@@ -54,6 +56,7 @@ class Question:
         first = self._inputs[0].tensor(torch.float32, "meta")
         holds_tokens = first.dim() == 2 and first.dtype in (torch.int32, torch.int64)
         self.batch = len(first)
+        self._traced: Capture | None = None
         self.findings = Findings(self.batch, first.numel() if holds_tokens else None, changes=changes)
 
     def plan(self) -> Plan:
@@ -107,6 +110,16 @@ class Question:
         keeps_last = "logits_to_keep" in inspect.signature(self.model.forward).parameters
         return args, {**kwargs, "use_cache": True, **({"logits_to_keep": 1} if keeps_last else {})}
 
+    def _reusing(self, inputs: Inputs, prompts: Plan | None) -> dict[str, Any]:
+        """One trace with a symbolic batch serves the search for the largest."""
+        if prompts:
+            return {"later": ()}
+        if self._traced and self._traced.fits(inputs.shapes):
+            return {"known": self._traced.program}
+        batch = len(inputs.tensors[0])
+        larger = tuple((batch + 1, *shape[1:]) if shape[0] == batch else shape for shape in inputs.shapes)
+        return {"later": [larger] if batch > 1 else ()}
+
     def _plan(
         self, args: Any, kwargs: Any, prompts: Plan | None = None, *, leanest: bool = False
     ) -> tuple[Plan, Program | None]:
@@ -118,7 +131,7 @@ class Question:
             options = parse_options(self.model, settings, load_catalogue(flags.catalogue), flags.link)
             inputs = api.example_inputs(self.model, args, kwargs)
             try:
-                planner = api.planner_for(self.model, inputs, options, lengths)
+                planner = api.planner_for(self.model, inputs, options, lengths, **self._reusing(inputs, prompts))
             except FxsplitError as error:
                 if re.search(r"\b(Long|long|int64)\b", str(error.__cause__)):
                     raise FxsplitError(f"{error}\nFor integers, add the dtype, as in --input 8x128:int64.") from error
@@ -126,6 +139,7 @@ class Question:
             if (program := planner.program) is not None and program.error:
                 _check_unfinished(program, sizes_memory=leanest)
             planner.advises = not leanest
+            self._traced = self._traced if prompts else planner.traced or self._traced
             return planner.plan(prompts, leanest=leanest), program
 
 

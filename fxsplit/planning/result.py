@@ -33,9 +33,11 @@ def plan_of(
     )
 
 
-def warn_about(plan: Plan, cuts: Sequence[str] | None) -> None:
-    """Say what is amiss with a plan, new or cached. ``cuts`` are those that the user gave."""
-    solution = plan.solution
+def warn_about(plan: Plan, options: Options, *, is_first: bool) -> None:
+    """Say what is amiss with a plan, new or cached. One that keeps an earlier plan's cuts is not the first."""
+    solution, cuts = plan.solution, options.split_at if is_first else None
+    if is_first and options.shard is True and plan.eager and len(options.devices) > 1:
+        warn(f"shard=True has no effect, because only a graph can be sharded, and {plan.eager}.")
     if solution.timed_out:
         warn(f"fxsplit ran out of time planning; the plan is within {solution.gap:.1%} of the best.")
     for device, cut in enumerate(("the start", *cuts) if cuts else ()):

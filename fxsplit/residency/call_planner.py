@@ -21,6 +21,7 @@ from fxsplit._compat import torch_private as private
 from fxsplit.capture.fallback import Fallback
 from fxsplit.capture.generalizing import likely_shapes, most_general
 from fxsplit.capture.program import Program
+from fxsplit.capture.sizes import Shapes
 from fxsplit.capture.specialize import at_sizes
 from fxsplit.capture.tracing import Capture, capture_costliest, named_tensors
 from fxsplit.devices import CPU, trace_device
@@ -55,7 +56,7 @@ class CallPlanner:
 
     Attributes:
         known: A program that is true for this call, if there is one. Otherwise the call is traced when that is needed.
-        will_run: Whether the trace is to serve real calls too, which may have other sizes.
+        later: The shapes of other calls that the trace is to serve too. By default, those that are likely to come.
         has_run: Whether the call is over, and its results still hold ``call_bytes``.
         copies: Those of the model's copies whose weights the plan counts.
         advises: Whether a refusal names options that would help.
@@ -68,7 +69,7 @@ class CallPlanner:
     options: Options
     request: Request
     known: Program | None = None
-    will_run: bool = True
+    later: Sequence[Shapes] | None = None
     has_run: bool = False
     call_bytes: Bytes = field(default_factory=dict)
     copies: Sequence[nn.Module] = ()
@@ -84,7 +85,7 @@ class CallPlanner:
             return at_sizes(self.known, self.request.inputs.shapes)
         function, inputs, device = self.request.function, self.request.inputs, trace_device(self.options.devices)
         trace = functools.partial(capture_costliest, self.model, function, device=device)
-        later = likely_shapes(self.model, inputs) if self.will_run else []
+        later = likely_shapes(self.model, inputs) if self.later is None else self.later
         self.traced = self.guarded(lambda: most_general(inputs, trace, later))
         program = at_sizes(self.traced.program, inputs.shapes) if self.traced else None
         if program is not None and program.error and any(each.requires_grad for each in self.model.parameters()):
@@ -254,7 +255,9 @@ class CallPlanner:
 
     @cached_property
     def _optimizers(self) -> list[torch.optim.Optimizer]:
-        return live_optimizers() if self.options.devices[0].card is None else []
+        """Finding them takes a while, and their state counts only in a training call or in another model's claims."""
+        is_needed = torch.is_grad_enabled() or LEDGER.has_others(self.model)
+        return live_optimizers() if is_needed and self.options.devices[0].card is None else []
 
     @cached_property
     def _claims(self) -> Claims:

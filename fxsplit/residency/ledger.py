@@ -166,6 +166,9 @@ class Ledger:
         account = self._accounts.get(id(model))
         return list(filter(self._is_open, account.peers)) if account else []
 
+    def has_others(self, model: nn.Module) -> bool:
+        return bool(self._besides(model))
+
     def claims(self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> Claims:
         """Those of all models that are no part of ``model``."""
         lasting, working, names = Counter[torch.device](), Counter[torch.device](), []

@@ -109,6 +109,11 @@ def test_an_idle_device_is_named_once_with_the_reason():
     assert len(seen) == 1
 
 
+def test_a_model_that_cannot_be_sharded_as_asked_says_why():
+    with pytest.warns(UserWarning, match="shard=True has no effect.*eager"):
+        planned(normed, (4, 3, 8, 8), shard=True, mode="eager")
+
+
 @pytest.mark.parametrize("other", [{"split_at": [1]}, {"pin": {"0": "sim:0"}}], ids=str)
 def test_one_group_cannot_also_be_placed_by_hand(other):
     with pytest.raises(fxsplit.FxsplitError, match="shard"):

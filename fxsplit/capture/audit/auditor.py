@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
@@ -103,7 +104,9 @@ class Audit:
         if path := self._paths.get(id(module)):
             earlier = self._times_called[path]
             self._times_called[path] += 1
-            self.calls.append(Call(f"{path}@{earlier}" if earlier else path, module, self._position, self.line()))
+            self.calls.append(
+                Call(f"{path}@{earlier}" if earlier else path, weakref.ref(module), self._position, self.line())
+            )
             self.stack += (self.calls[-1],)
 
     @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from dataclasses import dataclass
 
 import torch
@@ -15,14 +16,21 @@ class Call:
 
     Attributes:
         name: The module's path, followed by ``@1``, ``@2`` for its later calls.
+        reference: A module may store a result, whose autograd graph holds this. Python cannot collect such a cycle.
         position: How many nodes were recorded before it.
         source: The user's line that made the call.
     """
 
     name: str
-    module: torch.nn.Module
+    reference: weakref.ref[torch.nn.Module]
     position: int
     source: str
+
+    @property
+    def module(self) -> torch.nn.Module:
+        module = self.reference()
+        assert module is not None
+        return module
 
     @property
     def path(self) -> str:

@@ -1,7 +1,9 @@
 """Programs around a sharded model see what they would see around the unsplit one."""
 
 import copy
+import gc
 import io
+import weakref
 
 import pytest
 import torch
@@ -231,3 +233,18 @@ def test_a_checkpoint_around_the_model_runs_it_again():
         checkpoint(each, x, use_reentrant=False).square().sum().backward()
     assert_same_state(model, reference)
     assert model[1].num_batches_tracked == 2
+
+
+class Storing(nn.Linear):
+    def forward(self, x):
+        self.stored = super().forward(x)
+        return self.stored
+
+
+def test_a_module_that_stores_a_result_is_freed():
+    model, _ = sharded(nn.Sequential(Storing(8, 8), nn.Linear(8, 8)))
+    model(torch.randn(6, 8)).sum().backward()
+    layer = weakref.ref(model[0])
+    del model
+    gc.collect()
+    assert layer() is None
