@@ -22,13 +22,13 @@ class Fallback:
     Attributes:
         reason: The rest of a sentence that begins with "the model".
         is_fault: Whether the cause is an error in fxsplit, and not something that the model does.
-        saves_memory: Whether it is only to save memory, so that parts of the call must not run as graphs either.
+        is_chosen: Whether it is only to save memory or a trace, so that parts of the call get no graphs either.
         program: A thorough trace's program that is true for the call's shapes, if there is one. It serves planning.
     """
 
     reason: str
     is_fault: bool = False
-    saves_memory: bool = False
+    is_chosen: bool = False
     program: Program | None = field(default=None, compare=False, repr=False)
 
     @classmethod

@@ -101,6 +101,10 @@ class ProgramCache:
             entry = self._recheck(entry, entry.captured, inputs, trace)
         return _unless_aliased(entry, inputs)
 
+    def has(self, inputs: Inputs) -> bool:
+        """Whether ``lookup`` would find an entry without a new trace."""
+        return self._find(inputs)[0] is not None
+
     def add(self, inputs: Inputs, capture: Capture, similar: Sequence[Entry] = ()) -> Entry:
         program, change = capture.program, capture.change
         self._changes_in_a_row = self._changes_in_a_row + 1 if change else 0

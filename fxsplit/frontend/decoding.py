@@ -27,5 +27,5 @@ def lack_of_room(budget: Budget, inputs: Inputs) -> Fallback | None:
             room[full],
         )
     if any(2 * held[device] > room[device] for device in room):
-        return Fallback("has a KV cache that takes over half of the memory that is left", saves_memory=True)
+        return Fallback("has a KV cache that takes over half of the memory that is left", is_chosen=True)
     return None

@@ -25,8 +25,9 @@ from fxsplit.integrations import stored_bytes
 from fxsplit.lower.partition import UnplaceableError
 from fxsplit.plans import LastCall, Plan
 from fxsplit.residency.demand import Demand, ops_of_graph, ops_of_python
-from fxsplit.residency.ledger import LEDGER, Account
+from fxsplit.residency.ledger import LEDGER, Account, Ticket
 from fxsplit.residency.request import Request
+from fxsplit.residency.short_prompts import admit_untraced, may_skip_trace
 from fxsplit.residency.streamed_weights import buffer_bytes
 from fxsplit.runtime.batch import Batch
 from fxsplit.runtime.eager.whereabouts import ModelMap
@@ -34,6 +35,7 @@ from fxsplit.runtime.streaming.loader import Loader, Order
 
 UNPLANNED = Fallback("has no plan")
 _SMALL_PART = Fallback("is a part that gains nothing from a graph")
+_NOT_TRACED = Fallback("was given a short prompt of a new kind, which is not worth a trace yet", is_chosen=True)
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,17 @@ class Dispatcher:
         if entry.program is None:
             return Fallback(str(entry.reason), program=entry.traced_at(inputs.shapes))
         return entry
+
+    def instead_of_a_trace(self, request: Request, ticket: Ticket) -> tuple[Fallback, Plan] | None:
+        """For a short prompt that has no graph yet, and is admitted to run eagerly."""
+        options = self.account.options
+        is_free = options.mode == "auto" and all(device.backend.runs_python for device in options.devices)
+        if not (is_free and may_skip_trace(ticket, request)) or compiler_around() is not None:
+            return None
+        if self._caches[request.key].has(request.inputs):
+            return None
+        budget = admit_untraced(ticket, self.demand(request, _NOT_TRACED))
+        return (_NOT_TRACED, budget.plan) if budget else None
 
     def after_moves(self) -> Dispatcher:
         """One for the same layers in other places. It keeps the traces, and nothing that was made from them."""

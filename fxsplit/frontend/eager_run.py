@@ -34,7 +34,7 @@ class EagerRun:
     def __init__(self, dispatcher: Dispatcher, request: Request, fallback: Fallback, plan: Plan | None) -> None:
         self._dispatcher, self._request, self._fallback, self._plan = dispatcher, request, fallback, plan
         self._model, self._options = dispatcher.account.model, dispatcher.account.options
-        if request.module is self._model and self._options.mode == "graph" and not fallback.saves_memory:
+        if request.module is self._model and self._options.mode == "graph" and not fallback.is_chosen:
             raise FxsplitError(
                 f'The model {fallback.reason}, so it cannot run as a graph. Change that, or use mode="auto".'
             )
@@ -47,7 +47,7 @@ class EagerRun:
         """``owner`` is what the submodules' calls will reach meanwhile."""
         dispatcher, plan, module, inputs = self._dispatcher, self._plan, self._request.module, self._request.inputs
         wants_graphs = dispatcher.is_pipelined(plan) or dispatcher.is_worth_a_graph(module, plan)
-        bars_graphs = self._fallback.is_fault or self._fallback.saves_memory or private.transforms_active()
+        bars_graphs = self._fallback.is_fault or self._fallback.is_chosen or private.transforms_active()
         try_graph = self._try_graph if wants_graphs and not bars_graphs else None
         call = EagerCall(owner, dispatcher.map(), try_graph, inputs.device, self._loader)
         run = functools.partial(call.run, module, self._request.function, inputs.args, inputs.kwargs)

@@ -197,6 +197,8 @@ class Split(Saved, part="split"):
             found = (ticket.budget and lack_of_room(ticket.budget, request.inputs)) or dispatcher.find(request)
         elif ticket.lengths or dispatcher.is_major(request.module):
             request = dataclasses.replace(request, lengths=ticket.lengths)
+            if untraced := dispatcher.instead_of_a_trace(request, ticket):
+                return untraced[0], Admission(untraced[1])
             found = dispatcher.find(request, traced)
             admission = admit(ticket, request, dispatcher.demand(request, found), _program_of(found, traced))
             if admission and self._dispatcher is not dispatcher:

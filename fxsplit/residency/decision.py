@@ -81,7 +81,8 @@ def forgone_s(account: Account, demand: Demand) -> float:
         sum(cost.forward_s for cost in costs if cost) for costs in zip(*(at.costs for at in problem.sites), strict=True)
     )
     slower_s = busy_s - sum(plan.evaluation.serial_s) - problem.microbatches * min(alone_s)
-    return growth * max(idle_s, 0.0) + demand.further_tokens * token_share * max(slower_s, 0.0)
+    further_tokens = demand.lengths.expected - 1 if demand.lengths else 0
+    return growth * max(idle_s, 0.0) + further_tokens * token_share * max(slower_s, 0.0)
 
 
 def _has_tuning_paid(forgone_s: float, plan: Plan) -> bool:

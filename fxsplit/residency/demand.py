@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from fxsplit.capture.program import Program, infos, origin
+from fxsplit.integrations import Lengths
 from fxsplit.plans import Plan
 from fxsplit.residency.capacity import Bytes
 from fxsplit.residency.request import Request
@@ -34,7 +35,8 @@ class Demand:
         extents: The sizes of its tensors, and of the sequences that it will generate.
         elements: The size of its largest input, which stands for how much work it is.
         is_whole: Whether it calls the model, and not a submodule.
-        further_tokens: How many are expected after its own, if it generates.
+        lengths: Set if it generates.
+        switches: Its arguments that are true or false, and autocast's settings.
     """
 
     function: Hashable
@@ -42,9 +44,9 @@ class Demand:
     training: bool
     extents: Extents
     elements: int
-    is_generation: bool
     is_whole: bool
-    further_tokens: int = 0
+    lengths: Lengths | None
+    switches: Hashable
 
     @classmethod
     def of(cls, request: Request, ops: Hashable, model: nn.Module, parameters: Sequence[torch.Tensor]) -> Demand:
@@ -59,8 +61,12 @@ class Demand:
         has_gradients = any(parameter.is_leaf and parameter.grad is not None for parameter in trainable)
         kind = request.key, ops, training, has_gradients, frozenset(extents)
         elements = max((each.numel() for each in inputs.own_tensors), default=0)
-        is_whole, further = request.module is model, lengths.expected - 1 if lengths else 0
-        return cls(request.key, kind, training, extents, max(elements, 1), lengths is not None, is_whole, further)
+        is_whole = request.module is model
+        return cls(request.key, kind, training, extents, max(elements, 1), is_whole, lengths, _switches(request))
+
+    @property
+    def is_generation(self) -> bool:
+        return self.lengths is not None
 
     def growth_over(self, other: Demand) -> float:
         """At most how many times the activations of ``other`` this call needs; infinite if they cannot be compared."""
@@ -103,8 +109,10 @@ class Budget:
 
     def covers(self, demand: Demand, free: Bytes | None = None) -> bool:
         """Whether ``demand`` is sure to fit too: in ``free``, or else in the memory that this call found."""
-        if (growth := self._growth(demand)) == math.inf:
-            return False
+        return (growth := self._growth(demand)) < math.inf and self.has_room(growth, free)
+
+    def has_room(self, growth: float, free: Bytes | None) -> bool:
+        """Whether the call would fit with so many times its working memory."""
         left = [(at, size_bytes - self.least_free.get(at, 0)) for at, size_bytes in (free or {}).items()]
         return all((growth - 1) * self.working.get(at, 0) <= room for at, room in (*self.spare.items(), *left))
 
@@ -130,10 +138,13 @@ def ops_of_graph(program: Program) -> int:
 
 def ops_of_python(modules: Sequence[nn.Module], parameters: Sequence[torch.Tensor], request: Request) -> Hashable:
     """For a call without a graph: the switches that usually decide what a model's Python does."""
+    modes = tuple(module.training for module in modules)
+    return modes, tuple(parameter.requires_grad for parameter in parameters), _switches(request)
+
+
+def _switches(request: Request) -> Hashable:
     kinds = {"cpu", *(device.type for device in [torch.accelerator.current_accelerator()] if device)}
     return (
-        tuple(module.training for module in modules),
-        tuple(parameter.requires_grad for parameter in parameters),
         tuple(leaf for leaf in request.inputs.leaves if isinstance(leaf, bool)),
         frozenset((kind, torch.get_autocast_dtype(kind)) for kind in kinds if torch.is_autocast_enabled(kind)),
     )

@@ -73,6 +73,8 @@ class Account:
     #: Whether a call has been costed from the ops that really ran, because its trace stopped early.
     has_observed: bool = False
     has_moved_for_short_prompt: bool = False
+    #: How much work short prompts have done without a trace.
+    untraced_tokens: int = 0
 
     #: The latest call that ran out of memory, until there is a plan for it, and how many have done so.
     failed: Demand | None = None

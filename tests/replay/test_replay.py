@@ -6,10 +6,11 @@ import transformers as T
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fxsplit
+from fxsplit.residency import short_prompts
 from tests import simdev, zoo
 from tests.integrations.models import adapted
 from tests.replay.support import LONG, assert_same_answer, count_replays
-from tests.support import TWO, assert_close, balanced
+from tests.support import TWO, assert_close, balanced, report
 
 pytestmark = [
     pytest.mark.skipif(not hasattr(torch.accelerator, "Graph"), reason="the simulator's graphs need torch 2.12"),
@@ -127,3 +128,15 @@ def test_restoring_a_model_frees_its_recordings():
     assert_same_answer(model, reference, 2, 7)
     fxsplit.restore(model, "cpu")
     assert sum(map(torch.accelerator.memory_allocated, TWO)) - before < 10_000
+
+
+@pytest.mark.parametrize("is_roomy", [True, False])
+def test_a_large_model_traces_short_prompts_of_a_new_kind_only_once_they_recur(is_roomy, monkeypatch):
+    monkeypatch.setattr(short_prompts, "_MANY_SITES", 1)
+    monkeypatch.setattr(short_prompts, "_MOST_TOKENS", 700)
+    model, reference = balanced(llama(), max_memory={} if is_roomy else dict.fromkeys(TWO, 600_000))
+    modes, one_token = [], {"max_new_tokens": 1, "min_new_tokens": 1}
+    for rows in (1, 8, 8, 8):
+        assert_same_answer(model, reference, rows, 12, **one_token)
+        modes.append(report(model)["mode"])
+    assert modes == ["graph", *["eager" if is_roomy else "graph"] * 2, "graph"]
