@@ -34,10 +34,8 @@ class Accelerator(Backend):
 
     def free_bytes(self) -> int:
         statistics = torch.accelerator.memory_stats(self.location)
-        cached_bytes = statistics.get("reserved_bytes.all.current", 0) - statistics.get(
-            "allocated_bytes.all.current", 0
-        )
-        return torch.accelerator.get_memory_info(self.location)[0] + cached_bytes
+        reserved, allocated = (statistics.get(f"{kind}_bytes.all.current", 0) for kind in ("reserved", "allocated"))
+        return torch.accelerator.get_memory_info(self.location)[0] + reserved - allocated
 
     def total_bytes(self) -> int:
         return torch.accelerator.get_memory_info(self.location)[1]

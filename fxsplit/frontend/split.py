@@ -187,9 +187,10 @@ class Split(Saved, part="split"):
                     "Call the model once, or pass example_args, before using it under a transform or a tracer."
                 )
             return Fallback("is called under a transform, a tracer or a dispatch mode"), Admission(account.plan)
-        if account.plan and account.members and not account.members.holds() and self._has_lent_weights():
-            return Fallback("is given other weights for each call, as by functional_call"), Admission(account.plan)
-        self.follow_changes(place_unplanned=False)
+        if account.members is None or not account.members.holds():
+            if account.plan and account.members and self._has_lent_weights():
+                return Fallback("is given other weights for each call, as by functional_call"), Admission(account.plan)
+            self.follow_changes(place_unplanned=False)
         dispatcher = self._dispatcher
         if ticket.lengths and (ticket.budget or request.module is not ticket.generates_with):
             # One step of generate is admitted for all that follow.

@@ -64,7 +64,7 @@ class Guard:
         self._namespaces, self._names = [each[0] for each in entries], [each[1] for each in entries]
         self._lengths = list(map(len, self._containers))
         self._containers_in_use = [view for each in self._containers if each for view in _views(each)]
-        self._values = list(self._read())
+        self._held, self._answers = list(self._read()), list(map(operator.call, self._readers))
         self._watch(tensors)
 
     def with_tensors(self, tensors: Iterable[torch.Tensor]) -> Guard:
@@ -91,15 +91,21 @@ class Guard:
 
     def _read(self) -> Iterator[Any]:
         entries = map(dict.get, self._namespaces, self._names, repeat(MISSING))
-        return chain(chain.from_iterable(self._containers_in_use), entries, map(operator.call, self._readers))
+        return chain(chain.from_iterable(self._containers_in_use), entries)
 
     def holds(self) -> bool:
         if list(map(len, self._containers)) != self._lengths:
             return False
         # Nearly all values are the very objects that they were, and no Python runs for those.
-        now = list(self._read())
-        replaced = compress(zip(now, self._values, strict=False), map(operator.is_not, now, self._values))
-        return all(starmap(same, replaced)) and list(map(self._metadata_of, self._tensors.values())) == self._metadata
+        return (
+            (all(map(operator.is_, self._read(), self._held)) or _are_same(list(self._read()), self._held))
+            and _are_same(list(map(operator.call, self._readers)), self._answers)
+            and list(map(self._metadata_of, self._tensors.values())) == self._metadata
+        )
+
+
+def _are_same(now: Sequence[Any], then: Sequence[Any]) -> bool:
+    return all(starmap(same, compress(zip(now, then, strict=False), map(operator.is_not, now, then))))
 
 
 def _views(container: Collection[Any]) -> tuple[Collection[Any], ...]:
