@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, permutations
 from typing import get_args
 
 import torch
@@ -16,7 +16,7 @@ from torch.fx import Node
 
 from cost_models.memory import Memory
 from fxsplit import solve
-from fxsplit.capture.program import Program, info
+from fxsplit.capture.program import Program, info, infos
 from fxsplit.errors import DoesNotFitError
 from fxsplit.lower.builder import may_draw
 from fxsplit.lower.partition import homes_in
@@ -26,7 +26,7 @@ from fxsplit.measure.shards.costs import GroupCosts
 from fxsplit.measure.timing_cache import Timing
 from fxsplit.options import Options
 from fxsplit.passes.batching import Batching
-from fxsplit.passes.placements import bounds
+from fxsplit.passes.placements import WHOLE, bounds
 from fxsplit.passes.shards.sharding import Sharding, as_one_microbatch, find_sharding
 from fxsplit.planning.step import eager_reason
 from fxsplit.plans import Plan
@@ -36,6 +36,8 @@ from fxsplit.solve import Axis, Goal, Group, Problem, Solution, Stage
 _GAIN = 1.05
 #: Pipelines of groups are tried if the best so far is this many times slower than the devices' speeds allow.
 _POOR = 1.25
+#: The copies from two homes overlap a little, so only this share of their time is sure.
+_BORROWING_SHARE = 0.7
 
 
 def must_shard(step: Step, options: Options, keep: Plan | None) -> bool:
@@ -81,7 +83,8 @@ class Grouping:
         for groups, problems in self._layouts():
             if len(groups) > 1 and limit_s < _POOR * self._bound_s(self._usable, 1):
                 break
-            if self._bound_s([at for group in groups for at in group], len(groups[0])) < limit_s:
+            devices = [at for group in groups for at in group]
+            if self._bound_s(devices, len(groups[0])) < limit_s and self._borrowing_s(groups) < limit_s:
                 with contextlib.suppress(DoesNotFitError):
                     found = self._best(groups, problems, replace(goal, advises=False), limit_s, None)
                     if _time_s(found) < limit_s and any(group.axis for group in found.problem.groups):
@@ -99,8 +102,11 @@ class Grouping:
         """One group of the fastest few devices, and then groups of equal size, in the order of the user's list."""
         usable = self._usable
         fastest = sorted(usable, key=lambda at: self._alone_s[at])
+        times_s = [*(self._alone_s[at] for at in fastest), math.inf]
         for size in range(len(usable), 1, -1):
-            yield [self._ordered(fastest[:size])], [self._whole]
+            # Each try takes a simulation, so among equal devices only powers of two get one.
+            if size.bit_count() == 1 or times_s[size] > _POOR * times_s[size - 1]:
+                yield [self._ordered(fastest[:size])], [self._whole]
         for size in (size for size in range(len(usable) // 2, 1, -1) if len(usable) % size == 0):
             problems = [each for each in self._divisible if 1 < each.microbatches <= self.step.batching.example / size]
             yield (
@@ -183,13 +189,27 @@ class Grouping:
         return tuple(sorted(devices, key=lambda at: (at != self._whole.home, at)))
 
     def _bound_s(self, devices: Sequence[int], size: int) -> float:
-        """No groups of this ``size`` are faster than their devices together, their Python, or their weights' copies."""
-        costs = list(map(_plain, self._whole.sites))
-        if size == 1:
-            return 1 / sum(1 / (self._alone_s[at] or 1e-9) for at in devices)
-        links = (self._whole.links[a][b].bytes_per_s for a in devices for b in devices if a != b)
-        borrowing_s = sum(cost.memory.weights for cost in costs) / len(devices) / max(links) / 2
-        return max(self._bound_s(devices, 1), size * sum(cost.host_s for cost in costs), borrowing_s)
+        """No groups of this ``size`` are faster than their devices together, or than their Python."""
+        host_s = size * sum(_plain(site).host_s for site in self._whole.sites) if size > 1 else 0.0
+        return max(1 / sum(1 / (self._alone_s[at] or 1e-9) for at in devices), host_s)
+
+    def _borrowing_s(self, groups: Sequence[Sequence[int]]) -> float:
+        """About the least time that borrowed weights take. They leave one home after another, for each micro-batch."""
+        fastest = max(self._whole.links[a][b].bytes_per_s for group in groups for a, b in permutations(group, 2))
+        return _BORROWING_SHARE * self._borrowed_bytes / fastest * min(2 / len(groups), 1)
+
+    @cached_property
+    def _borrowed_bytes(self) -> int:
+        """What divided ops read whole, and its gradients, along the axis that has the least of that."""
+
+        def along(axis: Axis | None) -> int:
+            sharding = self._sharding(axis, False)
+            divided = sharding.divisions.items()
+            read = {at for node, division in divided for at in node.all_input_nodes if division.of(at) == WHOLE}
+            whole = (each for at in read if not sharding.share_of(at) for each in infos(at))
+            return sum(each.size_bytes * (1 + (each.requires_grad and self._whole.training)) for each in whole)
+
+        return min(map(along, self._axes), default=0)
 
     def _has_room(self) -> bool:
         """Shards spread memory more evenly than stages can, but need no less in all."""

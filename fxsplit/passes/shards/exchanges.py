@@ -83,9 +83,10 @@ class _Steps:
             while waiting and waiting[0] in self._steps:
                 waiting.popleft()
             for _ in range(_BORROWED_AT_ONCE if node in self._sharding.divisions and is_heavy(node) else 0):
-                if waiting and waiting[0].size_bytes + sum([each.size_bytes for each in borrowed]) <= room_bytes:
-                    borrowed.add(waiting[0])
-                    self._begin(waiting.popleft())
+                if not waiting or waiting[0].size_bytes + sum([each.size_bytes for each in borrowed]) > room_bytes:
+                    break
+                borrowed.add(waiting[0])
+                self._begin(waiting.popleft())
             self._run(node)
             for each in following.get(node, ()):
                 self._begin(each)
