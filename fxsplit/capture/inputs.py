@@ -59,6 +59,11 @@ class Inputs:
         return self.tensors[: len(own)]
 
     @property
+    def most_elements(self) -> int:
+        """The size of the largest of ``own_tensors``."""
+        return max((each.numel() for each in self.own_tensors), default=0)
+
+    @property
     def cached_tensors(self) -> list[torch.Tensor]:
         """Those that only come in a cache, and hold more than a size or a setting."""
         return [tensor for tensor in self.tensors[len(self.own_tensors) :] if tensor.dim() > 2]

@@ -155,6 +155,11 @@ def infos(node: Node) -> tuple[TensorInfo, ...]:
     return (info(node),) if "tensor" in node.meta else node.meta.get("tensors", ())
 
 
+def bytes_of(node: Node) -> int:
+    """The size of all the node's tensors together."""
+    return sum(each.size_bytes for each in infos(node))
+
+
 def has_gradient(node: Node) -> bool:
     return any(each.requires_grad for each in infos(node))
 

@@ -324,10 +324,10 @@ class _Tracer:
             *(reason for reason in self._audit.fallback_reasons if reason.is_transient),
         ]
         lasting_guard = watch.guard({write.place for write in journal.undone}) if changes else guard
-        effects, warnings = None, self._patches.warnings
-        if not program.fallback_reasons and (self._other_writes() or warnings):
+        effects, writes, warnings = None, self._other_writes(), self._patches.warnings
+        if not program.fallback_reasons and (writes or warnings):
             early = [each for each in journal.early_writes if is_repeatable(each, watch)]
-            effects = Effects(self._other_writes(), early, journal.fallible_ops, warnings, program.symbols)
+            effects = Effects(writes, early, journal.fallible_ops, warnings, program.symbols)
         fits, change, cost_s = self._sizes.guard(), next(iter(changes), None), time.perf_counter() - began_s
         tensors = [each for each in watch.tensors if id(each) not in stores.overwritten]
         seen, is_thorough = bool(program.symbols) and self._audit.has_seen_symbols, not self._audit.has_given_up

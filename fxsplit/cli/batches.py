@@ -8,7 +8,6 @@ from collections.abc import Callable
 from cost_models.memory import Memory
 from fxsplit.errors import DoesNotFitError, FxsplitError
 from fxsplit.plans import Plan
-from fxsplit.solve import evaluate
 
 _MAX_TRIALS = 10
 #: The search ends when no batch that is this much larger is expected to fit.
@@ -58,8 +57,7 @@ def _where_full(shares: list[tuple[int, float]]) -> int:
 
 def _share(plan: Plan) -> float:
     """The fullest device's share of its memory. The optimizer's update is left out, since it does not grow."""
-    problem = plan.solution.problem
-    pairs = zip(evaluate(problem, plan.solution.stages).memory, problem.devices, strict=True)
+    pairs = zip(plan.evaluation.memory, plan.solution.problem.devices, strict=True)
     return max(_running_bytes(memory) / max(device.capacity_bytes, 1) for memory, device in pairs)
 
 

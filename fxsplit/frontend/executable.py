@@ -20,7 +20,7 @@ from fxsplit.capture.program_cache import Entry
 from fxsplit.capture.sizes import Shapes, read_sizes
 from fxsplit.frontend.cache_results import Repetition, with_lazy_cache, write_back
 from fxsplit.frontend.microbatches import Divider
-from fxsplit.lower.builder import may_draw
+from fxsplit.lower.builder import is_known_to_draw, may_draw
 from fxsplit.lower.compilation import with_compilers
 from fxsplit.lower.load_order import load_order
 from fxsplit.lower.outer_graph import Target, lower, lower_interleaved
@@ -34,7 +34,7 @@ from fxsplit.plans import LastCall, Plan
 from fxsplit.runtime.batch import Batch
 from fxsplit.runtime.draws import DRAWING, fingerprint, following
 from fxsplit.runtime.streaming.loader import Loader, Order, Streamed
-from fxsplit.solve import Axis, evaluate
+from fxsplit.solve import Axis
 
 #: For each model's options, its latest calls that drew random numbers, by their generator's state and their shapes.
 _DRAWN = WeakIdKeyDictionary()
@@ -86,7 +86,7 @@ class Executable:
         #: The program as the lowering sees it, with each streamed weight on its device.
         self.placed = dataclasses.replace(program, tensors=outlines | constants)
         self.streamed = streamed
-        stage_costs = evaluate(plan.solution.problem, plan.solution.stages).stage_costs
+        stage_costs = plan.evaluation.stage_costs
         self.target = Target(places, [tensor.device for tensor in inputs.tensors], output_device, stage_costs)
         self._tensors = [self.program.tensors[str(node.target)] for node in program.graph.find_nodes(op="get_attr")]
         self._divider = Divider(self.program, self.target, plan, options)
@@ -94,7 +94,7 @@ class Executable:
         self._orders: dict[tuple[int, bool, bool], list[Order]] = {}
         drawing = [node for node in program.ops if may_draw(node)]
         self._generators = {each.location for node in drawing for each in (places[node].group or places[node]).devices}
-        is_random = any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in drawing)
+        is_random = any(map(is_known_to_draw, drawing))
         #: None if the program has no random op.
         self._drawn: dict[Any, _Drawn] | None = _DRAWN.setdefault(options, {}) if is_random else None
         # If a call in train mode has an inference plan, its repetition with gradients will get another plan.

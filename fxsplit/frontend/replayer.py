@@ -111,7 +111,7 @@ class Replayer:
         """None if the call is not to be replayed."""
         executable, built, inputs = route.executable, route.entry.built, route.request.inputs
         is_off = self._has_given_up or self._account.has_replay_failed or self._account.streamed.devices
-        is_small = inputs.is_decoding or max((each.numel() for each in inputs.own_tensors), default=0) <= _FEW_TOKENS
+        is_small = inputs.is_decoding or inputs.most_elements <= _FEW_TOKENS
         if is_off or not is_small or executable.program.training:
             return None
         if (DecodingStep, executable) not in built and self._is_worth_recording(route):

@@ -183,6 +183,11 @@ def may_draw(node: Node) -> bool:
     return named.get("dropout_p", named.get("dropout")) != 0
 
 
+def is_known_to_draw(node: Node) -> bool:
+    """Unlike ``may_draw``, this takes a custom op that does not declare any draws at its word."""
+    return may_draw(node) and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
 def is_autocast_result(node: Node) -> bool:
     producer = node.all_input_nodes[0] if node.target is operator.getitem else node
     return "tensor" in node.meta and origin(producer).autocast is not None

@@ -11,7 +11,7 @@ from itertools import accumulate
 import torch
 from torch.fx import Node
 
-from fxsplit.capture.program import Program, base_of, info, infos
+from fxsplit.capture.program import Program, base_of, bytes_of, info
 from fxsplit.measure.footprint import Footprint
 from fxsplit.measure.lifetimes import last_holders
 from fxsplit.passes.batching import Batching
@@ -55,7 +55,7 @@ def account(
     saved = _Saved(batching)
     for node, work in footprints.items() if program.training else ():
         saved.add(node, work, regions)
-        saved.kept[node] += sum(map(_bytes, snapshots(program, node, regions)))
+        saved.kept[node] += sum(map(bytes_of, snapshots(program, node, regions)))
     # Outside a graph, autocast caches its copies of the weights.
     for node in filter(functools.partial(_is_cached_cast, program), in_python):
         saved.keep(node, node, None)
@@ -69,7 +69,7 @@ def account(
     for index, node in enumerate(program.ops):
         work, is_main = footprints.get(node, Footprint()), batching.is_main(node)
         weight_gradients = _weight_gradient_bytes(program, batching, node)
-        forward = work.forward_bytes - (_bytes(node) if node in counted else 0)
+        forward = work.forward_bytes - (bytes_of(node) if node in counted else 0)
         backward = max(work.backward_bytes - weight_gradients, work.forward_bytes * (node in regions))
         (part_ahead, whole_ahead), (part_behind, whole_behind) = ahead[index], behind[index + 1]
         part_rebuilt, whole_rebuilt = saved.rebuilt_until.get(node, (0, 0))
@@ -78,7 +78,7 @@ def account(
         undivided[node] = max(whole_ahead + (not is_main) * forward, whole_behind + (not is_main) * backward)
     read = {base_of(operand) for node in filter(batching.is_main, program.ops) for operand in node.all_input_nodes}
     made_before = (base for base in read - counted if base.op == "call_function" and not batching.is_main(base))
-    shared = Counter({base: _bytes(base) for base in made_before})
+    shared = Counter({base: bytes_of(base) for base in made_before})
     carried = Counter[Node]()
     for node, causal in batching.causal.items():
         for carry in causal.division.carried:
@@ -118,7 +118,7 @@ class _Saved:
         base = base_of(tensor)
         if base.op == "call_function" and self.counted.isdisjoint([(base, None), (base, region)]):
             self.counted.add((base, region))
-            self._count(_bytes(base), node, region, self._batching.is_main(base))
+            self._count(bytes_of(base), node, region, self._batching.is_main(base))
 
     def _count(self, size_bytes: int, node: Node, region: int | None, is_divided: bool) -> None:
         if region is None:
@@ -132,15 +132,11 @@ def _is_cached_cast(program: Program, node: Node) -> bool:
     return source is not None and program.is_parameter(source) and info(source).requires_grad
 
 
-def _bytes(node: Node) -> int:
-    return sum(each.size_bytes for each in infos(node))
-
-
 def _weight_gradient_bytes(program: Program, batching: Batching, node: Node) -> int:
     """A weight's gradient is as large for one micro-batch as for all."""
     division = batching.divisions.get(node)
     shared = [each for each in node.all_input_nodes if division and each not in division.operands]
-    return sum(_bytes(each) for each in shared if program.training and info(each).requires_grad)
+    return sum(bytes_of(each) for each in shared if program.training and info(each).requires_grad)
 
 
 def _live_bytes(
@@ -152,7 +148,7 @@ def _live_bytes(
     for base in ops:
         if base_of(base) is base and "tensor" in base.meta and counts(base):
             is_whole = not (batching.is_main(base) and all(map(batching.is_main, base.users)))
-            changes[base][is_whole] += _bytes(base)
-            changes[last_use.get(base, base)][is_whole] -= _bytes(base)
+            changes[base][is_whole] += bytes_of(base)
+            changes[last_use.get(base, base)][is_whole] -= bytes_of(base)
     divided, whole = (accumulate([changes[node][kind] for node in ops], initial=0) for kind in (0, 1))
     return list(zip(divided, whole, strict=True))

@@ -20,9 +20,9 @@ from fxsplit.capture.program import (
     Program,
     Size,
     arguments,
+    bytes_of,
     descendants,
     info,
-    infos,
     op_name,
     views_to_base,
     writes,
@@ -184,7 +184,7 @@ class _Search:
         work: Counter[int] = Counter()
         for node in self._program.ops:
             if self._uses_weights(node) and node not in self._weights:
-                work[self._phases[node]] += sum(each.size_bytes for each in infos(node))
+                work[self._phases[node]] += bytes_of(node)
         main = max((phase for phase in work if phase % 2), key=work.__getitem__, default=1)
         share = work[main] / max(work.total(), 1)
         causal = {node: each for node, each in self._causal.items() if self._divisions.get(node) is each.division}

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from fxsplit.capture.program import Program, arguments, descendants, info, infos, op_name, writes
+from fxsplit.capture.program import Program, arguments, descendants, has_gradient, info, op_name, writes
 from fxsplit.passes.batching import Batching
 from fxsplit.passes.division import RESHAPES
 
@@ -32,7 +32,7 @@ def is_linear(program: Program, pipelined: Sequence[Node], tail: Sequence[Node])
     losses = program.output.all_input_nodes
     if program.results.stores or len(losses) != 1 or losses[0] not in tail or not info(losses[0]).requires_grad:
         return False
-    differentiable = (node for node in tail if any(each.requires_grad for each in infos(node)))
+    differentiable = (node for node in tail if has_gradient(node))
     inside = set(pipelined)
     reaches_pipeline = any(info(node).requires_grad for node in pipelined if not inside.issuperset(node.users))
     return (

@@ -10,7 +10,17 @@ import torch
 from torch.fx import Node
 
 from fxsplit.capture.mutation import write_groups
-from fxsplit.capture.program import Program, base_of, descendants, has_gradient, info, infos, op_name, origin, writes
+from fxsplit.capture.program import (
+    Program,
+    base_of,
+    bytes_of,
+    descendants,
+    has_gradient,
+    info,
+    op_name,
+    origin,
+    writes,
+)
 from fxsplit.integrations import OpaqueLayer
 from fxsplit.passes.sites import Site
 
@@ -70,7 +80,7 @@ def _frozen_layers(program: Program) -> set[Node]:
     from_inputs, frozen = descendants(program.graph, program.inputs), set()
     for node in program.ops:
         is_layer = any(each in frozen or program.is_parameter(base_of(each)) for each in node.all_input_nodes)
-        if is_layer and node in from_inputs and not any(each.requires_grad for each in infos(node)):
+        if is_layer and node in from_inputs and not has_gradient(node):
             frozen.add(node)
     return frozen
 
@@ -80,7 +90,7 @@ def _runs(sites: Sequence[Site]) -> dict[Node, int]:
     index_of = {node: index for index, site in enumerate(sites) for node in site.nodes}
     change = [0] * (len(sites) + 1)
     for node, index in index_of.items():
-        size_bytes = sum(each.size_bytes for each in infos(node))
+        size_bytes = bytes_of(node)
         change[index + 1] += size_bytes
         change[max((index_of.get(user, index) for user in node.users), default=index) + 1] -= size_bytes
     live = list(accumulate(change))

@@ -11,14 +11,13 @@ from functools import cached_property
 from itertools import accumulate, permutations
 from typing import get_args
 
-import torch
 from torch.fx import Node
 
 from cost_models.memory import Memory
 from fxsplit import solve
 from fxsplit.capture.program import Program, info, infos
 from fxsplit.errors import DoesNotFitError
-from fxsplit.lower.builder import may_draw
+from fxsplit.lower.builder import is_known_to_draw
 from fxsplit.lower.partition import homes_in
 from fxsplit.measure.formulation import Step
 from fxsplit.measure.profile import DeviceProfile
@@ -274,9 +273,7 @@ class Grouping:
 
 def _may_be_repeated(program: Program) -> bool:
     """Whether the call draws random numbers in train mode without gradients. Such a call runs unsharded."""
-    draws = (
-        torch.Tag.nondeterministic_seeded in getattr(at.target, "tags", ()) for at in filter(may_draw, program.ops)
-    )
+    draws = map(is_known_to_draw, program.ops)
     return not program.training and any(call.module.training for call in program.calls) and any(draws)
 
 

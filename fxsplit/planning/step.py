@@ -12,7 +12,7 @@ from torch.fx import Node
 from cost_models.actions import ScheduleKind
 from fxsplit import solve
 from fxsplit.capture.audit.provenance import Call
-from fxsplit.capture.program import Program, infos, origin
+from fxsplit.capture.program import Program, bytes_of, origin
 from fxsplit.capture.tracing import named_tensors
 from fxsplit.errors import FxsplitError
 from fxsplit.measure.formulation import Step
@@ -96,7 +96,7 @@ def _outside_any_graph(program: Program, options: Options) -> set[Node]:
     sizes: dict[Call, int] = {}
     for node in program.ops if options.mode != "eager" and not program.error else ():
         if call := next((call for call in origin(node).calls if call not in eager), None):
-            sizes[call] = sizes.get(call, 0) + sum(each.size_bytes for each in infos(node))
+            sizes[call] = sizes.get(call, 0) + bytes_of(node)
     largest = max(sizes, key=sizes.__getitem__, default=None)
     return {node for node in program.ops if largest not in origin(node).calls}
 

@@ -7,7 +7,7 @@ import functools
 from torch.distributed.device_mesh import DeviceMesh
 from torch.fx import Node
 
-from fxsplit.capture.program import Program, base_of, infos, writes, written_bases
+from fxsplit.capture.program import Program, base_of, has_gradient, writes, written_bases
 from fxsplit.errors import FxsplitError, warn
 from fxsplit.lower.builder import may_draw
 from fxsplit.lower.partition import Place, assign_stages
@@ -99,7 +99,7 @@ def _check_holders(staging: Staging, written: list[str], plan: MeshPlan) -> None
 
 
 def _differentiated(program: Program) -> set[Node]:
-    tracked = {node for node in program.graph.nodes if any(each.requires_grad for each in infos(node))}
+    tracked = {node for node in program.graph.nodes if has_gradient(node)}
     # Writing such a value into a tensor makes that tensor and its views require gradients, with no edge to show it.
     writers = set(filter(writes, tracked))
     written, found = set(map(base_of, writers)), {program.output, *writers}

@@ -9,7 +9,7 @@ from typing import Any
 from torch.fx import Node
 
 from fxsplit import solve
-from fxsplit.capture.program import Program, base_of, info, infos
+from fxsplit.capture.program import Program, base_of, bytes_of, info
 from fxsplit.measure.formulation import Step
 from fxsplit.measure.profile import DeviceProfile
 from fxsplit.passes.sites import Site
@@ -67,7 +67,7 @@ def traits_of(step: Step, groups: Sequence[TensorGroup], profile: DeviceProfile)
     inputs = ({column.input: column.node for column in group.columns} for group in groups if program.training)
     entries = {node: input for each in inputs for input, node in each.items() if info(input).requires_grad}
     times_s = {node: timing.forward_s + timing.backward_s for node, timing in profile.timings[1].items()}
-    allocated = {node: sum(each.size_bytes for each in infos(node)) for node in program.ops if base_of(node) is node}
+    allocated = {node: bytes_of(node) for node in program.ops if base_of(node) is node}
     divided, activation_share = inside | rows, _share(allocated, inside)
     last_user = {node: site for site in step.sites for node in _parameters(program, site)}
     for site, held in zip(step.sites, step.weights, strict=True):

@@ -39,7 +39,7 @@ from fxsplit.capture.program import (
     redirect,
     writes,
 )
-from fxsplit.lower.builder import may_draw
+from fxsplit.lower.builder import is_known_to_draw
 from fxsplit.lower.partition import Place
 from fxsplit.passes.dimensions import label
 from fxsplit.passes.division import RESHAPES
@@ -164,10 +164,9 @@ class PaddedStep:
     def _check_effects(self) -> None:
         """A replay begins before the guards have been checked, so it must leave no trace if it is not wanted."""
         for node in self.program.ops:
-            is_random = may_draw(node) and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
             bases = list(map(base_of, writes(node)))
             is_seen = any(self.padded_dims(at) or (at.op != "call_function" and at not in self.written) for at in bases)
-            if is_seen or is_random or any(each.is_on_cpu for each in infos(node)):
+            if is_seen or is_known_to_draw(node) or any(each.is_on_cpu for each in infos(node)):
                 raise NotReplayableError(f"{describe(node)} writes in place, draws random numbers or uses the CPU")
         # Results are copied out one by one.
         results = self.program.output.all_input_nodes

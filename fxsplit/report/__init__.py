@@ -15,7 +15,6 @@ from fxsplit.report.page import as_html, as_page
 from fxsplit.report.reasons import reasons
 from fxsplit.report.summary import Summary, summarize
 from fxsplit.report.text import details, plain, render
-from fxsplit.solve import Evaluation, evaluate
 
 __all__ = ["Report"]
 
@@ -34,7 +33,7 @@ class Report:
         return f"{render([plain(wording.verdict(self._summary))])}\n\n{self._details()}"
 
     def _repr_html_(self) -> str:
-        return as_html(self._plan.solution, self._evaluation, self._summary, self._reasons)
+        return as_html(self._plan.solution, self._plan.evaluation, self._summary, self._reasons)
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write the report as one page that needs no other file and runs no script."""
@@ -47,13 +46,9 @@ class Report:
         return render(details(self._summary, self._reasons))
 
     @cached_property
-    def _evaluation(self) -> Evaluation:
-        return evaluate(self._plan.solution.problem, self._plan.solution.stages)
-
-    @cached_property
     def _summary(self) -> Summary:
-        return summarize(self._plan, self._evaluation, self._last_call)
+        return summarize(self._plan, self._plan.evaluation, self._last_call)
 
     @cached_property
     def _reasons(self) -> tuple[str, ...]:
-        return tuple(reasons(self._plan, self._evaluation, self._last_call, self._summary))
+        return tuple(reasons(self._plan, self._plan.evaluation, self._last_call, self._summary))

@@ -10,7 +10,7 @@ from fxsplit.plans import LastCall, Plan
 from fxsplit.report.alternatives import even_stages, time_on_s, with_device, with_samples
 from fxsplit.report.quantities import count, duration, size
 from fxsplit.report.summary import Summary
-from fxsplit.solve import Evaluation, Solution, evaluate
+from fxsplit.solve import Evaluation, Solution
 
 #: Differences in step time below this share are noise in the measurements.
 NEGLIGIBLE = 0.01
@@ -86,19 +86,19 @@ def left_out(plan: Plan) -> Iterator[str]:
     solution, by_cause = plan.solution, defaultdict(list)
     for index, device in enumerate(solution.problem.devices):
         if index not in solution.used_devices:
-            by_cause[_why_left_out(solution, index, plan.objective)].append(device.name)
+            by_cause[_why_left_out(plan, index)].append(device.name)
     for cause, names in by_cause.items():
         yield f"Left out: {', '.join(names)}. {cause}"
 
 
-def _why_left_out(solution: Solution, device: int, objective: str) -> str:
-    problem = solution.problem
+def _why_left_out(plan: Plan, device: int) -> str:
+    solution, problem = plan.solution, plan.solution.problem
     if problem.groups:
         return "A share there would save less time than its exchanges take, or it cannot take one."
     allowed = [index for index, site in enumerate(problem.sites) if site.costs[device]]
     if not allowed:
         return "No module may run there."
-    if objective == "memory":
+    if plan.objective == "memory":
         return "Using it would not make the fullest device any emptier."
     outcome = with_device(problem, solution.stages, device)
     if outcome is None:
@@ -106,7 +106,7 @@ def _why_left_out(solution: Solution, device: int, objective: str) -> str:
     moving = f"Moving {count(len(outcome.modules), 'module')} there from the longest stage"
     if not outcome.fits:
         return f"{moving} would not fit in its {size(problem.devices[device].capacity_bytes)}."
-    change = outcome.step_time_s / (evaluate(problem, solution.stages).step_time_s or 1.0) - 1
+    change = outcome.step_time_s / (plan.evaluation.step_time_s or 1.0) - 1
     effect = f"make the step {abs(change):.0%} {'longer' if change > 0 else 'shorter'}"
     verdict = f"{moving} would {effect if abs(change) >= NEGLIGIBLE else 'gain no time'}."
     fastest = min({stage.device for stage in solution.stages}, key=lambda at: time_on_s(problem, at, allowed))

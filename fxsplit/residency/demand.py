@@ -60,9 +60,8 @@ class Demand:
             extents["logits", lengths.device] = (lengths.logits_copies,)
         has_gradients = any(parameter.is_leaf and parameter.grad is not None for parameter in trainable)
         kind = request.key, ops, training, has_gradients, frozenset(extents)
-        elements = max((each.numel() for each in inputs.own_tensors), default=0)
-        is_whole = request.module is model
-        return cls(request.key, kind, training, extents, max(elements, 1), is_whole, lengths, _switches(request))
+        elements, is_whole = max(inputs.most_elements, 1), request.module is model
+        return cls(request.key, kind, training, extents, elements, is_whole, lengths, _switches(request))
 
     @property
     def is_generation(self) -> bool:

@@ -27,7 +27,7 @@ def may_skip_trace(ticket: Ticket, request: Request) -> bool:
         return False
     if account.plan is None or account.failed or ticket.has_failed or LEDGER.rivals(ticket):
         return False
-    tokens = max((each.numel() for each in inputs.own_tensors), default=0)
+    tokens = inputs.most_elements
     return (
         len(account.plan.solution.problem.sites) >= _MANY_SITES
         and account.untraced_tokens + tokens <= _MOST_TOKENS

@@ -13,7 +13,7 @@ from fxsplit._compat import torch_private as private
 from fxsplit.backends.ssh.commands import PortableGraph, dumps
 from fxsplit.backends.ssh.stream import Handle, Stream, stream_at
 from fxsplit.backends.ssh.tensor import Form, RemoteTensor, operand, will_write
-from fxsplit.capture.program import describe, info, infos
+from fxsplit.capture.program import describe, has_gradient, info
 from fxsplit.errors import FxsplitError
 from fxsplit.integrations import OpaqueLayer
 from fxsplit.lower.partition import Place
@@ -145,5 +145,5 @@ def _gradient_sources(stage: StageGraph) -> list[frozenset[int]]:
     for node in stage.nodes:
         own = [index for carry, index in earlier.items() if carry.node is node]
         reached = frozenset(own).union(*(sources[each] for each in node.all_input_nodes))
-        sources[node] = reached if any(each.requires_grad for each in infos(node)) else frozenset()
+        sources[node] = reached if has_gradient(node) else frozenset()
     return [*(sources[node] for node in stage.outputs), *(sources[each.operand] | {at} for each, at in earlier.items())]

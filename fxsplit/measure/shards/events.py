@@ -12,7 +12,7 @@ import numpy as np
 from numpy import ndarray as Array
 from torch.fx import Node
 
-from fxsplit.capture.program import Program, has_gradient, info, infos
+from fxsplit.capture.program import Program, bytes_of, has_gradient, info, infos
 from fxsplit.passes.placements import WHOLE, Joint, Placement, Share, Window, overlaps
 from fxsplit.passes.shards.exchanges import Exchange, Run, steps_of
 from fxsplit.passes.shards.sharding import Sharding
@@ -138,7 +138,7 @@ class Pass:
             spans = [(0, length * (at == wanted)) for at in devices]
         else:
             spans = self._numeric(wanted).spans(length, self._shares)
-        size_bytes = sum(each.size_bytes for each in infos(node)) / length / (self._count if along != WHOLE else 1)
+        size_bytes = bytes_of(node) / length / (self._count if along != WHOLE else 1)
         pieces = {ends: (stop - start) * size_bytes for ends, (start, stop) in overlaps(held, spans).items()}
         sizes = np.array([max(stop - start, 0) * size_bytes for start, stop in spans])
         is_view = sizes == [pieces.get((at, at), 0) for at in devices]

@@ -11,7 +11,7 @@ import numpy as np
 from numpy import ndarray as Array
 from torch.fx import Node
 
-from fxsplit.capture.program import Program, alias_of, has_gradient, info, infos
+from fxsplit.capture.program import Program, alias_of, bytes_of, has_gradient, info
 from fxsplit.measure.footprint import Footprint
 from fxsplit.measure.shards.events import Begin, Event, Op, Transit
 from fxsplit.passes.placements import Share
@@ -62,7 +62,7 @@ def held_by(
     transient = {}
     for index, op in ops:
         node, work = op.node, footprints.get(op.node, Footprint())
-        own_bytes = sum(each.size_bytes for each in infos(node))
+        own_bytes = bytes_of(node)
         given_bytes = sum(
             info(each).size_bytes for each in node.all_input_nodes if "tensor" in each.meta and has_gradient(each)
         )
@@ -101,7 +101,7 @@ class _Blocks:
                 self._read([reads.get(each, each) for each in node.all_input_nodes], index)
                 self.behind[node] = self.behind.get(reads.get(parent, parent), ()) if parent else (node,)
                 if parent is None:
-                    size_bytes, division = sum(each.size_bytes for each in infos(node)), sharding.divisions.get(node)
+                    size_bytes, division = bytes_of(node), sharding.divisions.get(node)
                     is_share = division is None or isinstance(division.result, Share)
                     self._add(node, size_bytes * (event.fractions / count if is_share else event.fractions > 0), index)
                 self._read(

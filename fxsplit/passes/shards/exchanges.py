@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from fxsplit.capture.program import base_of, infos
+from fxsplit.capture.program import base_of, bytes_of
 from fxsplit.passes.placements import WHOLE, Joint, Placement, Share, Window
 from fxsplit.passes.shards.sharding import Sharding, is_heavy
 
@@ -34,7 +34,7 @@ class Exchange(NamedTuple):
 
     @property
     def size_bytes(self) -> int:
-        return sum(each.size_bytes for each in infos(self.node))
+        return bytes_of(self.node)
 
 
 class Run(NamedTuple):
